@@ -1,0 +1,1 @@
+"""The shardline command: settings, process layout and supervision."""

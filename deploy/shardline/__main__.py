@@ -1,0 +1,7 @@
+"""`python -m shardline`."""
+
+import sys
+
+from shardline.cli import main
+
+sys.exit(main())

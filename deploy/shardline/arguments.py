@@ -1,0 +1,123 @@
+"""From a command line and an environment to frozen configs. A flag beats its variable."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass, fields
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+from shardline import values
+from shardline.settings import SETTINGS, UNSUPPORTED, Setting
+from shardline_router.config import RouterConfig
+from shardline_shard.config import ShardConfig
+
+ConfigT = TypeVar("ConfigT", RouterConfig, ShardConfig)
+
+
+class UsageError(Exception):
+    """A setting is missing, malformed or at odds with another."""
+
+
+@dataclass(frozen=True)
+class Command:
+    help: str
+    configs: tuple[type[RouterConfig] | type[ShardConfig], ...]
+    chooses: tuple[str, ...] = ()  # settings that the command decides for itself
+
+    @property
+    def fields(self) -> dict[str, Field[Any]]:
+        own = (field for config in self.configs for field in fields(config))
+        return {field.name: field for field in own if field.name not in self.chooses}
+
+    @property
+    def settings(self) -> list[Setting]:
+        return [setting for setting in SETTINGS if setting.name in self.fields]
+
+
+COMMANDS = {
+    "serve": Command(
+        "Start a shard and a router on this host, and supervise them",
+        (ShardConfig, RouterConfig),
+        chooses=("listen", "shard"),
+    ),
+    "shard": Command("Serve one copy of a model over gRPC", (ShardConfig,)),
+    "router": Command("Serve HTTP in front of shards, which may start later", (RouterConfig,)),
+}
+
+
+def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
+    """The command's name, and the settings that were given."""
+    flags = vars(_parser().parse_args(argv))
+    command = COMMANDS[flags["command"]]
+    for variable, harmless in UNSUPPORTED.items():
+        if environment.get(variable, "").strip().lower() not in ("", *harmless):
+            raise UsageError(f"{variable} is set, but Shardline does not support it. Unset it.")
+
+    given = {}
+    for setting in command.settings:
+        if (value := _read(setting, flags.get(setting.name), environment)) is not None:
+            given[setting.name] = value
+        elif command.fields[setting.name].default is MISSING:
+            raise UsageError(f"Give {setting.flag}, or set {setting.variable_names[-1]}.")
+    _check_lengths(given)
+    return flags["command"], given
+
+
+def make_config(kind: type[ConfigT], given: Mapping[str, Any]) -> ConfigT:
+    return kind(**{field.name: given[field.name] for field in fields(kind) if field.name in given})
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="shardline", description="Serve a language model.")
+    parser.add_argument("-V", "--version", action="version", version=version("shardline"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        sub = commands.add_parser(
+            name, help=command.help, description=command.help, allow_abbrev=False
+        )
+        for setting in (each for each in command.settings if each.has_flag):
+            default = command.fields[setting.name].default
+            shown = "" if default in (None, MISSING) else f"; default {str(default).lower()}"
+            is_switch = setting.parse is values.boolean
+            sub.add_argument(
+                setting.flag,
+                *setting.other_flags,
+                action="append",
+                nargs="?" if is_switch else None,
+                const="true" if is_switch else None,
+                metavar="true|false" if is_switch else "VALUE",
+                help=f"{setting.help} [{', '.join(setting.variable_names)}{shown}]",
+            )
+    return parser
+
+
+def _read(setting: Setting, flagged: list[str] | None, environment: Mapping[str, str]) -> object:
+    source, texts = setting.flag, flagged
+    if texts is None:
+        stated = {n: t for n in setting.variable_names if (t := environment.get(n, "").strip())}
+        if not stated:
+            return None
+        if setting.has_flag and len(set(stated.values())) > 1:
+            raise UsageError(f"{' and '.join(stated)} differ, but name one setting. Keep one.")
+        source, text = next(iter(stated.items()))
+        texts = text.split(",") if setting.repeats else [text]
+    try:
+        parsed = tuple(setting.parse(text.strip()) for text in texts)
+    except ValueError as error:
+        # Docker and Kubernetes put the container's name in HOSTNAME.
+        if source == "HOSTNAME":
+            return None
+        raise UsageError(f"{source} is {','.join(texts)!r}, but must be {error}.") from None
+    return parsed if setting.repeats else parsed[-1]
+
+
+def _check_lengths(given: Mapping[str, Any]) -> None:
+    longest_input, total = given.get("max_input_tokens"), given.get("max_total_tokens")
+    if longest_input and total and longest_input >= total:
+        raise UsageError(
+            f"--max-input-tokens ({longest_input}) must be less than --max-total-tokens ({total})."
+        )
+    if total and total > (capacity := given.get("max_batch_total_tokens", total)):
+        raise UsageError(
+            f"--max-total-tokens ({total}) must not exceed --max-batch-total-tokens ({capacity})."
+        )

@@ -1,0 +1,30 @@
+"""A process that `serve` starts. Its standard input is a socket to the supervisor.
+
+The config comes down that socket, so no secret is on a command line. The cause of a failure goes
+back up it. When the socket closes the supervisor is gone, and the child ends too.
+"""
+
+import os
+import pickle
+import socket
+import threading
+
+from shardline.roles import run_role
+
+
+def main() -> None:
+    lifeline = socket.socket(fileno=0)
+    config = pickle.load(lifeline.makefile("rb"))
+
+    def exit_with_supervisor() -> None:
+        try:
+            lifeline.recv(1)
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=exit_with_supervisor, daemon=True).start()
+    run_role(config, lambda cause: lifeline.sendall(cause.encode(errors="replace")[:16384]))
+
+
+if __name__ == "__main__":
+    main()

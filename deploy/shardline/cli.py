@@ -1,0 +1,30 @@
+"""The `shardline` command."""
+
+import asyncio
+import logging
+import os
+import sys
+
+from shardline.arguments import UsageError, make_config, parse
+from shardline.logs import start_logging
+from shardline.roles import run_role
+from shardline.supervisor import supervise
+from shardline_router.config import RouterConfig
+from shardline_shard.config import ShardConfig
+
+log = logging.getLogger(__name__)
+
+
+def main() -> int:
+    try:
+        command, given = parse(sys.argv[1:], os.environ)
+    except UsageError as error:
+        print(f"shardline: error: {error}", file=sys.stderr)
+        return 2
+    if command == "serve":
+        start_logging("serve")
+        return asyncio.run(supervise(given))
+    config = (
+        make_config(RouterConfig, given) if command == "router" else make_config(ShardConfig, given)
+    )
+    return run_role(config, lambda cause: log.error("%s", cause))

@@ -1,0 +1,66 @@
+"""Run a shard or a router in this process."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import NoReturn
+
+import uvloop
+
+from shardline.logs import start_logging
+from shardline_router.config import RouterConfig
+from shardline_router.errors import CannotStart
+from shardline_shard.config import ShardConfig
+from shardline_shard.errors import Refusal
+
+log = logging.getLogger(__name__)
+
+SHARD_LIBRARIES = ("torch", "numpy", "safetensors", "huggingface_hub", "psutil")
+
+
+def run_role(config: RouterConfig | ShardConfig, report_failure: Callable[[str], None]) -> NoReturn:
+    """Serve until SIGTERM or SIGINT, and end the process. Only this role's code is imported."""
+    start_logging("router" if isinstance(config, RouterConfig) else "shard")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its errors in our own words
+
+    async def main() -> NoReturn:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        try:
+            await _entry_point(config)(stop)
+        except (Refusal, CannotStart) as error:
+            report_failure(str(error))
+        except BaseException as error:
+            log.exception("Stopped by an unexpected error")
+            report_failure(f"{type(error).__name__}: {error}")
+        else:
+            _exit(0)
+        _exit(1)
+
+    uvloop.run(main())
+
+
+def _entry_point(config: RouterConfig | ShardConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
+    if isinstance(config, RouterConfig):
+        from shardline_router.app import run_router
+
+        return partial(run_router, config)
+    if missing := [name for name in SHARD_LIBRARIES if find_spec(name) is None]:
+        raise Refusal(
+            f"A shard needs {', '.join(missing)}. Install Shardline with its `shard` extra: "
+            'pip install ".[shard]"'
+        )
+    from shardline_shard.service.server import run_shard
+
+    return partial(run_shard, config)
+
+
+def _exit(status: int) -> NoReturn:
+    # A normal exit would wait for a download in progress, or free memory under a running kernel.
+    logging.shutdown()
+    os._exit(status)

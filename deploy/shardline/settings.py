@@ -1,0 +1,127 @@
+"""Every setting, declared once: its flag, its variables and how it is read.
+
+A setting goes to each process whose config class has a field of its name, and that field holds its
+default.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardline import values
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    parse: Callable[[str], object]
+    help: str
+    variables: tuple[str, ...] = ()  # the first that is set wins; by default, the name in capitals
+    other_flags: tuple[str, ...] = ()
+    has_flag: bool = True  # a secret has none, since other users can read a command line
+    repeats: bool = False
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable_names(self) -> tuple[str, ...]:
+        return self.variables or (self.name.upper(),)
+
+
+SETTINGS = (
+    # The model
+    Setting("model_id", str, "A Hub id or a folder", ("HF_MODEL_ID", "MODEL_ID")),
+    Setting("revision", str, "A branch, tag or commit", ("HF_MODEL_REVISION", "REVISION")),
+    Setting(
+        "hub_token",
+        str,
+        "The token for a private or gated model",
+        ("HF_API_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_TOKEN"),
+        has_flag=False,
+    ),
+    Setting("huggingface_hub_cache", str, "Where downloads are kept; by default the Hub's cache"),
+    Setting(
+        "device", values.one_of("auto", "cpu"), "What computes the model", ("SHARDLINE_DEVICE",)
+    ),
+    Setting(
+        "dtype",
+        values.one_of("float32", "bfloat16", "float16"),
+        "How weights and KV are stored; by default as the checkpoint is",
+    ),
+    Setting("disable_custom_kernels", values.boolean, "Run plain torch, not the C kernels"),
+    # Lengths and memory
+    Setting(
+        "max_input_tokens",
+        values.count(),
+        "The longest prompt; by default one less than the total",
+        ("MAX_INPUT_TOKENS", "MAX_INPUT_LENGTH"),
+        other_flags=("--max-input-length",),
+    ),
+    Setting(
+        "max_total_tokens",
+        values.count(least=2),
+        "The longest prompt plus output; by default the model's context, or what memory allows",
+    ),
+    Setting(
+        "max_batch_prefill_tokens", values.count(), "Prompt tokens in one step; by default 256"
+    ),
+    Setting(
+        "max_batch_total_tokens",
+        values.count(least=2),
+        "A cap on the KV cache, in tokens; it takes at most half of the free memory",
+    ),
+    Setting("max_batch_size", values.count(), "Requests that a shard holds at once"),
+    Setting("prefix_caching", values.boolean, "Reuse the KV of prompts that begin alike"),
+    Setting("prefill_chunking", values.boolean, "Spread a long prompt over several steps"),
+    # HTTP
+    Setting("hostname", values.hostname, "The address to listen on"),
+    Setting(
+        "port", values.count(0, 65535), "The HTTP port; 0 picks a free one", other_flags=("-p",)
+    ),
+    Setting("payload_limit", values.count(), "The largest body, in bytes"),
+    Setting("max_concurrent_requests", values.count(), "Queued plus running; any more get 429"),
+    Setting("max_stop_sequences", values.count(0, 64), "Stop strings in one request"),
+    Setting("max_top_n_tokens", values.count(0, 256), "The most for top_n_tokens and top_logprobs"),
+    Setting("max_client_batch_size", values.count(), "Prompts in one call to /v1/completions"),
+    Setting("validation_workers", values.count(), "Threads that tokenise"),
+    # Processes
+    Setting(
+        "listen", values.address, "The shard's host:port or unix:///path", ("SHARDLINE_LISTEN",)
+    ),
+    Setting(
+        "shard",
+        values.address,
+        "A shard's host:port or unix:///path; repeat the flag, or put commas in the variable",
+        ("SHARDLINE_SHARD",),
+        repeats=True,
+    ),
+    Setting(
+        "batch_lease",
+        values.seconds(least=1),
+        "Seconds for which a shard keeps the requests of a silent caller",
+        ("SHARDLINE_BATCH_LEASE",),
+    ),
+    Setting(
+        "graceful_termination_timeout",
+        values.seconds(),
+        "Seconds that running requests have to finish after SIGTERM",
+        other_flags=("-g",),
+    ),
+)
+
+# TGI's settings that would change the output, or who may call, and that we lack. Passing over one
+# in an inherited environment would be a silent fault. Each maps to the values that ask for nothing.
+UNSUPPORTED: dict[str, tuple[str, ...]] = {
+    "API_KEY": (),
+    "HF_MODEL_QUANTIZE": (),
+    "KV_CACHE_DTYPE": (),
+    "LORA_ADAPTERS": (),
+    "NUM_SHARD": ("1",),
+    "QUANTIZE": (),
+    "ROPE_FACTOR": ("1", "1.0"),
+    "ROPE_SCALING": (),
+    "SHARDED": ("false",),
+    "TOKENIZER_CONFIG_PATH": (),
+    "WEIGHTS_CACHE_OVERRIDE": (),
+}

@@ -1,0 +1,1 @@
+"""The wire contract between shards and their callers, generated from shard.proto."""

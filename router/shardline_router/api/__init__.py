@@ -1,0 +1,1 @@
+"""One file for each HTTP dialect. A dialect only translates."""

@@ -1,0 +1,144 @@
+"""Read bodies, and write replies, errors and event streams."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from shardline_router.errors import BadBody, BodyTooLarge, Invalid, RouterError
+from shardline_router.generation import Completion
+from shardline_router.pipeline import Generation, Pipeline
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+PIPELINE = web.AppKey("pipeline", Pipeline)
+KEEP_ALIVE_S = 15
+
+
+async def read_body(request: web.Request, kind: type[T]) -> T:
+    """The body is JSON whatever its content type says, since `curl -d` calls it a form."""
+    try:
+        if (request.content_length or 0) > request.client_max_size:
+            raise web.HTTPRequestEntityTooLarge(request.client_max_size, 0)
+        return msgspec.json.decode((await request.read()).decode("utf-8-sig"), type=kind)
+    except web.HTTPRequestEntityTooLarge:
+        raise BodyTooLarge(
+            f"The body is over the limit of {request.client_max_size} bytes."
+        ) from None
+    except msgspec.ValidationError as error:
+        raise Invalid(str(error)) from None
+    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+        raise BadBody(f"The body cannot be read as JSON in UTF-8: {error}") from None
+
+
+def json_reply(
+    content: object, *, status: int = 200, headers: Mapping[str, str] | None = None
+) -> web.Response:
+    body = msgspec.json.encode(content)
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def error_body(error: RouterError) -> dict[str, str]:
+    return {"error": str(error), "error_type": error.error_type}
+
+
+@web.middleware
+async def report_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RouterError as error:
+        if error.status == 424:
+            log.warning("%s", error)
+        return json_reply(error_body(error), status=error.status)
+    except web.HTTPClientError as error:  # no such route, or not with this method
+        body = {"error": error.reason, "error_type": error.reason.lower().replace(" ", "_")}
+        allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+        return json_reply(body, status=error.status, headers=allowed)
+
+
+def compute_headers(request: web.Request, num_characters: int) -> dict[str, str]:
+    device = request.app[PIPELINE].model().device
+    return {"x-compute-type": device.split()[0], "x-compute-characters": str(num_characters)}
+
+
+def timing_headers(generation: Generation, completions: Sequence[Completion]) -> dict[str, str]:
+    ended_at = time.monotonic()
+    started_at = min(job.started_at or ended_at for job in generation.jobs)
+    num_generated = sum(len(each.tokens) for each in completions)
+    seconds = {
+        "x-total-time": ended_at - generation.received_at,
+        "x-validation-time": generation.validated_at - generation.received_at,
+        "x-queue-time": started_at - generation.validated_at,
+        "x-inference-time": ended_at - started_at,
+        "x-time-per-token": (ended_at - started_at) / num_generated,
+    }
+    return {name: str(int(value * 1000)) for name, value in seconds.items()} | {
+        "x-compute-time": f"{seconds['x-total-time']:.6f}",
+        "x-prompt-tokens": str(sum(each.finish.prompt_tokens for each in completions)),
+        "x-generated-tokens": str(num_generated),
+    }
+
+
+async def stream_events(
+    request: web.Request,
+    headers: Mapping[str, str],
+    groups: AsyncIterable[Iterable[object]],
+    error_event: Callable[[RouterError], object],
+    closing: bytes = b"",
+) -> web.StreamResponse:
+    """Send server-sent events, each group in one write, and `closing` however they end."""
+    response = web.StreamResponse(
+        headers={
+            "Content-Type": "text/event-stream",
+            "Cache-Control": "no-cache",
+            "x-accel-buffering": "no",
+            **headers,
+        }
+    )
+    written_at = time.monotonic()
+
+    def write(data: bytes) -> Awaitable[None]:
+        nonlocal written_at
+        written_at = time.monotonic()
+        return response.write(data)
+
+    async def keep_alive() -> None:
+        while True:
+            await asyncio.sleep(written_at + KEEP_ALIVE_S - time.monotonic())
+            if time.monotonic() >= written_at + KEEP_ALIVE_S:
+                await write(b":\n\n")
+
+    pinger = asyncio.create_task(keep_alive())
+    try:
+        await response.prepare(request)
+        try:
+            async for group in groups:
+                if data := b"".join(map(_frame, group)):
+                    await write(data)
+        except RouterError as error:
+            log.warning("%s", error)
+            await write(_frame(error_event(error)))
+        await response.write_eof(closing)
+    except ConnectionError:
+        pass  # the client has left
+    finally:
+        pinger.cancel()
+    return response
+
+
+def _frame(event: object) -> bytes:
+    data = msgspec.json.encode(event)
+    if not data.isascii():
+        # Some clients split lines at these characters too, which JSON need not escape.
+        for raw, escaped in _LINE_BREAKS:
+            data = data.replace(raw, escaped)
+    return b"data: %b\n\n" % data
+
+
+_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]

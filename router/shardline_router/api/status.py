@@ -1,0 +1,81 @@
+"""Routes about the server itself: /health, /live, /info and /metrics."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from shardline_router.api.http import PIPELINE, json_reply
+from shardline_router.scheduling.dispatcher import Dispatcher
+
+VERSION = version("shardline")
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/")
+@routes.get("/health")
+async def health(request: web.Request) -> web.Response:
+    request.app[PIPELINE].check_ready()
+    return web.Response()
+
+
+@routes.get("/live")
+async def live(request: web.Request) -> web.Response:
+    return web.Response()
+
+
+@routes.get("/info")
+async def info(request: web.Request) -> web.Response:
+    pipeline = request.app[PIPELINE]
+    model, config = pipeline.model(), pipeline.config
+    return json_reply(
+        {
+            "model_id": model.id,
+            "model_sha": model.sha,
+            "model_pipeline_tag": model.pipeline_tag,
+            "model_dtype": model.dtype,
+            "model_device_type": model.device,
+            "max_concurrent_requests": config.max_concurrent_requests,
+            "max_best_of": 1,
+            "max_stop_sequences": config.max_stop_sequences,
+            "max_input_tokens": model.max_input_tokens,
+            "max_total_tokens": model.max_total_tokens,
+            "validation_workers": config.validation_workers,
+            "max_client_batch_size": config.max_client_batch_size,
+            "router": "text-generation-router",  # clients tell TGI's dialect by this
+            "version": VERSION,
+            "sha": None,
+            "docker_label": None,
+        }
+    )
+
+
+class Gauges(Collector):
+    """Read from the scheduler at each scrape, so they cannot drift from it."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        dispatcher = self._dispatcher
+        rooms = [lane.shard.room for lane in dispatcher.lanes]
+        used, total = sum(r.kv_tokens_used for r in rooms), sum(r.kv_tokens_total for r in rooms)
+        for name, meaning, value in (
+            ("tgi_queue_size", "Requests waiting for a shard", dispatcher.num_queued),
+            ("tgi_batch_current_size", "Requests on a shard", dispatcher.num_running),
+            ("shardline_kv_used_tokens", "KV memory that running requests hold", used),
+            ("shardline_kv_capacity_tokens", "KV memory of the connected shards", total),
+        ):
+            yield GaugeMetricFamily(name, meaning, value)
+
+
+@routes.get("/metrics")
+async def metrics(request: web.Request) -> web.Response:
+    registry = CollectorRegistry()
+    registry.register(Gauges(request.app[PIPELINE].dispatcher))
+    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    return web.Response(body=generate_latest(registry), headers=headers)

@@ -1,0 +1,50 @@
+"""Why a request is refused or fails, in TGI's kinds: its clients choose an exception by them."""
+
+
+class CannotStart(Exception):
+    """The router cannot serve with its settings. The message names the cause and the remedy."""
+
+
+class RouterError(Exception):
+    status = 500
+    error_type = "internal"
+    prefix = ""
+
+    def __str__(self) -> str:
+        return self.prefix + super().__str__()
+
+
+class BadBody(RouterError):
+    status, error_type = 400, "bad_request"
+
+
+class BodyTooLarge(RouterError):
+    status, error_type = 413, "payload_too_large"
+
+
+class Invalid(RouterError):
+    status, error_type, prefix = 422, "validation", "Input validation error: "
+
+
+class TemplateFailed(RouterError):
+    status, error_type, prefix = 422, "template_error", "Template error: "
+
+
+class SuffixNotSupported(RouterError):
+    status, error_type = 422, "suffix not supported"
+
+
+class TooManyPrompts(RouterError):
+    status, error_type = 422, "batch size exceeded"
+
+
+class GenerationFailed(RouterError):
+    status, error_type, prefix = 424, "generation", "Request failed during generation: "
+
+
+class Overloaded(RouterError):
+    status, error_type, prefix = 429, "overloaded", "Model is overloaded: "
+
+
+class Unavailable(RouterError):
+    status, error_type, prefix = 503, "healthcheck", "unhealthy: "

@@ -1,0 +1,21 @@
+"""What the router knows about the model. All of it comes from a shard."""
+
+from dataclasses import dataclass
+
+from shardline_router.prompt.encoder import Encoder
+from shardline_router.prompt.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    id: str
+    sha: str | None
+    pipeline_tag: str | None
+    fingerprint: str
+    dtype: str
+    device: str
+    vocab_size: int
+    max_input_tokens: int
+    max_total_tokens: int
+    encoder: Encoder
+    template: ChatTemplate

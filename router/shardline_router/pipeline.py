@@ -1,0 +1,129 @@
+"""The one generation path, for every dialect and for streamed and whole replies alike."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+
+from shardline_router.config import RouterConfig
+from shardline_router.errors import GenerationFailed, Overloaded, RouterError, Unavailable
+from shardline_router.generation import Completion, Event, Parameters, Prompt, Request
+from shardline_router.model import ServedModel
+from shardline_router.prompt.preparer import Preparer
+from shardline_router.scheduling.dispatcher import Dispatcher
+from shardline_router.shards.fleet import Fleet
+
+LAST_WORDS_S = 1  # for handlers to tell their clients that the drain's deadline has passed
+
+
+class Generation:
+    """The running requests of one HTTP call, one for each of its prompts."""
+
+    def __init__(self, requests: Sequence[Request], dispatcher: Dispatcher, began: float) -> None:
+        self.received_at = began
+        self.validated_at = time.monotonic()
+        self._inbox: list[tuple[int, Event]] = []
+        self._error: RouterError | None = None
+        self._has_news = asyncio.Event()
+        self._num_unfinished = len(requests)
+        self.jobs = [
+            dispatcher.submit(r, partial(self._receive, i)) for i, r in enumerate(requests)
+        ]
+
+    async def __aiter__(self) -> AsyncIterator[list[tuple[int, Event]]]:
+        """All events that have arrived, each with its prompt's index. Raises RouterError."""
+        while self._num_unfinished or self._inbox:
+            if self._inbox:
+                events, self._inbox = self._inbox, []
+                yield events
+            elif self._error:
+                raise self._error
+            else:
+                self._has_news.clear()
+                await self._has_news.wait()
+
+    async def completions(self) -> list[Completion]:
+        histories: list[list[Event]] = [[] for _ in self.jobs]
+        async for events in self:
+            for index, event in events:
+                histories[index].append(event)
+        return [_completion(history) for history in histories]
+
+    def _receive(self, index: int, event: Event | RouterError) -> None:
+        if isinstance(event, RouterError):
+            self._error = event
+        else:
+            self._inbox.append((index, event))
+            self._num_unfinished -= event.finish is not None
+        self._has_news.set()
+
+
+def _completion(events: Sequence[Event]) -> Completion:
+    assert events[-1].finish is not None
+    prompt_tokens = [token for event in events for token in event.prompt_tokens]
+    return Completion(prompt_tokens, [e.token for e in events if e.token], events[-1].finish)
+
+
+class Pipeline:
+    def __init__(self, config: RouterConfig) -> None:
+        self.config = config
+        self.dispatcher = Dispatcher()
+        self.fleet = Fleet(config, self.dispatcher)
+        self.preparer = Preparer(config)
+        self._num_admitted = 0
+        self._is_draining = False
+        self._is_idle = asyncio.Event()
+        self._is_idle.set()
+
+    def model(self) -> ServedModel:
+        """Raises Unavailable until a shard has been ready."""
+        if self.fleet.model is None:
+            raise Unavailable("no shard is ready yet.")
+        return self.fleet.model
+
+    def check_ready(self) -> None:
+        if self._is_draining:
+            raise Unavailable("the server is shutting down.")
+        if not self.dispatcher.is_ready:
+            raise Unavailable("no shard is ready.")
+
+    @contextmanager
+    def admit(self, count: int) -> Iterator[ServedModel]:
+        """Hold `count` of the places that queued and running requests share."""
+        self.check_ready()
+        if self._num_admitted + count > (limit := self.config.max_concurrent_requests):
+            raise Overloaded(f"it takes {limit} requests at a time. Try again shortly.")
+        self._num_admitted += count
+        self._is_idle.clear()
+        try:
+            yield self.model()
+        finally:
+            self._num_admitted -= count
+            if self._num_admitted == 0:
+                self._is_idle.set()
+
+    @asynccontextmanager
+    async def generate(
+        self, prompts: Sequence[Prompt], parameters: Parameters
+    ) -> AsyncIterator[Generation]:
+        """Every refusal is raised on entry, before a reply begins. Leaving cancels what remains."""
+        began = time.monotonic()
+        with self.admit(len(prompts)) as model:
+            requests = [await self.preparer.prepare(model, p, parameters) for p in prompts]
+            generation = Generation(requests, self.dispatcher, began)
+            try:
+                yield generation
+            finally:
+                for job in generation.jobs:
+                    self.dispatcher.cancel(job)
+
+    async def drain(self) -> None:
+        """Admit no more, let running requests finish, and fail those that miss the deadline."""
+        self._is_draining = True
+        for timeout_s in (self.config.graceful_termination_timeout, LAST_WORDS_S):
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._is_idle.wait(), timeout_s)
+            self.dispatcher.fail_all(
+                GenerationFailed("the server shut down before it had finished.")
+            )

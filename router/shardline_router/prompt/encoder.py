@@ -1,0 +1,73 @@
+"""Tokenise text of any length in bounded steps.
+
+The tokenizers library takes some 400 bytes for each character that it encodes at once: nearly a
+gigabyte for a 2 MB body. So a long text is encoded in overlapping windows, which are joined only
+where both read the text the same way.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+
+from tokenizers import Tokenizer
+
+WINDOW_CHARACTERS = 16384
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive tokens, and the characters of the text that each covers."""
+
+    ids: list[int]
+    spans: list[tuple[int, int]]
+
+    def between(self, start: int, end: int) -> "Stretch":
+        """The tokens that begin at or after character `start`, and before `end`."""
+        first, last = (bisect_left(self.spans, (at, 0)) for at in (start, end))
+        return Stretch(self.ids[first:last], self.spans[first:last])
+
+    def boundary(self, at: int) -> int:
+        """Where the last token that begins by character `at` begins; 0 if none does."""
+        index = bisect_right(self.spans, at, key=lambda span: span[0])
+        return self.spans[index - 1][0] if index else 0
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, window: int = WINDOW_CHARACTERS) -> None:
+        self._tokenizer = tokenizer
+        self._window = window
+        # The special tokens that the tokenizer puts around a raw prompt, such as BOS.
+        probe = tokenizer.encode("a")
+        is_added = [source is None for source in probe.sequence_ids]
+        num_leading = len(list(takewhile(bool, is_added)))
+        self.leading_ids: list[int] = probe.ids[:num_leading]
+        self.trailing_ids: list[int] = probe.ids[len(is_added) - sum(is_added) + num_leading :]
+
+    def spelling(self, token_id: int) -> str:
+        return self._tokenizer.id_to_token(token_id) or ""
+
+    def stretches(self, text: str) -> Iterator[Stretch]:
+        """The text's tokens, with no special ones added. Each step is a short piece of work."""
+        margin = self._window // 8
+        start, done, size = 0, 0, self._window
+        current = self._encode(text, start, size)
+        while start + size < len(text):
+            # Neither window is trusted near its edge, where it lacks context.
+            cut = current.boundary(start + size - 2 * margin)
+            lead = current.boundary(cut - margin)
+            following = self._encode(text, lead, self._window)
+            overlap = (cut, cut + margin)
+            if lead > done and current.between(*overlap) == following.between(*overlap):
+                yield current.between(done, cut)
+                start, done, size, current = lead, cut, self._window, following
+            else:
+                size *= 2
+                current = self._encode(text, start, size)
+        yield current.between(done, len(text) + 1)
+
+    def _encode(self, text: str, start: int, size: int) -> Stretch:
+        # The batch form releases the GIL.
+        window = [text[start : start + size]]
+        [encoding] = self._tokenizer.encode_batch(window, add_special_tokens=False)
+        return Stretch(encoding.ids, [(start + a, start + b) for a, b in encoding.offsets])

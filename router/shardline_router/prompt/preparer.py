@@ -1,0 +1,89 @@
+"""Turn a prompt and its parameters into a request that the shard is sure to accept."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+
+from shardline_router.config import RouterConfig
+from shardline_router.errors import Invalid
+from shardline_router.generation import ChatPrompt, Parameters, Prompt, Request
+from shardline_router.model import ServedModel
+from shardline_router.prompt.encoder import Stretch
+
+# TGI checks only this much of max_new_tokens against the context, and its clients rely on that to
+# ask for "as many as fit" with a large number.
+CHECKED_NEW_TOKENS = 1024
+
+
+class Preparer:
+    def __init__(self, config: RouterConfig) -> None:
+        self._config = config
+        self._workers = ThreadPoolExecutor(config.validation_workers, "tokenizer")
+
+    async def prepare(self, model: ServedModel, prompt: Prompt, parameters: Parameters) -> Request:
+        self._check_parameters(parameters)
+        if isinstance(prompt, ChatPrompt):
+            loop = asyncio.get_running_loop()
+            text = await loop.run_in_executor(self._workers, model.template.render, prompt.messages)
+            ids = await self._encode(model, text, [], [], None)  # the template has written BOS
+        else:
+            specials = model.encoder.leading_ids, model.encoder.trailing_ids
+            ids = await self._encode(model, prompt.text, *specials, prompt.truncate)
+
+        if not ids:
+            raise Invalid("the prompt holds no tokens.")
+        if (largest := max(ids)) >= model.vocab_size:
+            raise Invalid(
+                f"the prompt has the token {model.encoder.spelling(largest)!r} (id {largest}), "
+                f"which is beyond the model's {model.vocab_size} embeddings."
+            )
+        room = model.max_total_tokens - len(ids)
+        wanted = parameters.max_new_tokens or room
+        if min(wanted, CHECKED_NEW_TOKENS) > room:
+            raise Invalid(
+                f"the prompt ({len(ids)} tokens) plus `max_new_tokens` or `max_tokens` ({wanted}) "
+                f"must be <= {model.max_total_tokens}. Shorten the prompt, or ask for {room} "
+                "tokens or fewer."
+            )
+        return Request(ids, min(wanted, room), parameters)
+
+    async def stretches(self, model: ServedModel, text: str) -> AsyncIterator[Stretch]:
+        """One task for each, so that a long text takes turns with others, and can be abandoned."""
+        loop, stretches = asyncio.get_running_loop(), model.encoder.stretches(text)
+        while stretch := await loop.run_in_executor(self._workers, next, stretches, None):
+            yield stretch
+
+    async def _encode(
+        self,
+        model: ServedModel,
+        text: str,
+        leading: list[int],
+        trailing: list[int],
+        truncate: int | None,
+    ) -> list[int]:
+        limit, num_added = model.max_input_tokens, len(leading) + len(trailing)
+        if truncate is not None and truncate > limit:
+            raise Invalid(f"`truncate` is {truncate}, but must be <= {limit}.")
+        ids: deque[int] = deque(maxlen=truncate and max(1, truncate - num_added))
+        async for stretch in self.stretches(model, text):
+            ids += stretch.ids
+            if truncate is None and len(ids) + num_added > limit:
+                raise Invalid(
+                    f"the prompt must have at most {limit} tokens, but has "
+                    f"{len(ids) + num_added} or more. Shorten it."
+                )
+        return [*leading, *ids, *trailing][-(truncate or limit) :]
+
+    def _check_parameters(self, parameters: Parameters) -> None:
+        config = self._config
+        if len(parameters.stop) > config.max_stop_sequences:
+            raise Invalid(
+                f"`stop` has {len(parameters.stop)} sequences, but can have at most "
+                f"{config.max_stop_sequences}."
+            )
+        if parameters.top_n_tokens > config.max_top_n_tokens:
+            raise Invalid(
+                f"`top_n_tokens` or `top_logprobs` is {parameters.top_n_tokens}, but must be <= "
+                f"{config.max_top_n_tokens}."
+            )

@@ -1,0 +1,78 @@
+"""Render a model's chat template as transformers does, in Jinja's sandbox."""
+
+import json
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from shardline_router.errors import TemplateFailed
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+_FUNCTIONS: dict[str, Callable[[str], str]] = {
+    "raise_exception": _raise,
+    "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+}
+
+
+class ChatTemplate:
+    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._special_tokens = special_tokens
+
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """The prompt for the assistant's next message, or for the rest of a final one."""
+        *earlier, last = messages
+        if last["role"] != "assistant":
+            return self._render(messages, add_generation_prompt=True)
+        # Mark where the message ends, and cut off whatever the template closes it with.
+        mark = secrets.token_hex(16)
+        marked = {**last, "content": f"{last['content']}{mark} "}
+        before, found, after = self._render([*earlier, marked], False).rpartition(mark)
+        if not found:
+            raise TemplateFailed("the template drops the final message, so it cannot be continued.")
+        return before if after.startswith(" ") else before.rstrip()  # the template trims messages
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool) -> str:
+        try:
+            return self._template.render(
+                messages=messages,
+                tools=None,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
+                **self._special_tokens,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise TemplateFailed(str(error)) from None
+
+    @cached_property
+    def _template(self) -> Template:
+        """Compiled on first use, so that a broken template does not stop raw prompts."""
+        if self._source is None:
+            _raise("this model has no chat template. Send a prompt to /v1/completions instead.")
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
+        )
+        # Jinja's own filter escapes HTML, which no model was trained on.
+        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+        return environment.from_string(self._source, globals=_FUNCTIONS)

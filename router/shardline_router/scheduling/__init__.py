@@ -1,0 +1,1 @@
+"""The queue, batches and placement: no HTTP and no gRPC types."""

@@ -1,0 +1,43 @@
+"""What scheduling needs from a shard, whatever carries the calls."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from shardline_router.errors import RouterError
+from shardline_router.generation import Event, Request
+
+
+class ShardLost(Exception):
+    """The shard cannot be reached, or no longer has our batch."""
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """The shard's last word on its load. It is a hint: only Prefill's answer counts."""
+
+    is_ready: bool
+    free_requests: int
+    free_tokens: int
+    kv_tokens_used: int
+    kv_tokens_total: int
+
+
+class NotNow:
+    """The answer for a request that this shard may take later, or another may take now."""
+
+
+class ShardPort(Protocol):
+    """One open batch on one shard. Each call may raise ShardLost, and refreshes `room`."""
+
+    address: str
+    room: Room
+
+    async def prefill(self, requests: Mapping[int, Request]) -> Mapping[int, NotNow | RouterError]:
+        """Add requests to the batch, and return those that were not accepted."""
+
+    async def decode(self) -> tuple[list[tuple[int, Event | RouterError]], bool]:
+        """Wait for news, by request id. Also says whether any request is still unfinished."""
+
+    async def filter(self, request_ids: Collection[int]) -> None:
+        """Drop these requests."""

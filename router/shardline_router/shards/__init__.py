@@ -1,0 +1,1 @@
+"""One connection and one loop for each shard."""

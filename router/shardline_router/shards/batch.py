@@ -1,0 +1,73 @@
+"""One open batch on one shard, over gRPC."""
+
+from collections.abc import Awaitable, Collection, Mapping
+from typing import TYPE_CHECKING, TypeVar
+
+from grpc.aio import AioRpcError
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router.errors import RouterError
+from shardline_router.generation import Event, Request
+from shardline_router.scheduling.port import NotNow, Room, ShardLost
+from shardline_router.shards.messages import read_error, read_output, request_message
+
+if TYPE_CHECKING:
+    from shardline_proto.shard_pb2_grpc import ShardAsyncStub
+
+# No call waits for the device, so a shard that is silent for this long is frozen or cut off.
+CALL_TIMEOUT_S = 10
+
+ReplyT = TypeVar("ReplyT", pb.PrefillResponse, pb.DecodeResponse, pb.FilterResponse)
+
+
+class RemoteBatch:
+    """The ShardPort of scheduling. The first `prefill`, which may be empty, opens the batch."""
+
+    def __init__(self, address: str, stub: "ShardAsyncStub", warmup: pb.WarmupResponse) -> None:
+        self.address = address
+        self._stub = stub
+        self._warmup = warmup
+        self._batch_id = ""
+        self._cursor = 0
+        self.room = self._room(warmup.status)
+
+    async def prefill(self, requests: Mapping[int, Request]) -> dict[int, NotNow | RouterError]:
+        messages = [request_message(*item) for item in requests.items()]
+        call = pb.PrefillRequest(batch_id=self._batch_id, requests=messages)
+        reply = await self._await(self._stub.Prefill(call, timeout=CALL_TIMEOUT_S))
+        self._batch_id = reply.batch_id
+        return {
+            each.request_id: NotNow() if each.error.retryable else read_error(each.error)
+            for each in reply.admissions
+            if each.HasField("error")
+        }
+
+    async def decode(self) -> tuple[list[tuple[int, Event | RouterError]], bool]:
+        call = pb.DecodeRequest(batch_id=self._batch_id, cursor=self._cursor)
+        reply = await self._await(self._stub.Decode(call, timeout=CALL_TIMEOUT_S))
+        self._cursor = reply.cursor
+        news = [(each.request_id, event) for each in reply.outputs for event in read_output(each)]
+        return news, reply.num_unfinished > 0
+
+    async def filter(self, request_ids: Collection[int]) -> None:
+        call = pb.FilterRequest(batch_id=self._batch_id, drop_ids=request_ids)
+        await self._await(self._stub.Filter(call, timeout=CALL_TIMEOUT_S))
+
+    async def _await(self, call: Awaitable[ReplyT]) -> ReplyT:
+        try:
+            reply = await call
+        except AioRpcError as error:
+            raise ShardLost(error.details()) from None
+        if reply.status.boot_id != self._warmup.status.boot_id:
+            raise ShardLost("it has restarted")
+        self.room = self._room(reply.status)
+        return reply
+
+    def _room(self, status: pb.Status) -> Room:
+        return Room(
+            is_ready=status.phase == pb.PHASE_READY,
+            free_requests=status.free_requests,
+            free_tokens=status.free_tokens,
+            kv_tokens_used=status.kv_tokens_used,
+            kv_tokens_total=self._warmup.limits.max_batch_total_tokens,
+        )

@@ -1,0 +1,62 @@
+"""Translate between the router's values and a shard's messages."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import asdict
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router.errors import GenerationFailed, Invalid, RouterError
+from shardline_router.generation import Candidate, Event, Finish, FinishReason, Request, Token
+
+_REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{r.name}"): r for r in FinishReason}
+
+
+def request_message(request_id: int, request: Request) -> pb.Request:
+    parameters = request.parameters
+    return pb.Request(
+        id=request_id,
+        prompt_ids=request.prompt_ids,
+        max_new_tokens=request.max_new_tokens,
+        sampling=pb.Sampling(**asdict(parameters.sampling)),
+        stop=parameters.stop,
+        keep_stop_text=parameters.keep_stop_text,
+        ignore_eos=parameters.ignore_eos,
+        top_n_tokens=parameters.top_n_tokens,
+        prompt_logprobs=parameters.prompt_logprobs,
+        logprob_source=(
+            pb.LOGPROB_SOURCE_SAMPLER if parameters.sampler_logprobs else pb.LOGPROB_SOURCE_MODEL
+        ),
+    )
+
+
+def read_error(error: pb.Error) -> RouterError:
+    is_callers_fault = error.code in (pb.ERROR_CODE_INVALID, pb.ERROR_CODE_NEVER_FITS)
+    return (Invalid if is_callers_fault else GenerationFailed)(error.message)
+
+
+def read_output(output: pb.Output) -> Iterator[Event | RouterError]:
+    if output.prompt_tokens:
+        yield Event(prompt_tokens=[_candidate(token) for token in output.prompt_tokens])
+    end, last = output.WhichOneof("end"), len(output.tokens) - 1
+    for index, t in enumerate(output.tokens):
+        top = [_candidate(token) for token in t.top]
+        token = Token(t.id, t.position, t.text, t.piece, t.logprob, t.special, top)
+        finish = _finish(output.finish) if end == "finish" and index == last else None
+        yield Event(token=token, finish=finish)
+    if end == "error":
+        yield read_error(output.error)
+
+
+def _candidate(token: pb.Candidate) -> Candidate:
+    logprob = token.logprob if token.HasField("logprob") else None
+    return Candidate(token.id, token.piece, logprob, token.special)
+
+
+def _finish(finish: pb.Finish) -> Finish:
+    return Finish(
+        reason=_REASONS[finish.reason],
+        prompt_tokens=finish.prompt_tokens,
+        generated_tokens=finish.generated_tokens,
+        cached_tokens=finish.cached_tokens,
+        seed=finish.seed if finish.HasField("seed") else None,
+    )

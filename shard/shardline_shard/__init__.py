@@ -1,0 +1,1 @@
+"""The shard: one copy of a model behind a gRPC endpoint."""

@@ -1,0 +1,1 @@
+"""Run a step plan on hardware."""

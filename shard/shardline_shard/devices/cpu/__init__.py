@@ -1,0 +1,1 @@
+"""The ops as C vector kernels for x86-64."""

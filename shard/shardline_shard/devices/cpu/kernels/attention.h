@@ -1,0 +1,171 @@
+// Rope, the KV write and paged attention.
+//
+// A KV block holds PANEL tokens of one head, laid out so that both products read panels:
+//     keys    [head_dim][PANEL tokens]
+//     values  [ceil(head_dim / PANEL)][PANEL tokens][PANEL]
+#pragma once
+
+#include <omp.h>
+
+#include "panel.h"
+
+// A few consecutive tokens of one sequence: with a KV head, the unit of work.
+typedef struct {
+    int32_t row, tokens, position;
+    int32_t table;  // where the sequence's blocks begin in `Step.blocks`
+} Span;
+
+typedef struct {
+    const Span *spans;
+    const int32_t *blocks;
+    const float *cos, *sin;  // [positions][head_dim / 2], or NULL without rope
+    float *scores;           // scratch, [threads][TILE_ROWS][score_stride]
+    int64_t num_spans, score_stride, threads;
+} Step;  // as in library.py
+
+typedef struct {
+    char *keys, *values;  // [kv_heads][num_blocks] blocks
+    int64_t dtype, num_blocks, heads, kv_heads, head_dim;
+    float scale;
+} Cache;  // as in library.py
+
+INLINE char *key_block(const Cache *c, int dtype, int64_t head, int64_t block) {
+    return c->keys + (head * c->num_blocks + block) * c->head_dim * panel_row_bytes(dtype);
+}
+
+INLINE char *value_panel(const Cache *c, int dtype, int64_t head, int64_t block, int64_t panel) {
+    int64_t index = (head * c->num_blocks + block) * CEIL_DIV(c->head_dim, PANEL) + panel;
+    return c->values + index * PANEL * panel_row_bytes(dtype);
+}
+
+INLINE int64_t qkv_width(const Cache *c) { return (c->heads + 2 * c->kv_heads) * c->head_dim; }
+
+static void rotate(float *restrict head, const float *cos, const float *sin, int64_t half) {
+    for (int64_t i = 0; i < half; i++) {
+        float low = head[i], high = head[half + i];
+        head[i] = low * cos[i] - high * sin[i];
+        head[half + i] = high * cos[i] + low * sin[i];
+    }
+}
+
+// Rotate one KV head's queries and keys in place, and store its keys and values.
+static void write_span(const Cache *c, const Step *step, Span span, int64_t head, float *qkv) {
+    int64_t dim = c->head_dim, group = c->heads / c->kv_heads;
+    int dtype = c->dtype;
+    for (int64_t t = 0; t < span.tokens; t++) {
+        int64_t position = span.position + t, slot = position % PANEL;
+        int64_t block = step->blocks[span.table + position / PANEL];
+        float *row = qkv + (span.row + t) * qkv_width(c);
+        float *key = row + (c->heads + head) * dim, *value = key + c->kv_heads * dim;
+        if (step->cos) {
+            const float *cos = step->cos + position * dim / 2, *sin = step->sin + position * dim / 2;
+            for (int64_t q = 0; q < group; q++)
+                rotate(row + (head * group + q) * dim, cos, sin, dim / 2);
+            rotate(key, cos, sin, dim / 2);
+        }
+        char *keys = key_block(c, dtype, head, block);
+        char *values = value_panel(c, dtype, head, block, 0);
+        for (uint64_t d = 0; d < (uint64_t)dim; d++) {
+            panel_store(dtype, keys + d * panel_row_bytes(dtype), slot, key[d]);
+            panel_store(dtype, values + (d / PANEL * PANEL + slot) * panel_row_bytes(dtype),
+                        d % PANEL, value[d]);
+        }
+    }
+}
+
+// Turn the first `length` scores into unnormalised weights and the rest, up to `padded`, into
+// zeros. Returns their sum.
+static float exponentiate(float *scores, int64_t length, int64_t padded) {
+    for (int64_t i = length; i < padded; i++) scores[i] = -INFINITY;
+    vec peaks = vec_splat(-INFINITY), sum = vec_splat(0);
+    for (int64_t i = 0; i < padded; i += PANEL)
+        peaks = vec_max(peaks, vec_max(vec_load(scores + i), vec_load(scores + i + LANES)));
+    float peak = vec_largest(peaks);
+    for (int64_t i = 0; i < padded; i += LANES) {
+        vec weights = vec_exp(vec_load(scores + i) - peak);
+        vec_store(scores + i, weights);
+        sum += weights;
+    }
+    return vec_sum(sum);
+}
+
+// Up to TILE_ROWS queries that read the same KV head of the same sequence.
+typedef struct {
+    const float *queries;  // [rows][head_dim], scaled
+    float *out[TILE_ROWS];
+    int64_t lengths[TILE_ROWS];  // how many positions each sees, never decreasing
+    const int32_t *blocks;
+    int64_t head;
+} Queries;
+
+INLINE void attend_tile(int dtype, int rows, const Cache *c, const Queries *q, float *scores,
+                        int64_t stride) {
+    int64_t dim = c->head_dim, length = q->lengths[rows - 1], blocks = CEIL_DIV(length, PANEL);
+    Tile sums;
+
+    for (int64_t b = 0; b < blocks; b++) {
+        const char *keys = key_block(c, dtype, q->head, q->blocks[b]);
+        const char *next = key_block(c, dtype, q->head, q->blocks[MIN(b + 2, blocks - 1)]);
+        tile_clear(rows, 1, sums);
+        tile_accumulate(dtype, rows, 1, sums, q->queries, dim, &keys, dim, next - keys);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            vec_store(scores + r * stride + b * PANEL, sums[r][0][0]);
+            vec_store(scores + r * stride + b * PANEL + LANES, sums[r][0][1]);
+        }
+    }
+
+    float totals[TILE_ROWS];
+    for (int r = 0; r < rows; r++)
+        totals[r] = exponentiate(scores + r * stride, q->lengths[r], blocks * PANEL);
+
+    for (int64_t d = 0; d < dim; d += PANEL) {
+        tile_clear(rows, 1, sums);
+        // Slots past `length` are never read: they hold whatever the block's last owner left.
+        for (int64_t b = 0; b < blocks; b++) {
+            const char *values = value_panel(c, dtype, q->head, q->blocks[b], d / PANEL);
+            int64_t later = q->blocks[MIN(b + 4, blocks - 1)];
+            const char *next = value_panel(c, dtype, q->head, later, d / PANEL);
+            tile_accumulate(dtype, rows, 1, sums, scores + b * PANEL, stride, &values,
+                            MIN(PANEL, length - b * PANEL), next - values);
+        }
+        UNROLLED for (int r = 0; r < rows; r++) {
+            vec_store_upto(q->out[r] + d, sums[r][0][0] / totals[r], dim - d);
+            vec_store_upto(q->out[r] + d + LANES, sums[r][0][1] / totals[r], dim - d - LANES);
+        }
+    }
+}
+
+static void attend_span(const Cache *c, const Step *step, Span span, int64_t head,
+                        const float *qkv, float *out, float *scores) {
+    int64_t dim = c->head_dim, group = c->heads / c->kv_heads, count = span.tokens * group;
+    float scaled[TILE_ROWS * dim];
+    Queries q = {.queries = scaled, .blocks = step->blocks + span.table, .head = head};
+    for (int64_t first = 0; first < count; first += TILE_ROWS) {
+        int64_t rows = MIN(TILE_ROWS, count - first);
+        for (int64_t r = 0; r < rows; r++) {
+            int64_t token = (first + r) / group, column = (head * group + (first + r) % group) * dim;
+            const float *query = qkv + (span.row + token) * qkv_width(c) + column;
+            for (int64_t d = 0; d < dim; d++) scaled[r * dim + d] = query[d] * c->scale;
+            q.out[r] = out + (span.row + token) * c->heads * dim + column;
+            q.lengths[r] = span.position + token + 1;
+        }
+        SPECIALISE(attend_tile, c->dtype, rows, c, &q, scores, step->score_stride);
+    }
+}
+
+// qkv is [tokens][heads + 2 kv_heads][head_dim] and is overwritten; out is [tokens][heads][head_dim].
+void attention(const Cache *c, const Step *step, float *qkv, float *out) {
+    int64_t spans = step->num_spans, tasks = spans * c->kv_heads;
+#pragma omp parallel num_threads(step->threads)
+    {
+        // Every write comes first: a sequence may read a prefix that another computes in this step.
+#pragma omp for schedule(static)
+        for (int64_t task = 0; task < tasks; task++)
+            write_span(c, step, step->spans[task % spans], task / spans, qkv);
+
+        float *scores = step->scores + omp_get_thread_num() * TILE_ROWS * step->score_stride;
+#pragma omp for schedule(dynamic) nowait
+        for (int64_t task = 0; task < tasks; task++)
+            attend_span(c, step, step->spans[task % spans], task / spans, qkv, out, scores);
+    }
+}

@@ -1,0 +1,78 @@
+// out = x times a packed weight, plus its bias.
+#pragma once
+
+#include "panel.h"
+
+typedef struct {
+    const char *panels;  // [ceil(columns / PANEL)][depth][PANEL]
+    const float *bias;   // padded to whole panels, or NULL
+    int64_t dtype, depth, columns;
+} Matrix;  // as in library.py
+
+#define BLOCK_ROWS 96      // rows of x that stay in cache while all the panels pass
+#define STREAM_AHEAD 2048  // bytes
+
+INLINE void linear_tile(int dtype, int rows, int panels, const Matrix *w, const float *x,
+                        float *out, int64_t first, int64_t spacing, int64_t ahead) {
+    const char *panel[TILE_PANELS];
+    UNROLLED for (int p = 0; p < panels; p++)
+        panel[p] = w->panels + (first + p * spacing) * w->depth * panel_row_bytes(dtype);
+
+    Tile sums;
+    tile_clear(rows, panels, sums);
+    tile_accumulate(dtype, rows, panels, sums, x, w->depth, panel, w->depth, ahead);
+
+    UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int half = 0; half < 2; half++) {
+        int64_t column = (first + p * spacing) * PANEL + half * LANES;
+        vec bias = w->bias ? vec_load(w->bias + column) : vec_splat(0);
+        UNROLLED for (int r = 0; r < rows; r++)
+            vec_store_upto(out + r * w->columns + column, sums[r][p][half] + bias,
+                           w->columns - column);
+    }
+}
+
+// One tile of rows against the panels from `first` up to `end`. Few rows take several panels at
+// once, spaced apart so that each is its own long stream through memory.
+INLINE void linear_rows(int dtype, int rows, const Matrix *w, const float *x, float *out,
+                        int64_t first, int64_t end, int64_t ahead) {
+    if (PANELS_FOR(rows) > 1) {
+        int64_t spacing = (end - first) / PANELS_FOR(rows);
+        for (int64_t p = first; p < first + spacing; p++)
+            linear_tile(dtype, rows, PANELS_FOR(rows), w, x, out, p, spacing, ahead);
+        first += spacing * PANELS_FOR(rows);
+    }
+    for (int64_t p = first; p < end; p++) linear_tile(dtype, rows, 1, w, x, out, p, 0, ahead);
+}
+
+static void linear_block(const Matrix *w, const float *x, float *out, int64_t rows, int64_t first,
+                         int64_t end, int64_t ahead) {
+    // Tiles of even height: 7 rows as 4 + 3 keep more sums in flight than 6 + 1.
+    for (int64_t tiles = CEIL_DIV(rows, TILE_ROWS); tiles > 0; tiles--) {
+        int64_t height = CEIL_DIV(rows, tiles);
+        SPECIALISE(linear_rows, w->dtype, height, w, x, out, first, end, ahead);
+        x += height * w->depth;
+        out += height * w->columns;
+        rows -= height;
+    }
+}
+
+void linear(const Matrix *w, const float *x, float *out, int64_t rows, int64_t threads) {
+    int64_t panels = CEIL_DIV(w->columns, PANEL);
+    if (rows <= TILE_ROWS) {
+        // Bound by memory: each thread reads one unbroken share of the weights.
+#pragma omp parallel for num_threads(threads) schedule(static)
+        for (int64_t t = 0; t < threads; t++)
+            linear_block(w, x, out, rows, panels * t / threads, panels * (t + 1) / threads,
+                         STREAM_AHEAD);
+        return;
+    }
+    // Bound by arithmetic: all the rows use one panel while the next is fetched.
+    int64_t blocks = CEIL_DIV(rows, BLOCK_ROWS), panel_bytes = w->depth * panel_row_bytes(w->dtype);
+#pragma omp parallel for num_threads(threads) schedule(guided)
+    for (int64_t task = 0; task < blocks * panels; task++) {
+        int64_t block = task / panels, panel = task % panels;
+        int64_t top = rows * block / blocks, height = rows * (block + 1) / blocks - top;
+        linear_block(w, x + top * w->depth, out + top * w->columns, height, panel, panel + 1,
+                     panel_bytes);
+    }
+}

@@ -1,0 +1,71 @@
+// Norms and activations: each row on its own.
+#pragma once
+
+#include "vector.h"
+
+enum { SILU, GELU_TANH, GELU, RELU };  // as in library.py
+
+// Below this many values, waking the other threads costs more than they save.
+#define PARALLEL_VALUES 8192
+
+// residual += delta (if given), and out = norm(residual). `centred` makes RMS norm a layer norm.
+void add_norm(float *residual, const float *delta, const float *weight, const float *bias,
+              float *out, int64_t rows, int64_t width, int64_t centred, float eps,
+              int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (rows * width >= PARALLEL_VALUES)
+    for (int64_t row = 0; row < rows; row++) {
+        float *x = residual + row * width, *y = out + row * width;
+        if (delta)
+            for (int64_t i = 0; i < width; i++) x[i] += delta[row * width + i];
+
+        vec sum = vec_splat(0), squares = vec_splat(0);
+        if (centred)
+            for (int64_t i = 0; i < width; i += LANES) sum += vec_load_upto(x + i, width - i);
+        float mean = vec_sum(sum) / width;
+        for (int64_t i = 0; i < width; i++) y[i] = x[i] - mean;
+
+        for (int64_t i = 0; i < width; i += LANES) {
+            vec v = vec_load_upto(y + i, width - i);
+            squares = vec_fma(v, v, squares);
+        }
+        // An overflow here would scale the row to zeros, which look like an answer.
+        float variance = vec_sum(squares) / width;
+        float scale = isinf(variance) ? NAN : 1 / sqrtf(variance + eps);
+        for (int64_t i = 0; i < width; i++) y[i] = y[i] * scale * weight[i];
+        if (bias)
+            for (int64_t i = 0; i < width; i++) y[i] += bias[i];
+    }
+}
+
+// The normal distribution function, within 1e-7 (Abramowitz and Stegun, formula 7.1.26).
+INLINE vec normal_cdf(vec x) {
+    vec_bits sign = (vec_bits)x & 0x80000000;
+    vec z = (vec)((vec_bits)x ^ sign) * 0.70710678f;
+    vec t = 1.0f / (1.0f + 0.3275911f * z);
+    vec series = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t;
+    vec erf = 1.0f - (series + 0.254829592f) * t * vec_exp(-z * z);
+    return 0.5f + 0.5f * (vec)((vec_bits)erf ^ sign);
+}
+
+INLINE vec activation(int kind, vec x) {
+    switch (kind) {
+    case SILU: return x / (1.0f + vec_exp(-x));
+    case GELU_TANH: return x / (1.0f + vec_exp(-1.59576912f * (x + 0.044715f * x * x * x)));
+    case GELU: return x * normal_cdf(x);
+    default: return vec_max(vec_splat(0), x);
+    }
+}
+
+// out[rows][width] = activation(x). If `gated`, a row of x is a gate and then what it multiplies.
+void activate(const float *x, float *out, int64_t rows, int64_t width, int64_t kind, int64_t gated,
+              int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (rows * width >= PARALLEL_VALUES)
+    for (int64_t row = 0; row < rows; row++) {
+        const float *gate = x + row * width * (gated ? 2 : 1);
+        for (int64_t i = 0; i < width; i += LANES) {
+            vec v = activation(kind, vec_load_upto(gate + i, width - i));
+            if (gated) v *= vec_load_upto(gate + width + i, width - i);
+            vec_store_upto(out + row * width + i, v, width - i);
+        }
+    }
+}

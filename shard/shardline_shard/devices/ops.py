@@ -1,0 +1,74 @@
+"""The few operations that the decoder is written in.
+
+Activations are 2-D tensors with one row for each token. A device keeps matrices, the KV cache and a
+step's addressing in whatever form suits it; the decoder only hands them back.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+from shardline_shard.engine.plan import Chunk
+from shardline_shard.model.rope import Rotation
+from shardline_shard.model.spec import Activation
+
+MatrixT = TypeVar("MatrixT")
+CacheT = TypeVar("CacheT")
+StepT = TypeVar("StepT")
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centred: bool  # layer norm; otherwise RMS norm
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class Ops(Protocol[MatrixT, CacheT, StepT]):
+    name: str
+    block_size: int  # tokens in a KV block
+    batch_invariant: bool
+
+    def matrix(
+        self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None
+    ) -> MatrixT:
+        """Store a matrix of [outputs, inputs], given as stretches of its outputs."""
+
+    def block_bytes(self, shape: HeadShape) -> int:
+        """The memory of one KV block in one layer."""
+
+    def cache(self, shape: HeadShape, num_blocks: int, scale: float) -> CacheT:
+        """One layer's KV cache. `scale` multiplies its attention scores."""
+
+    def step(self, plan: Sequence[Chunk], rotation: Rotation | None) -> StepT:
+        """Work out, once for all layers, where the plan's tokens read and write KV."""
+
+    def embed(self, table: MatrixT, ids: Sequence[int]) -> Tensor:
+        """Rows of the matrix."""
+
+    def linear(self, x: Tensor, matrix: MatrixT) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]"""
+
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm. `residual` may be overwritten."""
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """If `gated`, the activated first half of each row multiplies its second half."""
+
+    def attention(self, qkv: Tensor, cache: CacheT, step: StepT) -> Tensor:
+        """Apply rope, store KV and attend. `qkv` may be overwritten.
+
+        [tokens, (heads + 2 kv_heads) x head_dim] -> [tokens, heads x head_dim]
+        """

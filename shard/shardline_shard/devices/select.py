@@ -1,0 +1,37 @@
+"""Choose the ops for this machine."""
+
+import logging
+from typing import Any
+
+import torch
+
+from shardline_shard.config import ShardConfig
+from shardline_shard.devices.cpu.library import library_path, load_library, supported_sets
+from shardline_shard.devices.cpu.ops import CpuOps
+from shardline_shard.devices.host import usable_cores
+from shardline_shard.devices.ops import Ops
+from shardline_shard.devices.plain import PlainOps
+
+log = logging.getLogger(__name__)
+
+
+def select_ops(config: ShardConfig, dtype: torch.dtype) -> Ops[Any, Any, Any]:
+    """Call this on the thread that will run the steps: torch keeps a thread count for each."""
+    if config.device == "auto" and torch.cuda.is_available():
+        log.warning("This machine has a GPU, but Shardline has no GPU back end: using the CPU.")
+    threads = usable_cores(torch.get_num_threads())
+    torch.set_num_threads(threads)
+
+    if config.disable_custom_kernels:
+        return PlainOps(dtype)
+    sets = supported_sets()
+    for instruction_set in sets:
+        if path := library_path(instruction_set):
+            return CpuOps(load_library(path), instruction_set, dtype, threads)
+    log.warning(
+        "Running plain torch, which is slower: %s.",
+        "the CPU kernels were not compiled; install gcc, then reinstall Shardline"
+        if sets
+        else "the CPU kernels need AVX2",
+    )
+    return PlainOps(dtype)

@@ -1,0 +1,1 @@
+"""Sequences, KV blocks and the plan of each step: integers only, no tensors."""

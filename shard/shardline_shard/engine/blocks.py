@@ -1,0 +1,81 @@
+"""Track who holds each KV block, and which prefix each full block continues."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def block_key(previous_key: bytes, token_ids: Sequence[int]) -> bytes:
+    """Name a full block by its tokens and all before them.
+
+    The hash is a strong one because a collision would hand one caller's context to another.
+    """
+    return hashlib.sha256(previous_key + array("I", token_ids).tobytes()).digest()
+
+
+class BlockPool:
+    """A block is held by sequences, or idle with a prefix worth keeping, or blank."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._num_holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # longest unused first
+        # A stack, so that memory which was touched before is reused before any that was not.
+        self._blank = list(reversed(range(num_blocks)))
+        self._block_by_key: dict[bytes, int] = {}
+        self._key_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached run of `keys`, from the first."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_by_key.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def acquire(self, cached: Sequence[int], num_new: int) -> list[int] | None:
+        """Hold the `cached` blocks and `num_new` others, or nothing if there are too few."""
+        if num_new + sum(block in self._idle for block in cached) > self.num_free:
+            return None
+        for block in cached:
+            self._idle.pop(block, None)
+        blocks = [*cached, *(self._take_free() for _ in range(num_new))]
+        for block in blocks:
+            self._num_holders[block] = self._num_holders.get(block, 0) + 1
+        return blocks
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last first: the end of a prefix is useless without its start, so it is evicted sooner.
+        for block in reversed(blocks):
+            self._num_holders[block] -= 1
+            if self._num_holders[block] == 0:
+                del self._num_holders[block]
+                if block in self._key_by_block:
+                    self._idle[block] = None
+                else:
+                    self._blank.append(block)
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Let others find a held block, unless another block has that prefix already."""
+        if self._block_by_key.setdefault(key, block) == block:
+            self._key_by_block[block] = key
+
+    def withdraw(self, blocks: Iterable[int]) -> None:
+        """Stop offering these blocks to others."""
+        for block in blocks:
+            if (key := self._key_by_block.pop(block, None)) is not None:
+                del self._block_by_key[key]
+            if block in self._idle:
+                del self._idle[block]
+                self._blank.append(block)
+
+    def _take_free(self) -> int:
+        if not self._blank:
+            self.withdraw([next(iter(self._idle))])
+        return self._blank.pop()

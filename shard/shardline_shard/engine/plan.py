@@ -1,0 +1,59 @@
+"""The boundary between the engine and a device: a step's plan goes in, its results come out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from shardline_shard.engine.request import Request
+from shardline_shard.errors import RequestError
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One request's share of a step: compute `token_ids[start:end]`.
+
+    The lists belong to the engine, which leaves them alone while the step runs.
+    """
+
+    request: Request
+    token_ids: Sequence[int]  # the prompt and all that has been generated
+    start: int
+    end: int
+    blocks: Sequence[int]  # position p lives in blocks[p // block_size]
+    scored: range  # the prompt positions whose logprobs this chunk must report
+
+    @property
+    def samples(self) -> bool:
+        """Whether a new token follows this chunk."""
+        return self.end == len(self.token_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    id: int
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkResult:
+    prompt_logprobs: Sequence[float] = ()
+    choice: Choice | None = None
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What an executor can do. The engine plans within it."""
+
+    chunks_prompts: bool
+    reuses_prefixes: bool
+    batch_invariant: bool
+
+
+class Executor(Protocol):
+    def run(self, plan: Sequence[Chunk]) -> Sequence[ChunkResult | RequestError]:
+        """Compute one step, and answer for each chunk in order.
+
+        A chunk may read blocks that an earlier chunk of the same plan fills. A fault that touches
+        only one request is returned in its place; raising means that the device is lost.
+        """

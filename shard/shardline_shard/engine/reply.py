@@ -1,0 +1,78 @@
+"""Turn one request's results into its outputs, and decide when it has ended."""
+
+from shardline_shard.engine.plan import Choice, Chunk, ChunkResult
+from shardline_shard.engine.request import Candidate, Finish, FinishReason, Output, Token
+from shardline_shard.engine.sequence import Sequence
+from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.sampling.stops import StopMatcher
+from shardline_shard.sampling.text import TextStream, Vocabulary
+
+
+class Reply:
+    def __init__(self, sequence: Sequence, vocabulary: Vocabulary) -> None:
+        request = sequence.request
+        self._sequence = sequence
+        self._vocabulary = vocabulary
+        self._eos_ids = frozenset() if request.ignore_eos else vocabulary.eos_ids
+        self._text = TextStream(vocabulary, request.prompt_ids)
+        self._stops = StopMatcher(request.stop, keep=request.keep_stop_text)
+        for position, token_id in enumerate(request.generated_ids):
+            if self._read(token_id, position)[1] is not None:
+                raise RequestError(
+                    ErrorCode.INVALID,
+                    f"The request already ended at position {position} of generated_ids.",
+                )
+
+    def record(self, chunk: Chunk, result: ChunkResult | RequestError) -> Output | None:
+        """The output of one step; none for a stretch of prompt that nobody asked about."""
+        if isinstance(result, RequestError):
+            return Output(end=result)
+        scored = zip(chunk.scored, result.prompt_logprobs, strict=True)
+        prompt = [self._candidate(chunk.token_ids[p], logprob) for p, logprob in scored]
+        if chunk.request.prompt_logprobs and self._begins_prompt(chunk):
+            prompt.insert(0, self._candidate(chunk.token_ids[0], None))
+        if result.choice is None:
+            return Output(tuple(prompt)) if prompt else None
+        token, finish = self._accept(result.choice)
+        return Output(tuple(prompt), (token,), finish)
+
+    def _begins_prompt(self, chunk: Chunk) -> bool:
+        only_token = len(chunk.token_ids) == 1
+        return only_token or 1 in chunk.scored
+
+    def _accept(self, choice: Choice) -> tuple[Token, Finish | None]:
+        sequence, request = self._sequence, self._sequence.request
+        position = sequence.num_generated
+        text, reason = self._read(choice.id, position)
+        sequence.token_ids.append(choice.id)
+        token = Token(
+            id=choice.id,
+            position=position,
+            text=text,
+            piece=self._vocabulary.piece(choice.id),
+            logprob=choice.logprob,
+            special=choice.id in self._vocabulary.special_ids or choice.id in self._eos_ids,
+            top=tuple(self._candidate(*scored) for scored in choice.top),
+        )
+        if reason is None:
+            return token, None
+        cached = sequence.num_cached or 0
+        return token, Finish(reason, len(request.prompt_ids), position + 1, cached, request.seed)
+
+    def _read(self, token_id: int, position: int) -> tuple[str, FinishReason | None]:
+        """The text that a token releases, and the reason if it is the last."""
+        text, reason = "", None
+        if token_id in self._eos_ids:
+            reason = FinishReason.EOS_TOKEN
+        else:
+            text = self._text.push(token_id)
+            if position + 1 >= self._sequence.request.max_new_tokens:
+                reason = FinishReason.LENGTH
+        if reason is not None:
+            text += self._text.flush()
+        text, stopped = self._stops.push(text, is_last=reason is not None)
+        return text, FinishReason.STOP_SEQUENCE if stopped else reason
+
+    def _candidate(self, token_id: int, logprob: float | None) -> Candidate:
+        special = token_id in self._vocabulary.special_ids
+        return Candidate(token_id, self._vocabulary.piece(token_id), logprob, special)

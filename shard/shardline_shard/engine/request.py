@@ -1,0 +1,88 @@
+"""What the engine is asked for, and what it answers. shard.proto explains each field."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from shardline_shard.errors import RequestError
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """The defaults change nothing and choose greedily."""
+
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    typical_p: float = 1.0
+    seed: int = 0
+
+    @property
+    def is_random(self) -> bool:
+        return self.temperature > 0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt_ids: tuple[int, ...]
+    max_new_tokens: int
+    generated_ids: tuple[int, ...] = ()
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+    keep_stop_text: bool = False
+    ignore_eos: bool = False
+    top_n_tokens: int = 0
+    prompt_logprobs: bool = False
+    sampler_logprobs: bool = False
+
+    @property
+    def seed(self) -> int | None:
+        """The seed, if it has any effect."""
+        return self.sampling.seed if self.sampling.is_random else None
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    id: int
+    piece: str
+    logprob: float | None
+    special: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    position: int
+    text: str
+    piece: str
+    logprob: float
+    special: bool
+    top: tuple[Candidate, ...]
+
+
+class FinishReason(Enum):
+    """Named as in shard.proto."""
+
+    LENGTH = auto()
+    EOS_TOKEN = auto()
+    STOP_SEQUENCE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: FinishReason
+    prompt_tokens: int
+    generated_tokens: int
+    cached_tokens: int
+    seed: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """One step's news about one request."""
+
+    prompt_tokens: tuple[Candidate, ...] = ()
+    tokens: tuple[Token, ...] = ()
+    end: Finish | RequestError | None = None

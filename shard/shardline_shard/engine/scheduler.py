@@ -1,0 +1,113 @@
+"""Choose which tokens run in the next step, and who gives way when KV runs out.
+
+Sequences are served oldest first. One that is decoding always gets its token; the others share the
+step's budget of prompt tokens. A sequence that needs blocks takes them from any whose caller has
+stopped collecting, and then from the newest, so the oldest always advances.
+"""
+
+from shardline_shard.engine.blocks import BlockPool
+from shardline_shard.engine.limits import Limits, blocks_for
+from shardline_shard.engine.plan import Capabilities, Chunk
+from shardline_shard.engine.sequence import Sequence
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, capabilities: Capabilities) -> None:
+        self._limits = limits
+        self._capabilities = capabilities
+        self.pool = BlockPool(limits.num_blocks)
+        self.sequences: dict[Sequence, None] = {}  # an ordered set, oldest first
+        self.num_set_asides = 0
+
+    @property
+    def num_spare_blocks(self) -> int:
+        """What a new sequence could have without holding up one that is moving.
+
+        This is an estimate: it supposes that no two sequences share a prefix.
+        """
+        spare = self.pool.num_free
+        for sequence in self.sequences:
+            if self._is_paused(sequence):
+                spare += len(sequence.blocks)
+            elif not sequence.blocks:
+                spare -= self.blocks_needed(sequence)
+        return max(0, spare)
+
+    def blocks_needed(self, sequence: Sequence) -> int:
+        return blocks_for(len(sequence.token_ids), self._limits.block_size)
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        del self.sequences[sequence]
+        self._release(sequence)
+
+    def plan(self) -> dict[Sequence, Chunk]:
+        """Reserve the blocks for a step, and count its tokens as computed. The step must run."""
+        plan: dict[Sequence, Chunk] = {}
+        budget = full_budget = self._limits.max_batch_prefill_tokens
+        for sequence in self.sequences:
+            decoding = bool(sequence.blocks) and sequence.num_pending == 1
+            if self._is_paused(sequence) or (budget <= 0 and not decoding):
+                continue
+            if not self._reserve(sequence):
+                budget = 0  # nobody newer may start on blocks that this one is waiting for
+                continue
+            count = sequence.num_pending
+            if not decoding:
+                if self._capabilities.chunks_prompts:
+                    count = min(count, budget)
+                elif count > budget and budget < full_budget:
+                    budget = 0  # a whole prompt may exceed the budget only on its own
+                    continue
+                budget -= count
+            plan[sequence] = self._advance(sequence, count)
+        return plan
+
+    def _is_paused(self, sequence: Sequence) -> bool:
+        return sequence.num_uncollected >= self._limits.max_outputs_ahead
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        """Give the sequence blocks for all its known tokens, setting others aside if need be."""
+        while missing := self.blocks_needed(sequence) - len(sequence.blocks):
+            cached = [] if sequence.blocks else self._find_prefix(sequence)
+            if blocks := self.pool.acquire(cached, missing - len(cached)):
+                sequence.blocks += blocks
+                sequence.num_computed += len(cached) * self._limits.block_size
+                if sequence.num_cached is None:
+                    prompt_length = len(sequence.request.prompt_ids)
+                    sequence.num_cached = min(sequence.num_computed, prompt_length)
+            elif victim := self._choose_victim(sequence):
+                self._release(victim)
+                self.num_set_asides += 1
+            else:
+                return False
+        return True
+
+    def _find_prefix(self, sequence: Sequence) -> list[int]:
+        size = self._limits.block_size
+        return self.pool.find(sequence.key(i, size) for i in range(sequence.num_reusable // size))
+
+    def _choose_victim(self, needy: Sequence) -> Sequence | None:
+        by_age = list(self.sequences)
+        newer = by_age[by_age.index(needy) + 1 :]
+        candidates = newer + [s for s in by_age if self._is_paused(s)]
+        return next((s for s in reversed(candidates) if s.blocks), None)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.num_computed = 0
+
+    def _advance(self, sequence: Sequence, count: int) -> Chunk:
+        start, size = sequence.num_computed, self._limits.block_size
+        sequence.num_computed = end = start + count
+        if self._capabilities.reuses_prefixes:
+            # Published before they are computed, so that requests which arrive together share.
+            for index in range(start // size, end // size):
+                self.pool.publish(sequence.blocks[index], sequence.key(index, size))
+        # The logits at position p score the token at p + 1.
+        scored = sequence.unscored[: max(0, end + 1 - sequence.unscored.start)]
+        sequence.unscored = sequence.unscored[len(scored) :]
+        return Chunk(sequence.request, sequence.token_ids, start, end, sequence.blocks, scored)

@@ -1,0 +1,40 @@
+"""A request's progress through the engine."""
+
+from shardline_shard.engine.blocks import block_key
+from shardline_shard.engine.request import Request
+
+
+class Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.token_ids = [*request.prompt_ids, *request.generated_ids]
+        self.blocks: list[int] = []  # empty until it starts, and while it is set aside
+        self.num_computed = 0  # tokens whose KV is in `blocks`
+        self.num_cached: int | None = None  # prompt tokens that were cached when it first started
+        self.num_uncollected = 0  # outputs that its caller has not confirmed
+        # Prompt positions that still owe a logprob. The first has none.
+        self.unscored = range(1, len(request.prompt_ids) if request.prompt_logprobs else 1)
+        self._keys: list[bytes] = []
+
+    @property
+    def num_pending(self) -> int:
+        """Many for a prompt or a rebuild, one when decoding."""
+        return len(self.token_ids) - self.num_computed
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt_ids)
+
+    @property
+    def num_reusable(self) -> int:
+        """How many tokens may come from the prefix cache, which holds no logits."""
+        first_predicted = self.unscored.start if self.unscored else len(self.token_ids)
+        return first_predicted - 1
+
+    def key(self, index: int, block_size: int) -> bytes:
+        """The prefix key of full block number `index`."""
+        while len(self._keys) <= index:
+            start = len(self._keys) * block_size
+            previous = self._keys[-1] if self._keys else b""
+            self._keys.append(block_key(previous, self.token_ids[start : start + block_size]))
+        return self._keys[index]

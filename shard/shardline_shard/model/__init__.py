@@ -1,0 +1,1 @@
+"""The one decoder, and the records of how each family differs."""

@@ -1,0 +1,151 @@
+"""Choose a request's next token from its logits, on the host.
+
+This is the specification for every device. Penalties, temperature, top-k, top-p and typical-p apply
+in that order. The token drawn is the first, in order of id, at which the remaining probabilities
+add up to more than `uniform(seed, position)`.
+
+Each row is handled on its own and no state is kept, so a choice cannot depend on the batch, and a
+resumed request needs only its ids.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardline_shard.engine.plan import Choice
+from shardline_shard.engine.request import Request, Sampling
+from shardline_shard.errors import ErrorCode, RequestError
+
+Scores = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+_HUGE = 1e37  # differences between scores of this size still fit in float32
+
+
+def uniform(seed: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def choose(logits: Scores, request: Request, token_ids: Sequence[int]) -> Choice:
+    """Choose what follows `token_ids`, which are the prompt and all that has been generated."""
+    _require_finite(logits)
+    sampling, prompt_length = request.sampling, len(request.prompt_ids)
+    scores = _penalise(logits, sampling, token_ids, prompt_length)
+
+    ids = None  # the id of each score, once some have been filtered out
+    if sampling.is_random:
+        ids, scores = _filter(scores, sampling)
+        index = _draw(scores, uniform(sampling.seed, len(token_ids) - prompt_length))
+    else:
+        index = int(scores.argmax())
+    token_id = index if ids is None else int(ids[index])
+
+    if not request.sampler_logprobs:
+        ids, scores, index = None, logits, token_id
+    logprobs = _log_softmax(scores)
+    return Choice(token_id, float(logprobs[index]), _top(ids, logprobs, request.top_n_tokens))
+
+
+def score(logits: Scores, token_id: int) -> float:
+    """The model's logprob for a token that was given, not chosen."""
+    _require_finite(logits)
+    return float(_log_softmax(logits)[token_id])
+
+
+def _require_finite(logits: Scores) -> None:
+    if not np.isfinite(logits).all():
+        raise RequestError(
+            ErrorCode.NON_FINITE,
+            "The model's logits hold NaN or infinity. In float16 that is usually an overflow, "
+            "which --dtype bfloat16 avoids; otherwise the weights may be damaged.",
+        )
+
+
+def _penalise(
+    logits: Scores, sampling: Sampling, token_ids: Sequence[int], prompt_length: int
+) -> Scores:
+    scores = logits
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = np.array(token_ids, dtype=np.intp)
+        before = logits[seen].astype(np.float64)
+        with np.errstate(over="ignore"):
+            after = np.where(before > 0, before / penalty, before * penalty)
+        scores = scores.copy()
+        scores[seen] = after.clip(-_HUGE, _HUGE)
+    if sampling.frequency_penalty or sampling.presence_penalty:
+        generated = np.array(token_ids[prompt_length:], dtype=np.intp)
+        ids, counts = np.unique(generated, return_counts=True)
+        scores = scores.copy()
+        scores[ids] -= sampling.frequency_penalty * counts + sampling.presence_penalty
+    return scores
+
+
+def _filter(scores: Scores, sampling: Sampling) -> tuple[Ids | None, Scores]:
+    """Apply temperature and the filters. What is left stays in order of id."""
+    with np.errstate(over="ignore"):
+        scaled = (scores - scores.max()) * np.float32(min(1 / sampling.temperature, _HUGE))
+    scores = np.maximum(scaled, np.float32(-_HUGE))
+    ids: Ids | None = None
+    for keep, amount, is_on in (
+        (_keep_top_k, sampling.top_k or 0, sampling.top_k is not None),
+        (_keep_top_p, sampling.top_p, sampling.top_p < 1),
+        (_keep_typical, sampling.typical_p, sampling.typical_p < 1),
+    ):
+        if is_on:
+            kept = keep(scores, amount)
+            ids, scores = kept if ids is None else ids[kept], scores[kept]
+    return ids, scores
+
+
+def _keep_top_k(scores: Scores, k: float) -> Ids:
+    rank = max(0, len(scores) - int(k))
+    return np.flatnonzero(scores >= np.partition(scores, rank)[rank])
+
+
+def _keep_top_p(scores: Scores, mass: float) -> Ids:
+    weights = np.exp(scores)  # the best score is 0
+    total = float(weights.sum())
+    # All the tokens below this floor hold less than the mass to be dropped, so only the few above
+    # it need sorting.
+    floor = (1 - mass) * total / len(weights)
+    ranked = np.sort(weights[weights >= min(floor, 1)])[::-1]
+    return np.flatnonzero(weights >= ranked[_count_to_reach(ranked, mass * total) - 1])
+
+
+def _keep_typical(scores: Scores, mass: float) -> Ids:
+    logprobs = _log_softmax(scores)
+    probabilities = np.exp(logprobs)
+    distance = np.abs(logprobs - (probabilities * logprobs).sum())
+    order = distance.argsort()
+    last = order[_count_to_reach(probabilities[order], mass) - 1]
+    return np.flatnonzero(distance <= distance[last])
+
+
+def _count_to_reach(weights: Scores, target: float) -> int:
+    """How many of the first weights it takes to add up to `target`; at least one, at most all."""
+    return min(int(weights.cumsum(dtype=np.float64).searchsorted(target)) + 1, len(weights))
+
+
+def _draw(scores: Scores, fraction: float) -> int:
+    running = np.exp(scores - scores.max()).cumsum(dtype=np.float64)
+    return int(running.searchsorted(fraction * running[-1], side="right"))
+
+
+def _log_softmax(scores: Scores) -> Scores:
+    shifted: Scores = scores - scores.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def _top(ids: Ids | None, logprobs: Scores, count: int) -> list[tuple[int, float]]:
+    if count == 0:
+        return []
+    best = _keep_top_k(logprobs, count)
+    best = best[np.argsort(-logprobs[best], kind="stable")][:count]
+    best_ids = best if ids is None else ids[best]
+    return list(zip(best_ids.tolist(), logprobs[best].tolist(), strict=True))

@@ -1,0 +1,172 @@
+"""Batches: which requests belong to whom, and the outputs that wait to be collected.
+
+Everything here runs on the event loop's thread.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.engine.engine import Engine, StepOutputs
+from shardline_shard.engine.request import Output, Request
+from shardline_shard.engine.sequence import Sequence
+from shardline_shard.errors import RequestError
+from shardline_shard.service.messages import output_message
+
+log = logging.getLogger(__name__)
+
+MAX_REPLY_BYTES = 2**20  # well under the 4 MB that a gRPC client accepts by default
+
+
+@dataclass(frozen=True)
+class Member:
+    """A request, from its admission until its caller has confirmed its last output."""
+
+    message: pb.Request
+    sequence: Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    cursor: int
+    output: pb.Output
+    is_last: bool
+
+
+class Batch:
+    def __init__(self, engine: Engine, routes: dict[Sequence, tuple["Batch", int]]) -> None:
+        self.id = secrets.token_hex(16)
+        self.members: dict[int, Member] = {}
+        self.cursor = 0  # of the newest output
+        self._engine = engine
+        self._routes = routes
+        self._running: set[int] = set()
+        self._entries: deque[Entry] = deque()
+        self._sent = 0  # the newest cursor that has gone out in a reply
+        self._news = asyncio.Event()
+        self._last_used = time.monotonic()
+
+    @property
+    def idle_s(self) -> float:
+        return time.monotonic() - self._last_used
+
+    def renew(self, after_s: float = 0) -> None:
+        self._last_used = time.monotonic() + after_s
+
+    def num_unfinished(self, cursor: int | None = None) -> int:
+        """Requests that have more to say after `cursor`, by default the last one sent."""
+        cursor = self._sent if cursor is None else cursor
+        return len(self._running) + sum(e.is_last for e in self._entries if e.cursor > cursor)
+
+    def add(self, message: pb.Request, request: Request) -> None:
+        """Raises RequestError if the engine does not admit the request."""
+        sequence = self._engine.submit(request)
+        self.members[message.id] = Member(message, sequence)
+        self._running.add(message.id)
+        self._routes[sequence] = (self, message.id)
+
+    def append(self, request_id: int, output: Output) -> None:
+        is_last = output.end is not None
+        self.cursor += 1
+        self._entries.append(Entry(self.cursor, output_message(request_id, output), is_last))
+        if is_last:
+            self._stop(request_id)
+        self._news.set()
+
+    def drop(self, request_ids: Iterable[int]) -> None:
+        for request_id in self.members.keys() & request_ids:
+            self._stop(request_id)
+            del self.members[request_id]
+        self._entries = deque(e for e in self._entries if e.output.request_id in self.members)
+        self._news.set()
+
+    async def collect(self, cursor: int, max_wait_s: float) -> tuple[list[pb.Output], int]:
+        """Forget the outputs up to `cursor`, and return those after it with the next cursor."""
+        while self._entries and self._entries[0].cursor <= cursor:
+            entry = self._entries.popleft()
+            self._engine.confirm(self.members[entry.output.request_id].sequence)
+            if entry.is_last:
+                del self.members[entry.output.request_id]
+
+        if self._running and not self._entries:
+            self.renew(max_wait_s)
+            self._news.clear()
+            timer = asyncio.get_running_loop().call_later(max_wait_s, self._news.set)
+            try:
+                await self._news.wait()
+            finally:
+                timer.cancel()
+        self.renew()
+
+        outputs, size = [], 0
+        for entry in self._entries:
+            if size > MAX_REPLY_BYTES:
+                break
+            outputs.append(entry.output)
+            size += entry.output.ByteSize()
+            cursor = entry.cursor
+        self._sent = max(self._sent, cursor)
+        return outputs, cursor
+
+    def _stop(self, request_id: int) -> None:
+        sequence = self.members[request_id].sequence
+        self._engine.cancel(sequence)
+        self._running.discard(request_id)
+        self._routes.pop(sequence, None)
+
+
+class Batches:
+    """A batch's id cannot be guessed, so holding the id is what makes a caller its owner."""
+
+    def __init__(self, engine: Engine, lease_s: float) -> None:
+        self._engine = engine
+        self._lease_s = lease_s
+        self._batches: dict[str, Batch] = {}
+        self._routes: dict[Sequence, tuple[Batch, int]] = {}  # where running sequences report
+
+    def open(self) -> Batch:
+        batch = Batch(self._engine, self._routes)
+        self._batches[batch.id] = batch
+        return batch
+
+    def find(self, batch_id: str) -> Batch | None:
+        if batch := self._batches.get(batch_id):
+            batch.renew()
+        return batch
+
+    def close(self, batch: Batch) -> None:
+        batch.drop(list(batch.members))
+        self._batches.pop(batch.id, None)
+
+    def deliver(self, outputs: StepOutputs) -> None:
+        for sequence, output in outputs:
+            if route := self._routes.get(sequence):  # none if it was dropped meanwhile
+                batch, request_id = route
+                batch.append(request_id, output)
+
+    def fail_running(self, error: RequestError) -> None:
+        self.deliver([(sequence, Output(end=error)) for sequence in self._routes])
+
+    async def wait_until_collected(self, timeout_s: float) -> None:
+        """Until every request has ended and its caller has been told, or the time is up."""
+
+        async def poll() -> None:
+            while any(batch.num_unfinished() for batch in self._batches.values()):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(poll(), timeout_s)
+
+    async def expire_forever(self) -> None:
+        while True:
+            await asyncio.sleep(self._lease_s / 4)
+            for batch in [b for b in self._batches.values() if b.idle_s > self._lease_s]:
+                if count := batch.num_unfinished():
+                    log.warning("Dropped %d request(s) whose caller has gone silent.", count)
+                self.close(batch)

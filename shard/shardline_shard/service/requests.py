@@ -1,0 +1,102 @@
+"""Check a caller's request, and translate it for the engine."""
+
+import asyncio
+import math
+import secrets
+from dataclasses import replace
+from itertools import accumulate
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.engine.request import Request, Sampling
+from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.state import LoadedModel
+
+DEFAULT_NEW_TOKENS = 128
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_TOP_N_TOKENS = 256
+SLICE_CHARACTERS = 16384
+
+
+async def read_request(message: pb.Request, model: LoadedModel) -> Request:
+    """Raises RequestError, naming the field at fault."""
+    _require(
+        bool(message.text) != bool(message.prompt_ids), "Give either text or prompt_ids, not empty."
+    )
+    prompt_ids = tuple(message.prompt_ids) or await asyncio.to_thread(_encode, message, model)
+    _require(bool(prompt_ids), "The text holds no tokens.")
+    largest = max(*prompt_ids, *message.generated_ids, 0)
+    _require(
+        largest < model.vocab_size,
+        f"The token id {largest} is outside the model's vocabulary of {model.vocab_size}.",
+    )
+
+    room = model.engine.limits.max_total_tokens - len(prompt_ids)
+    stated = message.HasField("max_new_tokens")
+    max_new_tokens = message.max_new_tokens if stated else max(1, min(DEFAULT_NEW_TOKENS, room))
+    _require(max_new_tokens > 0, "max_new_tokens must be at least 1.")
+    _require(
+        len(message.stop) <= MAX_STOPS
+        and all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in message.stop),
+        f"stop takes at most {MAX_STOPS} strings, of 1 to {MAX_STOP_CHARACTERS} characters each.",
+    )
+    _require(
+        message.top_n_tokens <= MAX_TOP_N_TOKENS, f"top_n_tokens can be {MAX_TOP_N_TOKENS} at most."
+    )
+    _require(
+        not (message.prompt_logprobs and message.generated_ids),
+        "prompt_logprobs cannot be combined with generated_ids.",
+    )
+    _require(message.logprob_source in pb.LogprobSource.values(), "logprob_source is unknown.")
+    return Request(
+        prompt_ids=prompt_ids,
+        max_new_tokens=max_new_tokens,
+        generated_ids=tuple(message.generated_ids),
+        sampling=_read_sampling(message.sampling),
+        stop=tuple(message.stop),
+        keep_stop_text=message.keep_stop_text,
+        ignore_eos=message.ignore_eos,
+        top_n_tokens=message.top_n_tokens,
+        prompt_logprobs=message.prompt_logprobs,
+        sampler_logprobs=message.logprob_source == pb.LOGPROB_SOURCE_SAMPLER,
+    )
+
+
+def _encode(message: pb.Request, model: LoadedModel) -> tuple[int, ...]:
+    # The batch form releases the GIL, so a long text holds up neither the engine nor other calls.
+    encode = model.engine.vocabulary.tokenizer.encode_batch_fast
+    text, limit = message.text, model.engine.limits.max_input_tokens
+    if len(text) > SLICE_CHARACTERS:
+        # Encoding takes hundreds of bytes for each character, so first count in slices. Cutting
+        # adds a few tokens to each, and never doubles them.
+        starts = range(0, len(text), SLICE_CHARACTERS)
+        counts = (len(encode([text[at : at + SLICE_CHARACTERS]])[0]) for at in starts)
+        if any(total > 2 * limit for total in accumulate(counts)):
+            raise RequestError(
+                ErrorCode.NEVER_FITS, f"The prompt is over the limit of {limit} tokens."
+            )
+    special = message.add_special_tokens or not message.HasField("add_special_tokens")
+    return tuple(encode([text], add_special_tokens=special)[0].ids)
+
+
+def _read_sampling(message: pb.Sampling) -> Sampling:
+    stated = {field.name: value for field, value in message.ListFields()}
+    implied = 1.0 if stated.keys() & {"top_k", "top_p", "typical_p", "seed"} else 0.0
+    s = replace(Sampling(temperature=implied, seed=secrets.randbits(64)), **stated)
+    # Each test is one that NaN fails.
+    for name, is_valid, rule in (
+        ("repetition_penalty", 0 < s.repetition_penalty < math.inf, "above 0"),
+        ("frequency_penalty", -2 <= s.frequency_penalty <= 2, "from -2 to 2"),
+        ("presence_penalty", -2 <= s.presence_penalty <= 2, "from -2 to 2"),
+        ("temperature", 0 <= s.temperature < math.inf, "0 or more"),
+        ("top_k", s.top_k != 0, "at least 1"),
+        ("top_p", 0 <= s.top_p <= 1, "from 0 to 1"),
+        ("typical_p", 0 < s.typical_p <= 1, "above 0 and at most 1"),
+    ):
+        _require(is_valid, f"sampling.{name} is {getattr(s, name)}, but must be {rule}.")
+    return s
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise RequestError(ErrorCode.INVALID, message)

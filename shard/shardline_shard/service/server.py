@@ -1,0 +1,82 @@
+"""Listen, serve until told to stop or the engine fails, and close."""
+
+import asyncio
+import logging
+import socket
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shardline_proto import shard_pb2, shard_pb2_grpc
+from shardline_shard.config import ShardConfig
+from shardline_shard.errors import Refusal
+from shardline_shard.service.lifecycle import Lifecycle
+from shardline_shard.service.servicer import Servicer
+from shardline_shard.state import Phase
+
+log = logging.getLogger(__name__)
+
+SERVICE_NAME = shard_pb2.DESCRIPTOR.services_by_name["Shard"].full_name
+CLOSE_GRACE_S = 0.5  # for replies that are on their way
+OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second shard on the same port would take half the callers
+    ("grpc.max_receive_message_length", 16 * 2**20),
+]
+
+
+async def run_shard(config: ShardConfig, stop: asyncio.Event) -> None:
+    """Returns after `stop` and a drain. Raises what ended the shard, if anything else did."""
+    shard = Lifecycle(config)
+    server = grpc.aio.server(options=OPTIONS)
+    shard_pb2_grpc.add_ShardServicer_to_server(Servicer(shard), server)
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+
+    async def report_health() -> None:
+        states = health_pb2.HealthCheckResponse
+        for name in ("", SERVICE_NAME):
+            ready = shard.phase is Phase.READY
+            await checks.set(name, states.SERVING if ready else states.NOT_SERVING)
+
+    async def follow_start() -> None:
+        await shard.settled.wait()
+        await report_health()
+
+    async def drain_when_told() -> None:
+        await stop.wait()
+        await checks.enter_graceful_shutdown()
+        await shard.drain()
+
+    await report_health()
+    log.info("Listening on %s", _bind(server, config.listen))
+    await server.start()
+    shard.start()
+    following, draining = map(asyncio.create_task, (follow_start(), drain_when_told()))
+    endings: list[asyncio.Future[Any]] = [draining, shard.failure]
+    await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    await following
+    await server.stop(CLOSE_GRACE_S)
+    if shard.failure.done():
+        raise shard.failure.result()
+
+
+def _bind(server: grpc.aio.Server, address: str) -> str:
+    """Returns the address, with the port that was chosen if it asked for port 0."""
+    is_unix = address.startswith("unix://")
+    if is_unix:
+        # gRPC would replace the socket of a running shard without a word.
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(address.removeprefix("unix://")) == 0:
+                raise Refusal(f"Another server is listening on {address}. Change --listen.")
+    try:
+        port = server.add_insecure_port(address)
+    except RuntimeError:
+        fault = (
+            "its folder is missing or read-only" if is_unix else "it is in use or not this host's"
+        )
+        raise Refusal(f"Cannot listen on {address}: {fault}. Change --listen.") from None
+    return address if is_unix else f"{address.rpartition(':')[0]}:{port}"

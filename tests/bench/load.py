@@ -1,0 +1,77 @@
+"""Closed-loop load against a streaming /v1/completions route."""
+
+import asyncio
+import json
+import random
+import time
+from dataclasses import dataclass
+
+import aiohttp
+
+RUN_TIMEOUT_S = 600
+
+# After a space each is one token in common vocabularies, so a prompt's words count its tokens.
+WORDS = (  # noqa: SIM905
+    "apple bank bed bell boat box brother camera chair child church cloud coast corn cup desk dog "
+    "dream earth engine farm floor flower friend fruit glass gold grass hall hill hotel ice iron "
+    "key king lake land leaf map meat metal milk moon nation oil park plane queen radio rice ring "
+    "rock salt sand sea ship shop sky song star street sugar sun tea town train tree wall wind wood"
+).split()
+
+
+@dataclass(frozen=True)
+class Workload:
+    num_clients: int
+    num_requests: int
+    shared_tokens: int
+    own_tokens: int
+    output_tokens: int
+
+
+WORKLOADS = {
+    "single": Workload(1, 6, 0, 64, 128),
+    "batch": Workload(16, 32, 0, 128, 64),
+    "prefill": Workload(2, 8, 0, 1024, 8),
+    "prefix": Workload(8, 48, 768, 32, 32),
+}
+
+
+async def tokens_per_second(url, model, workload, seed):
+    """Output tokens a second. The same seed gives the same prompts; any failure raises."""
+    rng = random.Random(seed)
+    shared = rng.choices(WORDS, k=workload.shared_tokens)
+    waiting = [
+        " ".join(shared + rng.choices(WORDS, k=workload.own_tokens))
+        for _ in range(workload.num_requests)
+    ]
+    options = {
+        "model": model,
+        "max_tokens": workload.output_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+    async def client():
+        while waiting:
+            count = await _complete(url, options | {"prompt": waiting.pop()})
+            if count != workload.output_tokens:
+                raise RuntimeError(f"{url} gave {count} tokens, not {workload.output_tokens}")
+
+    start = time.perf_counter()
+    clients = asyncio.gather(*(client() for _ in range(workload.num_clients)))
+    await asyncio.wait_for(clients, RUN_TIMEOUT_S)
+    return workload.num_requests * workload.output_tokens / (time.perf_counter() - start)
+
+
+async def _complete(url, body):
+    """How many tokens the server says that it generated."""
+    usage = {}
+    call = aiohttp.request("POST", f"{url}/v1/completions", json=body, allow_redirects=False)
+    async with call as reply:
+        reply.raise_for_status()
+        async for line in reply.content:
+            if line.startswith(b"data: {"):
+                usage = json.loads(line.removeprefix(b"data: ")).get("usage") or usage
+    return usage.get("completion_tokens")

@@ -4,7 +4,7 @@ Activations are 2-D tensors with one row for each token. A device keeps matrices
 step's addressing in whatever form suits it; the decoder only hands them back.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -51,7 +51,14 @@ class Ops(Protocol[MatrixT, CacheT, StepT]):
         """One layer's KV cache. `scale` multiplies its attention scores."""
 
     def step(self, plan: Sequence[Chunk], rotation: Rotation | None) -> StepT:
-        """Work out, once for all layers, where the plan's tokens read and write KV."""
+        """Work out, once for all layers, where the plan's tokens read and write KV.
+
+        The result is valid until the next call.
+        """
+
+    def replay(self, function: Callable[[Tensor, StepT], Tensor], x: Tensor, step: StepT) -> Tensor:
+        """`function(x, step)`, for a function of nothing but the ops below `embed`, which the
+        device may record once for each shape of `x`."""
 
     def embed(self, table: MatrixT, ids: Sequence[int]) -> Tensor:
         """Rows of the matrix."""

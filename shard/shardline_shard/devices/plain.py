@@ -85,6 +85,9 @@ class PlainOps:
             rotation = Rotation(*(table[torch.cat(positions), None] for table in rotation))
         return Step(positions, contexts, written, rotation)
 
+    def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
+        return function(x, step)
+
     def embed(self, table: Matrix, ids: Sequence[int]) -> Tensor:
         return table.weight[torch.tensor(ids)].float()
 

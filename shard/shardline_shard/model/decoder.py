@@ -83,21 +83,24 @@ class Decoder(Generic[MatrixT, CacheT, StepT]):
 
     def forward(self, plan: Sequence[Chunk], rows: Sequence[int]) -> Tensor:
         """Compute the plan's tokens, packed end to end, and return the final states of `rows`."""
-        ops, spec = self._ops, self._spec
+        ops = self._ops
         step = ops.step(plan, self._rotation)
         token_ids = [i for chunk in plan for i in chunk.token_ids[chunk.start : chunk.end]]
-        residual = ops.embed(self._embedding, token_ids)  # [tokens, hidden]
-        update = None
+        x = ops.embed(self._embedding, token_ids)  # [tokens, hidden]
         if self._positions is not None:
-            update = ops.embed(self._positions, [p for c in plan for p in range(c.start, c.end)])
+            x += ops.embed(self._positions, [p for c in plan for p in range(c.start, c.end)])
+        if len(rows) == len(token_ids):
+            return ops.replay(self._run_layers, x, step)
+        return self._run_layers(x, step, torch.tensor(rows, dtype=torch.long))
 
+    def _run_layers(self, residual: Tensor, step: StepT, rows: Tensor | None = None) -> Tensor:
+        ops, spec, update = self._ops, self._spec, None
         for layer, cache in zip(self._layers, self._caches, strict=True):
             residual, x = ops.add_norm(residual, update, layer.attention_norm)
             x = ops.attention(ops.linear(x, layer.qkv), cache, step)
-            if layer is self._layers[-1] and len(rows) < len(token_ids):
+            if rows is not None and layer is self._layers[-1]:
                 # The other tokens were needed only for their KV, which is now complete.
-                wanted = torch.tensor(rows, dtype=torch.long)
-                residual, x = residual[wanted], x[wanted]
+                residual, x = residual[rows], x[rows]
             update = ops.linear(x, layer.attention_out)
 
             residual, x = ops.add_norm(residual, update, layer.mlp_norm)

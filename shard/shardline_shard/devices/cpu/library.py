@@ -2,11 +2,19 @@
 
 import ctypes
 from ctypes import Structure, c_float, c_int64, c_void_p
+from enum import IntEnum
 from importlib.util import find_spec
 
 import torch
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+class Kernel(IntEnum):
+    LINEAR = 0
+    ADD_NORM = 1
+    ACTIVATE = 2
+    ATTENTION = 3
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -19,7 +27,7 @@ class MatrixStruct(Structure):
 
 class StepStruct(Structure):
     _fields_ = _fields(c_void_p, "spans blocks cos sin scores") + _fields(
-        c_int64, "num_spans score_stride threads"
+        c_int64, "num_spans score_stride"
     )
 
 
@@ -31,12 +39,20 @@ class CacheStruct(Structure):
     )
 
 
-_SIGNATURES = {
-    "linear": [c_void_p] * 3 + [c_int64] * 2,
-    "add_norm": [c_void_p] * 5 + [c_int64] * 3 + [c_float, c_int64],
-    "activate": [c_void_p] * 2 + [c_int64] * 5,
-    "attention": [c_void_p] * 4,
-}
+class NormStruct(Structure):
+    _fields_ = (
+        _fields(c_void_p, "weight bias")
+        + _fields(c_int64, "width centred")
+        + _fields(c_float, "eps")
+    )
+
+
+class ActivationStruct(Structure):
+    _fields_ = _fields(c_int64, "kind width gated")
+
+
+class CallStruct(Structure):
+    _fields_ = _fields(c_int64, "kernel rows") + _fields(c_void_p, "operand extra x out")
 
 
 def supported_sets() -> list[str]:
@@ -55,7 +71,5 @@ def load_library(path: str) -> ctypes.CDLL:
     # torch is imported by now, so the library binds to torch's OpenMP runtime and shares its
     # threads. Two pools spinning on the same cores would slow both.
     library = ctypes.CDLL(path)
-    for name, arguments in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.argtypes, function.restype = arguments, None
+    library.run.argtypes, library.run.restype = [c_void_p, c_int64, c_int64], None
     return library

@@ -2,17 +2,21 @@
 
 import ctypes
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shardline_shard.devices.cpu.calls import Caller
 from shardline_shard.devices.cpu.library import (
     DTYPE_CODES,
+    ActivationStruct,
     CacheStruct,
+    Kernel,
     MatrixStruct,
+    NormStruct,
     StepStruct,
 )
 from shardline_shard.devices.cpu.memory import Arena, zeroed_pages
@@ -23,30 +27,25 @@ from shardline_shard.model.rope import Rotation
 from shardline_shard.model.spec import Activation
 
 
-class Operand:
-    """A C structure, kept together with the memory that it points into."""
-
-    def __init__(self, struct: ctypes.Structure, *memory: object) -> None:
-        self.address = ctypes.addressof(struct)
-        self._alive = (struct, memory)
-
-
 @dataclass(frozen=True)
 class Matrix:
-    operand: Operand
+    struct: MatrixStruct
     rows: Tensor  # a view of the panels as [panel, half, lane, inputs]
-    outputs: int
-    inputs: int
+    bias: Tensor | None
 
 
 @dataclass(frozen=True)
 class Cache:
-    operand: Operand
-    query_width: int
+    struct: CacheStruct
+    keys: Tensor
+    values: Tensor
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+Step = tuple[object, ...]  # the memory that the one StepStruct points into
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 class CpuOps:
@@ -58,7 +57,8 @@ class CpuOps:
         self.name = name
         self.block_size: int = library.panel_width()
         self._tile_rows: int = library.tile_rows()
-        self._kernels = library
+        self._caller = Caller(library, threads)
+        self._step = StepStruct()  # refilled for each step, so that recorded calls can point to it
         self._dtype = dtype
         self._threads = threads
         self._arena = Arena()
@@ -84,7 +84,7 @@ class CpuOps:
             bias = F.pad(bias, (0, num_panels * width - outputs))
         code = DTYPE_CODES[self._dtype]
         struct = MatrixStruct(panels.data_ptr(), _address(bias), code, inputs, outputs)
-        return Matrix(Operand(struct, panels, bias), rows, outputs, inputs)
+        return Matrix(struct, rows, bias)
 
     def _fill(self, rows: Tensor, start: int, part: Tensor) -> None:
         """Copy whole panels in one go, and the ragged ends row by row."""
@@ -123,9 +123,9 @@ class CpuOps:
             head_dim=shape.head_dim,
             scale=scale,
         )
-        return Cache(Operand(struct, keys, values), shape.heads * shape.head_dim)
+        return Cache(struct, keys, values)
 
-    def step(self, plan: Sequence[Chunk], rotation: Rotation | None) -> Operand:
+    def step(self, plan: Sequence[Chunk], rotation: Rotation | None) -> Step:
         spans, blocks, row = array("i"), array("i"), 0
         for chunk in plan:
             # This many tokens fill whole tiles, however many query heads share a KV head.
@@ -138,57 +138,40 @@ class CpuOps:
         # An odd number of panels, so that the rows of scores do not compete for one cache set.
         stride = (blocks_for(max(c.end for c in plan), self.block_size) | 1) * self.block_size
         scores = torch.empty(self._threads, self._tile_rows, stride)
-        cos, sin = rotation or (None, None)
-        struct = StepStruct(
-            spans=spans.buffer_info()[0],
-            blocks=blocks.buffer_info()[0],
-            cos=_address(cos),
-            sin=_address(sin),
-            scores=scores.data_ptr(),
-            num_spans=len(spans) // 4,
-            score_stride=stride,
-            threads=self._threads,
-        )
-        return Operand(struct, spans, blocks, scores, rotation)
+        step = self._step
+        step.spans, step.num_spans = spans.buffer_info()[0], len(spans) // 4
+        step.blocks = blocks.buffer_info()[0]
+        step.cos, step.sin = map(_address, rotation or (None, None))
+        step.scores, step.score_stride = scores.data_ptr(), stride
+        return spans, blocks, scores, rotation
+
+    def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
+        return self._caller.replay(lambda own_x: function(own_x, step), x, key=function)
 
     def embed(self, table: Matrix, ids: Sequence[int]) -> Tensor:
         return table.rows[self._locate(ids)].float().contiguous()
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        rows, inputs = x.shape
-        assert inputs == matrix.inputs
-        out = torch.empty(rows, matrix.outputs)
-        self._kernels.linear(
-            matrix.operand.address, x.data_ptr(), out.data_ptr(), rows, self._threads
-        )
-        return out
+        assert x.shape[1] == matrix.struct.depth
+        return self._caller.call(Kernel.LINEAR, matrix.struct, x, matrix.struct.columns)
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        out = torch.empty_like(residual)
-        self._kernels.add_norm(
-            residual.data_ptr(),
-            _address(update),
-            norm.weight.data_ptr(),
-            _address(norm.bias),
-            out.data_ptr(),
-            *residual.shape,
-            norm.centred,
-            norm.eps,
-            self._threads,
+        width = residual.shape[1]
+        struct = NormStruct(
+            _address(norm.weight), _address(norm.bias), width, norm.centred, norm.eps
         )
-        return residual, out
+        return residual, self._caller.call(
+            Kernel.ADD_NORM, struct, residual, width, _address(update)
+        )
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        rows, width = x.shape[0], x.shape[1] // (2 if gated else 1)
-        out = torch.empty(rows, width)
-        self._kernels.activate(
-            x.data_ptr(), out.data_ptr(), rows, width, activation.value, gated, self._threads
-        )
-        return out
+        struct = ActivationStruct(activation.value, x.shape[1] // (2 if gated else 1), gated)
+        return self._caller.call(Kernel.ACTIVATE, struct, x, struct.width)
 
-    def attention(self, qkv: Tensor, cache: Cache, step: Operand) -> Tensor:
-        out = torch.empty(qkv.shape[0], cache.query_width)
-        self._kernels.attention(cache.operand.address, step.address, qkv.data_ptr(), out.data_ptr())
-        return out
+    def attention(self, qkv: Tensor, cache: Cache, step: Step) -> Tensor:
+        struct, extra = cache.struct, ctypes.addressof(self._step)
+        return self._caller.call(
+            Kernel.ATTENTION, struct, qkv, struct.heads * struct.head_dim, extra
+        )

@@ -20,7 +20,7 @@ typedef struct {
     const int32_t *blocks;
     const float *cos, *sin;  // [positions][head_dim / 2], or NULL without rope
     float *scores;           // scratch, [threads][TILE_ROWS][score_stride]
-    int64_t num_spans, score_stride, threads;
+    int64_t num_spans, score_stride;
 } Step;  // as in library.py
 
 typedef struct {
@@ -154,9 +154,9 @@ static void attend_span(const Cache *c, const Step *step, Span span, int64_t hea
 }
 
 // qkv is [tokens][heads + 2 kv_heads][head_dim] and is overwritten; out is [tokens][heads][head_dim].
-void attention(const Cache *c, const Step *step, float *qkv, float *out) {
+static void attention(const Cache *c, const Step *step, float *qkv, float *out, int64_t threads) {
     int64_t spans = step->num_spans, tasks = spans * c->kv_heads;
-#pragma omp parallel num_threads(step->threads)
+#pragma omp parallel num_threads(threads)
     {
         // Every write comes first: a sequence may read a prefix that another computes in this step.
 #pragma omp for schedule(static)

@@ -8,5 +8,24 @@
 #include "linear.h"
 #include "rowwise.h"
 
+enum { LINEAR, ADD_NORM, ACTIVATE, ATTENTION };  // as in library.py
+
+typedef struct {
+    int64_t kernel, rows;
+    const void *operand, *extra;  // the kernel's own structure, and its second input if it has one
+    float *x, *out;
+} Call;  // as in library.py
+
+void run(const Call *calls, int64_t count, int64_t threads) {
+    for (const Call *c = calls; c < calls + count; c++) {
+        switch (c->kernel) {
+        case LINEAR: linear(c->operand, c->x, c->out, c->rows, threads); break;
+        case ADD_NORM: add_norm(c->operand, c->x, c->extra, c->out, c->rows, threads); break;
+        case ACTIVATE: activate(c->operand, c->x, c->out, c->rows, threads); break;
+        case ATTENTION: attention(c->operand, c->extra, c->x, c->out, threads); break;
+        }
+    }
+}
+
 int panel_width(void) { return PANEL; }
 int tile_rows(void) { return TILE_ROWS; }

@@ -56,7 +56,7 @@ static void linear_block(const Matrix *w, const float *x, float *out, int64_t ro
     }
 }
 
-void linear(const Matrix *w, const float *x, float *out, int64_t rows, int64_t threads) {
+static void linear(const Matrix *w, const float *x, float *out, int64_t rows, int64_t threads) {
     int64_t panels = CEIL_DIV(w->columns, PANEL);
     if (rows <= TILE_ROWS) {
         // Bound by memory: each thread reads one unbroken share of the weights.

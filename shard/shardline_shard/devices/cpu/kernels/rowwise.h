@@ -8,10 +8,18 @@ enum { SILU, GELU_TANH, GELU, RELU };  // as in library.py
 // Below this many values, waking the other threads costs more than they save.
 #define PARALLEL_VALUES 8192
 
-// residual += delta (if given), and out = norm(residual). `centred` makes RMS norm a layer norm.
-void add_norm(float *residual, const float *delta, const float *weight, const float *bias,
-              float *out, int64_t rows, int64_t width, int64_t centred, float eps,
-              int64_t threads) {
+typedef struct {
+    const float *weight, *bias;  // the bias may be NULL
+    int64_t width;
+    int64_t centred;  // makes RMS norm a layer norm
+    float eps;
+} Norm;  // as in library.py
+
+// residual += delta (if given), and out = norm(residual).
+static void add_norm(const Norm *norm, float *residual, const float *delta, float *out,
+                     int64_t rows, int64_t threads) {
+    int64_t width = norm->width;
+    const float *weight = norm->weight, *bias = norm->bias;
 #pragma omp parallel for num_threads(threads) if (rows * width >= PARALLEL_VALUES)
     for (int64_t row = 0; row < rows; row++) {
         float *x = residual + row * width, *y = out + row * width;
@@ -19,7 +27,7 @@ void add_norm(float *residual, const float *delta, const float *weight, const fl
             for (int64_t i = 0; i < width; i++) x[i] += delta[row * width + i];
 
         vec sum = vec_splat(0), squares = vec_splat(0);
-        if (centred)
+        if (norm->centred)
             for (int64_t i = 0; i < width; i += LANES) sum += vec_load_upto(x + i, width - i);
         float mean = vec_sum(sum) / width;
         for (int64_t i = 0; i < width; i++) y[i] = x[i] - mean;
@@ -30,7 +38,7 @@ void add_norm(float *residual, const float *delta, const float *weight, const fl
         }
         // An overflow here would scale the row to zeros, which look like an answer.
         float variance = vec_sum(squares) / width;
-        float scale = isinf(variance) ? NAN : 1 / sqrtf(variance + eps);
+        float scale = isinf(variance) ? NAN : 1 / sqrtf(variance + norm->eps);
         for (int64_t i = 0; i < width; i++) y[i] = y[i] * scale * weight[i];
         if (bias)
             for (int64_t i = 0; i < width; i++) y[i] += bias[i];
@@ -56,14 +64,20 @@ INLINE vec activation(int kind, vec x) {
     }
 }
 
-// out[rows][width] = activation(x). If `gated`, a row of x is a gate and then what it multiplies.
-void activate(const float *x, float *out, int64_t rows, int64_t width, int64_t kind, int64_t gated,
-              int64_t threads) {
+typedef struct {
+    int64_t kind;
+    int64_t width;  // of the output
+    int64_t gated;  // a row of x is a gate, and then what the gate multiplies
+} Activation;  // as in library.py
+
+static void activate(const Activation *a, const float *x, float *out, int64_t rows,
+                     int64_t threads) {
+    int64_t width = a->width, gated = a->gated;
 #pragma omp parallel for num_threads(threads) if (rows * width >= PARALLEL_VALUES)
     for (int64_t row = 0; row < rows; row++) {
         const float *gate = x + row * width * (gated ? 2 : 1);
         for (int64_t i = 0; i < width; i += LANES) {
-            vec v = activation(kind, vec_load_upto(gate + i, width - i));
+            vec v = activation(a->kind, vec_load_upto(gate + i, width - i));
             if (gated) v *= vec_load_upto(gate + width + i, width - i);
             vec_store_upto(out + row * width + i, v, width - i);
         }

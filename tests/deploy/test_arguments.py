@@ -1,0 +1,74 @@
+from dataclasses import fields
+
+import pytest
+
+from shardline.arguments import UsageError, make_config, parse
+from shardline.settings import SETTINGS
+from shardline_router.config import RouterConfig
+from shardline_shard.config import ShardConfig
+
+
+def given(*flags, **variables):
+    settings = parse(["serve", *flags], {"MODEL_ID": "m"} | variables)[1]
+    assert settings.pop("model_id") == "m"
+    return settings
+
+
+def test_every_setting_reaches_a_process_and_every_field_has_a_setting():
+    declared = {field.name for config in (RouterConfig, ShardConfig) for field in fields(config)}
+    assert {setting.name for setting in SETTINGS} == declared
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "expected"),
+    [
+        (["--port=1"], {"PORT": "2"}, {"port": 1}),
+        (["-p", "1"], {}, {"port": 1}),
+        ([], {"PORT": " 2\r", "DTYPE": ""}, {"port": 2}),
+        (["--max-input-length", "9"], {}, {"max_input_tokens": 9}),
+        ([], {"MAX_INPUT_LENGTH": "9", "MAX_INPUT_TOKENS": "9"}, {"max_input_tokens": 9}),
+        (["--disable-custom-kernels"], {}, {"disable_custom_kernels": True}),
+        ([], {"DISABLE_CUSTOM_KERNELS": "True"}, {"disable_custom_kernels": True}),
+        ([], {"PREFIX_CACHING": "0"}, {"prefix_caching": False}),
+        ([], {"HOSTNAME": "my-pod-7d9f"}, {}),
+        (["--hostname", "localhost"], {}, {"hostname": "127.0.0.1"}),
+        ([], {"HF_TOKEN": "a", "HUGGINGFACE_TOKEN": "b"}, {"hub_token": "a"}),
+        ([], {"NUM_SHARD": "1", "SHARDED": "false"}, {}),
+    ],
+)
+def test_flags_and_variables_read_as_tgis_do(flags, variables, expected):
+    assert given(*flags, **variables) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "message"),
+    [
+        (["--port", "http"], {}, "--port is 'http', but must be a whole number"),
+        ([], {"MAX_BATCH_SIZE": "0"}, "MAX_BATCH_SIZE is '0'"),
+        (["--dtype", "int4"], {}, "one of float32, bfloat16, float16"),
+        (["--hostname", "example.org"], {}, "an IP address"),
+        ([], {"MODEL_ID": ""}, "Give --model-id, or set MODEL_ID"),
+        ([], {"MAX_INPUT_LENGTH": "8", "MAX_INPUT_TOKENS": "9"}, "differ"),
+        (["--max-input-tokens=9", "--max-total-tokens=9"], {}, "must be less than"),
+        (["--max-total-tokens=9", "--max-batch-total-tokens=8"], {}, "must not exceed"),
+        (
+            [],
+            {"API_KEY": "secret"},
+            "^API_KEY is set, but Shardline does not support it. Unset it.$",
+        ),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(flags, variables, message):
+    with pytest.raises(UsageError, match=message):
+        given(*flags, **variables)
+
+
+def test_a_router_takes_many_shards():
+    expected = {"shard": ("a:1", "unix:///b")}
+    assert parse(["router", "--shard", "a:1", "--shard", "unix:///b"], {})[1] == expected
+    assert parse(["router"], {"SHARDLINE_SHARD": "a:1, unix:///b"})[1] == expected
+
+
+def test_the_hub_token_does_not_show_in_a_printed_config():
+    config = make_config(ShardConfig, {"model_id": "m", "hub_token": "secret"})
+    assert "secret" not in repr(config)

@@ -1,0 +1,143 @@
+"""Starting, failing and stopping, with real processes and signals."""
+
+import shutil
+import signal
+import socket
+
+import psutil
+import pytest
+
+from shardline_proto import shard_pb2 as pb
+from tests.support.models import edit_json
+from tests.support.processes import Http, Process, Shard, wait_until
+from tests.support.streams import ENDLESS, events
+
+
+def have_ended(processes):
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(has_ended, processes.values()))
+
+
+def last_line_of_failure(process):
+    assert process.wait_for_exit() != 0
+    assert "Traceback" not in process.log
+    return process.log.splitlines()[-1]
+
+
+def test_start_up_shows_its_phases_in_order(tiny):
+    phases = ["Starting", "Loading", "Warming up", "Ready"]
+    places = [tiny.log.index(f" {phase}: ") for phase in phases]
+    assert places == sorted(places)
+    assert "WARNING" not in tiny.log
+
+
+def test_a_shards_refusal_is_the_last_line_and_a_failure(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    edit_json(folder / "config.json", num_hidden_layers=3)
+    with Http("serve", "--model-id", folder) as server:
+        assert "lack the tensor model.layers.2" in last_line_of_failure(server)
+
+
+def test_a_shard_that_is_killed_while_starting_is_reported(tiny_model):
+    with Http("serve", "--model-id", tiny_model) as server:
+        server.wait_for_log("Starting")
+        children = server.children()
+        children["shard"].kill()
+        assert "The shard failed: it was killed" in last_line_of_failure(server)
+        assert have_ended(children)
+
+
+def test_a_port_in_use_is_the_last_line_and_a_failure(tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        flags = ("--model-id", tiny_model, "--hostname", "127.0.0.1", "--port", port)
+        with Process("serve", *flags) as server:
+            assert f"Cannot listen on 127.0.0.1:{port}" in last_line_of_failure(server)
+
+
+@pytest.mark.parametrize("over_unix", [False, True])
+def test_a_second_shard_does_not_take_a_running_ones_address(tiny_model, tmp_path, over_unix):
+    with Shard(tiny_model, listen=f"unix://{tmp_path}/s" if over_unix else "127.0.0.1:0") as first:
+        boot_id = first.describe().status.boot_id
+        with Process("shard", "--model-id", tiny_model, "--listen", first.address) as second:
+            assert "Change --listen" in last_line_of_failure(second)
+        assert first.describe().status.boot_id == boot_id
+
+
+def test_a_router_whose_limits_the_shard_cannot_meet_says_so(scripted_shard):
+    with Http("router", "--shard", scripted_shard.address, "--max-total-tokens", 10**6) as router:
+        assert "this shard allows 131072" in last_line_of_failure(router)
+
+
+def test_sigterm_finishes_running_streams_and_leaves_no_process(scripted_model):
+    with Http("serve", "--model-id", scripted_model) as server:
+        children = server.ready().children()
+        body = {"inputs": "x", "parameters": {"max_new_tokens": 4000}}
+        stream = server.post("/generate_stream", body, stream=True)
+        server.popen.terminate()
+        server.wait_for_log("Draining")
+        assert (server.get("/health").status_code, server.get("/live").status_code) == (503, 200)
+        assert server.post("/generate", {"inputs": "x"}).status_code == 503
+        assert events(stream)[-1]["generated_text"] == "x" * 4000
+        assert server.wait_for_exit() == 0
+        assert have_ended(children)
+
+
+def test_a_stream_that_outlasts_the_drain_is_told(scripted_model):
+    with Http("serve", "--model-id", scripted_model, "-g", "0.2") as server:
+        stream = server.ready().post("/generate_stream", ENDLESS, stream=True)
+        server.popen.send_signal(signal.SIGINT)
+        assert "shut down" in events(stream)[-1]["error"]
+        assert server.wait_for_exit() == 0
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -9)])
+def test_ending_serve_during_start_up_leaves_no_process(tiny_model, number, status):
+    with Http("serve", "--model-id", tiny_model) as server:
+        server.wait_for_log("Starting")
+        children = server.children()
+        server.popen.send_signal(number)
+        assert server.wait_for_exit() == status
+        wait_until(lambda: have_ended(children))
+
+
+def test_a_draining_shard_finishes_its_own_and_takes_no_more(scripted_model):
+    with Shard(scripted_model) as shard:
+        stream = shard.ready().stub.Generate(pb.Request(text="x", max_new_tokens=4000))
+        next(stream)
+        shard.popen.terminate()
+        shard.wait_for_log("Draining")
+        [refused] = shard.stub.Prefill(pb.PrefillRequest(requests=[{"text": "x"}])).admissions
+        assert (refused.error.code, refused.error.retryable) == (pb.ERROR_CODE_DRAINING, True)
+        assert list(stream)[-1].finish.generated_tokens == 4000
+        assert shard.wait_for_exit() == 0
+
+
+def test_a_router_may_start_first_and_outlives_its_shard(scripted_model, tmp_path):
+    address = f"unix://{tmp_path}/shard"
+    with Http("router", "--shard", address) as router:
+        for _ in range(2):
+            assert (router.get("/live").status_code, router.get("/health").status_code) == (
+                200,
+                503,
+            )
+            assert router.post("/generate", {"inputs": "x"}).json()["error_type"] == "healthcheck"
+            with Shard(scripted_model, listen=address):
+                wait_until(lambda: router.get("/health").status_code == 200)
+                assert router.generate(" red")["generated_text"] == " green blue"
+                stream = router.post("/generate_stream", ENDLESS, stream=True)
+            assert "the shard was lost" in events(stream)[-1]["error"]
+
+
+def test_a_router_refuses_to_mix_models(scripted_shard, tiny_model, tmp_path):
+    other = f"unix://{tmp_path}/other"
+    with Http("router", "--shard", scripted_shard.address, "--shard", other) as router:
+        router.ready()
+        with Shard(tiny_model, listen=other):
+            router.wait_for_log("not the same model")
+            assert router.generate(" red")["generated_text"] == " green blue"

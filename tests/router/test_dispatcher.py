@@ -1,0 +1,103 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from shardline_router.errors import GenerationFailed, Invalid, Unavailable
+from shardline_router.generation import Parameters, Request, Sampling
+from shardline_router.scheduling.dispatcher import Dispatcher
+from shardline_router.scheduling.port import NotNow, Room, ShardLost
+
+
+class FakeShard:
+    """Answers as the test tells it to, and records what it is asked."""
+
+    address = "fake"
+
+    def __init__(self, free_requests=9):
+        self.room = Room(True, free_requests, 100, 0, 100)
+        self.calls, self.refusals, self.news = [], {}, asyncio.Queue()
+
+    async def prefill(self, requests):
+        self.calls.append(("prefill", list(requests)))
+        refusals, self.refusals = self.refusals, {}
+        free = 0 if refusals else self.room.free_requests - len(requests)
+        self.room = replace(self.room, free_requests=free)
+        return refusals
+
+    async def filter(self, request_ids):
+        self.calls.append(("filter", list(request_ids)))
+
+    async def decode(self):
+        if isinstance(free := await self.news.get(), Exception):
+            raise free
+        self.room = replace(self.room, free_requests=free)
+        return [], True
+
+
+async def settle():
+    for _ in range(10):
+        await asyncio.sleep(0)
+
+
+@pytest.fixture
+async def start():
+    tasks = []
+
+    async def start(*shards):
+        dispatcher, reports = Dispatcher(), []
+        tasks.extend(asyncio.create_task(dispatcher.use(shard)) for shard in shards)
+        await settle()
+
+        async def submit(*lengths):
+            requests = [Request([1] * n, 1, Parameters(Sampling(0))) for n in lengths]
+            jobs = [dispatcher.submit(request, reports.append) for request in requests]
+            await settle()
+            return jobs
+
+        return dispatcher, submit, reports
+
+    yield start
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def test_requests_that_wait_together_share_a_prefill_and_none_overtakes(start):
+    dispatcher, submit, _ = await start(shard := FakeShard())
+    await submit(10, 10, 101, 10)
+    assert shard.calls == [("prefill", [0, 1])]
+    assert (dispatcher.num_running, dispatcher.num_queued) == (2, 2)
+
+
+async def test_a_busy_request_keeps_its_place_and_a_refused_one_is_told(start):
+    _, submit, reports = await start(shard := FakeShard(free_requests=3))
+    shard.refusals = {0: (refusal := Invalid("no")), 2: NotNow()}
+    await submit(1, 1, 1, 1)
+    shard.news.put_nowait(2)
+    await settle()
+    assert shard.calls == [("prefill", [0, 1, 2]), ("prefill", [2, 3])]
+    assert reports == [refusal]
+
+
+async def test_only_a_request_that_reached_the_shard_needs_a_filter(start):
+    dispatcher, submit, _ = await start(shard := FakeShard(free_requests=1))
+    for job in await submit(1, 1):
+        dispatcher.cancel(job)
+    await settle()
+    assert shard.calls == [("prefill", [0]), ("filter", [0])]
+    assert (dispatcher.num_running, dispatcher.num_queued) == (0, 0)
+
+
+async def test_requests_go_to_the_least_busy_shard(start):
+    _, submit, _ = await start(first := FakeShard(), second := FakeShard())
+    await submit(1, 1, 1, 1)
+    assert (first.calls, second.calls) == ([("prefill", [0, 2])], [("prefill", [1, 3])])
+
+
+async def test_losing_the_last_shard_leaves_nobody_waiting(start):
+    _, submit, reports = await start(shard := FakeShard(free_requests=1))
+    await submit(1, 1)
+    shard.news.put_nowait(ShardLost())
+    await settle()
+    assert [type(report) for report in reports] == [GenerationFailed, Unavailable]

@@ -1,0 +1,158 @@
+"""The decoder against transformers, and against itself in other company."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shardline_shard.devices.cpu.library import supported_sets
+from shardline_shard.engine.request import Request, Sampling
+from tests.support.engines import finish_all, generate, load, tokens_of
+from tests.support.models import GPT2, SMOLLM2, Reference, edit_json, save_tiny
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+TINY_MODELS = {
+    "llama": {},
+    "tied, one KV head": {"tie_word_embeddings": True, "num_key_value_heads": 1},
+    "biases, head_dim": {"attention_bias": True, "mlp_bias": True, "head_dim": 20},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
+    "llama3 rope": {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
+    "gpt2": {"model_type": "gpt2"},
+    "gpt2 options": {
+        "model_type": "gpt2",
+        "n_inner": 70,
+        "activation_function": "relu",
+        "scale_attn_by_inverse_layer_idx": True,
+    },
+}
+TEXTS = [
+    "Hello",
+    "The three primary colours are",
+    "def fibonacci(n):\n    ",
+    "It was late in the evening when the train pulled in, and nobody was waiting for her. " * 4,
+]
+
+
+def random_prompts(lengths, seed=0):
+    rng = random.Random(seed)
+    return [tuple(rng.randrange(3, 300) for _ in range(length)) for length in lengths]
+
+
+def assert_matches(model, engine, prompts):
+    """Batched, and then alone."""
+    reference, requests = Reference(model), [Request(p, 16, ignore_eos=True) for p in prompts]
+    for group in (requests, *([request] for request in requests)):
+        for request, tokens in zip(group, generate(engine, group), strict=True):
+            assert len(tokens) == 16
+            ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
+            reference.assert_greedy(request.prompt_ids, ids, logprobs)
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["kernels", "plain"])
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_tiny_models_match_transformers(tmp_path, name, plain):
+    folder = save_tiny(tmp_path, **TINY_MODELS[name])
+    engine = load(folder, disable_custom_kernels=plain, max_batch_prefill_tokens=50).engine
+    assert_matches(folder, engine, random_prompts([1, 7, 32, 150]))
+
+
+@pytest.mark.parametrize("scaling", [None, {"type": "linear", "factor": 4}, LLAMA3])
+def test_the_older_spelling_of_rope_matches_too(tmp_path, scaling):
+    config = save_tiny(tmp_path) / "config.json"
+    edit_json(config, without=["rope_parameters"], rope_theta=700, rope_scaling=scaling)
+    assert_matches(tmp_path, load(tmp_path).engine, random_prompts([100]))
+
+
+@pytest.mark.parametrize("model", [SMOLLM2, GPT2])
+def test_real_models_match_transformers_in_float32(model):
+    engine = load(model, dtype="float32", prefix_caching=False).engine
+    prompts = [tuple(engine.vocabulary.tokenizer.encode(text).ids) for text in TEXTS]
+    assert_matches(model, engine, prompts)
+
+
+def prompt_logprobs(engine, prompt):
+    sequence = engine.submit(Request(prompt, 1, prompt_logprobs=True))
+    scored = [t for output in finish_all(engine)[sequence] for t in output.prompt_tokens]
+    assert tuple(token.id for token in scored) == prompt
+    assert scored[0].logprob is None
+    return torch.tensor([token.logprob for token in scored[1:]])
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["kernels", "plain"])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 2e-3), ("float16", 0.03), ("bfloat16", 0.2)]
+)
+def test_prompt_logprobs_match_in_each_precision_even_when_cached(
+    tiny_model, dtype, tolerance, plain
+):
+    model = load(tiny_model, dtype=dtype, disable_custom_kernels=plain, max_batch_prefill_tokens=70)
+    [prompt] = random_prompts([150])
+    expected = Reference(tiny_model).logprobs(prompt)[range(149), prompt[1:]]
+    for _ in range(2):
+        got = prompt_logprobs(model.engine, prompt)
+        torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
+    assert model.dtype == dtype
+
+
+@pytest.fixture(scope="module")
+def company():
+    """Eighteen requests to SmolLM2 in its default precision, and what each gives alone."""
+    model = load(SMOLLM2, prefix_caching=False)
+    assert model.dtype == "bfloat16"
+    ids = model.engine.vocabulary.tokenizer.encode(TEXTS[-1]).ids
+    seeded = Sampling(temperature=0.9, top_p=0.95, repetition_penalty=1.1, frequency_penalty=0.2)
+    requests = [
+        Request(
+            prompt_ids=(*ids[: (1, 33, 62)[i % 3]], 1000 + i),
+            max_new_tokens=16,
+            sampling=replace(seeded, seed=i) if i % 2 else Sampling(),
+            ignore_eos=True,
+            top_n_tokens=2,
+        )
+        for i in range(18)
+    ]
+    return requests, [generate(model.engine, [request])[0] for request in requests]
+
+
+@pytest.mark.skipif(not supported_sets(), reason="plain torch is not batch-invariant")
+class TestOutputIsIdenticalToTheLastBit:
+    def test_in_a_batch_of_18(self, company):
+        requests, alone = company
+        engine = load(SMOLLM2, prefix_caching=False, max_batch_prefill_tokens=4096).engine
+        before = engine.counters().steps
+        assert generate(engine, requests) == alone
+        assert engine.counters().steps - before == 16
+
+    def test_chunked(self, company):
+        requests, alone = company
+        engine = load(SMOLLM2, prefix_caching=False, max_batch_prefill_tokens=7).engine
+        assert generate(engine, requests) == alone
+
+    def test_from_a_cached_prefix(self, company):
+        requests, alone = company
+        engine = load(SMOLLM2).engine
+        sequences = [engine.submit(request) for request in requests]
+        outputs = finish_all(engine)
+        assert [tokens_of(outputs[sequence]) for sequence in sequences] == alone
+        assert sum(outputs[sequence][-1].end.cached_tokens >= 32 for sequence in sequences) == 11
+
+    def test_after_being_set_aside(self, company):
+        requests, alone = (each[2::3] for each in company)
+        engine = load(SMOLLM2, prefix_caching=False, max_batch_total_tokens=6 * 64).engine
+        assert generate(engine, requests) == alone
+        assert engine.counters().set_asides > 0
+
+    def test_after_resuming(self, company):
+        requests, alone = company
+        resumed = [
+            replace(request, generated_ids=tuple(token.id for token in tokens[:9]))
+            for request, tokens in zip(requests, alone, strict=True)
+        ]
+        assert generate(load(SMOLLM2).engine, resumed) == [tokens[9:] for tokens in alone]

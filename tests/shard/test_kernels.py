@@ -1,0 +1,143 @@
+"""Each C kernel against the plain op, in each instruction set and storage type."""
+
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from shardline_shard.devices.cpu.library import library_path, load_library, supported_sets
+from shardline_shard.devices.cpu.ops import CpuOps
+from shardline_shard.devices.ops import HeadShape, Norm
+from shardline_shard.devices.plain import PlainOps
+from shardline_shard.engine.plan import Chunk
+from shardline_shard.model.rope import rotation
+from shardline_shard.model.spec import Activation, Rope
+from tests.support.tools import ROOT, simde_include_folder
+
+pytestmark = pytest.mark.skipif(not supported_sets(), reason="the kernels need AVX2")
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+
+
+@pytest.fixture(scope="module", params=["avx2", "avx512"])
+def make_ops(request, tmp_path_factory):
+    path = library_path(request.param)
+    assert path, "the package's build did not compile the kernels"
+    if request.param not in supported_sets():
+        path = tmp_path_factory.mktemp("simde") / "avx512.so"
+        flags = "-O1 -shared -fPIC -fopenmp -ffp-contract=off -mavx2 -mfma -mf16c -Wno-psabi"
+        includes = ["-I", Path(__file__).parent / "simde", "-I", simde_include_folder()]
+        source = ROOT / "shard/shardline_shard/devices/cpu/kernels/avx512.c"
+        subprocess.run(["cc", *flags.split(), *includes, source, "-o", path, "-lm"], check=True)
+    library = load_library(str(path))
+    assert library.panel_width() == {"avx2": 16, "avx512": 32}[request.param]
+    return lambda dtype=torch.float32, threads=2: CpuOps(library, request.param, dtype, threads)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_close(got, expected, tolerance=2e-5):
+    torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+@dtypes
+@pytest.mark.parametrize(("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 96)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
+    outputs = sum(parts)
+    weight, bias = torch.randn(outputs, inputs), torch.randn(outputs) if has_bias else None
+    fast, plain = make_ops(dtype), PlainOps(dtype)
+    ours, theirs = (o.matrix(weight.split(parts), weight.shape, bias) for o in (fast, plain))
+    ids = [outputs - 1, *range(outputs)]
+    assert torch.equal(fast.embed(ours, ids), plain.embed(theirs, ids))
+
+    x = torch.randn(200, inputs)
+    whole = fast.linear(x, ours)
+    assert_close(whole, plain.linear(x, theirs))
+    for rows in range(15):
+        other_threads = make_ops(dtype, threads=1 + rows % 3)
+        assert torch.equal(other_threads.linear(x[9 : 9 + rows], ours), whole[9 : 9 + rows])
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (5, 50), (40, 576)])
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("has_update", [False, True])
+def test_add_norm(make_ops, shape, centred, has_update):
+    x, update = torch.randn(shape) + 2, torch.randn(shape) if has_update else None
+    norm = Norm(torch.randn(shape[1]), torch.randn(shape[1]) if centred else None, 1e-2, centred)
+    expected = PlainOps(torch.float32).add_norm(x, update, norm)
+    assert_close(make_ops().add_norm(x.clone(), update, norm), expected)
+
+
+def test_a_norm_that_overflows_gives_nan_and_not_zeros(make_ops):
+    for ops in (make_ops(), PlainOps(torch.float32)):
+        _, out = ops.add_norm(torch.full((1, 20), 1e30), None, Norm(torch.ones(20), None, 0, False))
+        assert out.isnan().all()
+
+
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("shape", [(1, 10), (30, 1002)])
+def test_activate(make_ops, activation, gated, shape):
+    x = torch.randn(shape) * 4
+    x[0, :5] = torch.tensor([-1e4, 1e4, 0, -90, torch.nan])
+    expected = PlainOps(torch.float32).activate(x, activation, gated)
+    assert_close(make_ops().activate(x, activation, gated), expected)
+
+
+def attend(ops, shape, rope, sequences, steps):
+    """Feed each sequence in the stretches that `steps` lists, through scattered, dirty blocks."""
+    num_blocks = 3 * 8
+    cache = ops.cache(shape, num_blocks, scale=0.3)
+    for memory in (cache.keys, cache.values):
+        memory.view(torch.uint8).fill_(255)  # NaN in every type
+    order = random.Random(0).sample(range(num_blocks), num_blocks)
+    outputs = [[] for _ in sequences]
+    for step in steps:
+        plan = [Chunk(None, (), a, b, order[8 * i : 8 * i + 8], range(0)) for i, a, b in step]
+        qkv = torch.cat([sequences[i][a:b] for i, a, b in step])
+        out = ops.attention(qkv, cache, ops.step(plan, rope))
+        for (i, _, _), own in zip(step, out.split([b - a for _, a, b in step]), strict=True):
+            outputs[i].append(own)
+    return torch.cat([torch.cat(own) for own in outputs])
+
+
+@dtypes
+@pytest.mark.parametrize("has_rope", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [HeadShape(9, 3, 64), HeadShape(4, 4, 8), HeadShape(7, 1, 80), HeadShape(4, 2, 22)],
+    ids=str,
+)
+def test_attention(make_ops, dtype, has_rope, shape):
+    width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+    sequences = [torch.randn(length, width) for length in (101, 33, 1)]
+    rope = rotation(Rope("default", 100.0), shape.head_dim, 128) if has_rope else None
+    whole = [[(0, 0, 101), (1, 0, 33), (2, 0, 1)]]
+    pieces = [[(0, 0, 17)], [(1, 0, 31), (0, 17, 99)], [(0, 99, 100), (2, 0, 1), (1, 31, 32)]]
+    pieces.append([(1, 32, 33), (0, 100, 101)])
+
+    got = attend(make_ops(dtype), shape, rope, sequences, whole)
+    assert_close(got, attend(PlainOps(dtype), shape, rope, sequences, pieces))
+    assert torch.equal(got, attend(make_ops(dtype, threads=3), shape, rope, sequences, pieces))
+
+
+def test_a_replay_gives_what_the_calls_give(make_ops):
+    ops = make_ops()
+    matrix = ops.matrix([torch.randn(20, 20)], (20, 20), None)
+    norm = Norm(torch.randn(20), None, 1e-5, False)
+
+    def layers(residual, step):
+        update = None
+        for _ in range(3):
+            residual, x = ops.add_norm(residual, update, norm)
+            update = ops.linear(ops.linear(x, matrix), matrix)
+        return update
+
+    inputs = [torch.randn(rows, 20) for rows in (1, 3, 1, 70, 3, 1)]
+    replayed = [ops.replay(layers, x.clone(), ()) for x in inputs]
+    assert all(torch.equal(got, layers(x, ())) for got, x in zip(replayed, inputs, strict=True))

@@ -1,0 +1,96 @@
+"""Engines in this process: on real models, and on a fake device that is easy to check."""
+
+import zlib
+from collections import defaultdict
+
+from shardline_shard.config import ShardConfig
+from shardline_shard.engine.engine import Engine
+from shardline_shard.engine.limits import Limits
+from shardline_shard.engine.plan import Capabilities, Choice, ChunkResult
+from shardline_shard.sampling.text import Vocabulary
+from shardline_shard.startup import load_model
+from tests.support import tokenizers
+
+VOCABULARY = Vocabulary(tokenizers.byte_level(), [tokenizers.EOS])
+
+
+def load(model, **settings):
+    return load_model(ShardConfig(str(model), **settings), lambda phase, detail: None)
+
+
+def finish_all(engine, outputs=None):
+    """Step until every request has ended. Returns each sequence's outputs."""
+    outputs = defaultdict(list) if outputs is None else outputs
+    for _ in range(100_000):
+        if not engine.load().num_requests:
+            return outputs
+        for sequence, output in engine.step():
+            engine.confirm(sequence)
+            outputs[sequence].append(output)
+    raise AssertionError("the engine stopped making progress")
+
+
+def generate(engine, requests):
+    """The tokens of requests that arrive together."""
+    sequences = [engine.submit(request) for request in requests]
+    outputs = finish_all(engine)
+    return [tokens_of(outputs[sequence]) for sequence in sequences]
+
+
+def tokens_of(outputs):
+    return [token for output in outputs for token in output.tokens]
+
+
+def fake_next(token_ids):
+    """The fake model: an ordinary token that depends on every token so far."""
+    return 10 + zlib.crc32(repr(list(token_ids)).encode()) % 90
+
+
+def fake_continuation(prompt_ids, count):
+    token_ids = list(prompt_ids)
+    for _ in range(count):
+        token_ids.append(fake_next(token_ids))
+    return token_ids[len(prompt_ids) :]
+
+
+class FakeDevice:
+    """Its "KV" for a position is the whole prefix, so a block that is wrongly shared, stale or
+    overwritten is caught when it is read."""
+
+    def __init__(self, block_size):
+        self.plans = []
+        self.during_step = lambda: None
+        self._block_size = block_size
+        self._slots = {}
+
+    def run(self, plan):
+        self.plans.append([(chunk.start, chunk.end) for chunk in plan])
+        self.during_step()
+        for chunk in plan:
+            for position in range(chunk.start, chunk.end):
+                self._slots[self._slot(chunk, position)] = chunk.token_ids[: position + 1]
+        return [self._answer(chunk) for chunk in plan]
+
+    def _slot(self, chunk, position):
+        return chunk.blocks[position // self._block_size], position % self._block_size
+
+    def _answer(self, chunk):
+        for position in range(chunk.end):
+            assert self._slots[self._slot(chunk, position)] == chunk.token_ids[: position + 1]
+        assert all(chunk.start < position <= chunk.end for position in chunk.scored)
+        choice = Choice(fake_next(chunk.token_ids), -1.0) if chunk.samples else None
+        return ChunkResult([-float(position) for position in chunk.scored], choice)
+
+
+def fake_engine(*, num_blocks=16, block_size=4, step_tokens=8, chunks=True, reuses=True, **limits):
+    total = num_blocks * block_size
+    limits = Limits(
+        max_input_tokens=total - 1,
+        max_total_tokens=total,
+        max_batch_prefill_tokens=step_tokens,
+        num_blocks=num_blocks,
+        block_size=block_size,
+        **{"max_batch_size": 64} | limits,
+    )
+    device = FakeDevice(block_size)
+    return Engine(device, Capabilities(chunks, reuses, True), limits, VOCABULARY), device

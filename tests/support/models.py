@@ -1,0 +1,114 @@
+"""Real checkpoints, tiny ones made by transformers, and transformers' answers for both."""
+
+import json
+
+import torch
+import transformers
+
+from tests.support import tokenizers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+TINY = {
+    "hidden_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 512,
+    "bos_token_id": tokenizers.BOS,
+    "eos_token_id": tokenizers.EOS,
+    "pad_token_id": None,
+}
+
+
+def save_tiny(folder, model_type="llama", *, seed=0, dtype=torch.float32, **config):
+    """A random model whose weights are spread widely enough that any wrong step would show."""
+    tokenizer = tokenizers.byte_level()
+    if model_type != "gpt2":
+        config = {"intermediate_size": 100, "num_key_value_heads": 2} | config
+    config = TINY | {"vocab_size": tokenizer.get_vocab_size()} | config
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **config)
+    )
+    for name, parameter in model.named_parameters():
+        is_scale = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data.normal_(mean=1.0 if is_scale else 0.0, std=0.2)
+    return _save(folder, model.to(dtype), tokenizer)
+
+
+# The scripted model recites whichever of these its prompt ends in, and otherwise repeats "x".
+SCRIPTS = [
+    " one two three four five six seven</s>",
+    " red green blue<|end|>",
+    " hello😀 world</s>",
+    " north south east west</s>",
+    " stop here now please</s>",
+]
+POISON = " fox"  # its embedding overflows float32 in the first norm
+
+
+def save_scripted(folder, tokenizer):
+    """A real Llama whose layers add nothing, so that each token alone decides the next."""
+
+    def ids(text):
+        text = (
+            text if tokenizer.normalizer is None else text.lstrip()
+        )  # the normaliser adds a space
+        return tokenizer.encode(text, add_special_tokens=False).ids
+
+    size = tokenizer.get_vocab_size()
+    following = [tokenizer.token_to_id("x")] * size
+    for script in map(ids, SCRIPTS):
+        for token_id, next_id in zip(script, script[1:], strict=False):
+            following[token_id] = next_id
+
+    shape = {"hidden_size": 512, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
+    config = TINY | shape | {"max_position_embeddings": 2**17, "vocab_size": size}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=16, **config))
+    layer = model.model.layers[0]
+    layer.self_attn.o_proj.weight.data.zero_()
+    layer.mlp.down_proj.weight.data.zero_()
+    model.model.embed_tokens.weight.data = torch.eye(size, 512)
+    model.model.embed_tokens.weight.data[ids(POISON)] *= 1e30
+    model.lm_head.weight.data.zero_()[following, range(size)] = 1
+    model.generation_config.eos_token_id = [tokenizers.EOS, tokenizers.END]
+    return _save(folder, model, tokenizer)
+
+
+def _save(folder, model, tokenizer):
+    model.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "chat_template": tokenizers.TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def edit_json(path, *, without=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({k: v for k, v in content.items() if k not in without}))
+
+
+class Reference:
+    """transformers, in float32, on one request at a time."""
+
+    def __init__(self, model):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="eager"
+        )
+
+    @torch.inference_mode()
+    def logprobs(self, token_ids):
+        """[tokens, vocabulary]: row p is the distribution of token p + 1."""
+        return self.model(torch.tensor([list(token_ids)])).logits[0].log_softmax(-1)
+
+    def assert_greedy(self, prompt_ids, token_ids, logprobs, tolerance=2e-3):
+        """Each token is the one that transformers would choose after those before it."""
+        expected = self.logprobs([*prompt_ids, *token_ids])[len(prompt_ids) - 1 : -1].max(-1)
+        assert list(token_ids) == expected.indices.tolist()
+        torch.testing.assert_close(torch.tensor(logprobs), expected.values, atol=tolerance, rtol=0)

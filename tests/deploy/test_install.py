@@ -1,4 +1,4 @@
-"""What a user installs, in new environments and away from the checkout. Run by `make test-install`."""
+"""What a user installs, in new environments away from the checkout: `make test-install`."""
 
 import os
 import subprocess

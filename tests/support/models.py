@@ -1,6 +1,7 @@
 """Real checkpoints, tiny ones made by transformers, and transformers' answers for both."""
 
 import json
+from itertools import pairwise
 
 import torch
 import transformers
@@ -60,7 +61,7 @@ def save_scripted(folder, tokenizer):
     size = tokenizer.get_vocab_size()
     following = [tokenizer.token_to_id("x")] * size
     for script in map(ids, SCRIPTS):
-        for token_id, next_id in zip(script, script[1:], strict=False):
+        for token_id, next_id in pairwise(script):
             following[token_id] = next_id
 
     shape = {"hidden_size": 512, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Put what the tests need beyond Python into .tools: grpcurl, and SIMDe's headers for testing the
-# AVX-512 kernels on any x86 CPU. A test whose tool cannot be had is skipped, and fails in CI.
+# Put what the tests need beyond .venv into .tools: grpcurl, SIMDe's headers for testing the
+# AVX-512 kernels on any x86 CPU, and the libraries that write AWQ and GPTQ checkpoints. A test whose
+# tool cannot be had is skipped, and fails in CI.
 set -u
 mkdir -p .tools
 
@@ -16,4 +17,12 @@ if [ ! -d /usr/include/simde ] && [ ! -d .tools/usr/include/simde ]; then
       { apt-get download libsimde-dev || { apt-get update && apt-get download libsimde-dev; }; } &&
       dpkg --extract libsimde-dev_*.deb .
   ) || echo "Could not install SIMDe." >&2
+fi
+
+if [ ! -d .tools/python/awq ] || [ ! -d .tools/python/auto_gptq ]; then
+  # Both are retired and pin an old stack, so they go apart, and the tests use only their packers.
+  install=".venv/bin/pip install --quiet --no-deps --target .tools/python"
+  { $install --no-build-isolation autoawq==0.2.9 &&
+    $install --only-binary :all: --python-version 3.11 auto-gptq==0.7.1; } ||
+    echo "Could not install AutoAWQ and AutoGPTQ." >&2
 fi

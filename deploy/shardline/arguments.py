@@ -41,6 +41,17 @@ COMMANDS = {
         chooses=("listen", "shard"),
     ),
     "shard": Command("Serve one copy of a model over gRPC", (ShardConfig,)),
+    "check": Command(
+        "Say whether a checkpoint will start with these settings, without loading it",
+        (ShardConfig,),
+        chooses=(
+            "listen",
+            "batch_lease",
+            "graceful_termination_timeout",
+            "skip_self_check",
+            "cache_dir",
+        ),
+    ),
     "router": Command("Serve HTTP in front of shards, which may start later", (RouterConfig,)),
 }
 
@@ -53,7 +64,10 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dic
         if environment.get(variable, "").strip().lower() not in ("", *harmless):
             raise UsageError(f"{variable} is set, but Shardline does not support it. Unset it.")
 
-    given = {}
+    given: dict[str, Any] = {}
+    if flags["command"] == "check":
+        given["json"] = flags["json"]
+        flags["model_id"] = flags["model_id"] if flags["model"] is None else [flags["model"]]
     for setting in command.settings:
         if (value := _read(setting, flags.get(setting.name), environment)) is not None:
             given[setting.name] = value
@@ -75,6 +89,9 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(
             name, help=command.help, description=command.help, allow_abbrev=False
         )
+        if name == "check":
+            sub.add_argument("model", nargs="?", metavar="M", help="The same as --model-id")
+            sub.add_argument("--json", action="store_true", help="Print the result as JSON")
         for setting in (each for each in command.settings if each.has_flag):
             default = command.fields[setting.name].default
             shown = "" if default in (None, MISSING) else f"; default {str(default).lower()}"

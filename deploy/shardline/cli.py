@@ -6,6 +6,7 @@ import os
 import sys
 
 from shardline.arguments import UsageError, make_config, parse
+from shardline.check import check
 from shardline.logs import start_logging
 from shardline.roles import run_role
 from shardline.supervisor import supervise
@@ -21,6 +22,8 @@ def main() -> int:
     except UsageError as error:
         print(f"shardline: error: {error}", file=sys.stderr)
         return 2
+    if command == "check":
+        return check(make_config(ShardConfig, given), as_json=given["json"])
     if command == "serve":
         start_logging("serve")
         return asyncio.run(supervise(given))

@@ -19,7 +19,7 @@ from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 
-SHARD_LIBRARIES = ("torch", "numpy", "safetensors", "huggingface_hub", "psutil")
+SHARD_LIBRARIES = ("torch", "numpy", "safetensors", "huggingface_hub", "psutil", "transformers")
 
 
 def run_role(config: RouterConfig | ShardConfig, report_failure: Callable[[str], None]) -> NoReturn:
@@ -45,16 +45,20 @@ def run_role(config: RouterConfig | ShardConfig, report_failure: Callable[[str],
     uvloop.run(main())
 
 
+def require_shard_libraries() -> None:
+    if missing := [name for name in SHARD_LIBRARIES if find_spec(name) is None]:
+        raise Refusal(
+            f"This needs {', '.join(missing)}. Install Shardline with its `shard` extra: "
+            'pip install ".[shard]"'
+        )
+
+
 def _entry_point(config: RouterConfig | ShardConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
     if isinstance(config, RouterConfig):
         from shardline_router.app import run_router
 
         return partial(run_router, config)
-    if missing := [name for name in SHARD_LIBRARIES if find_spec(name) is None]:
-        raise Refusal(
-            f"A shard needs {', '.join(missing)}. Install Shardline with its `shard` extra: "
-            'pip install ".[shard]"'
-        )
+    require_shard_libraries()
     from shardline_shard.service.server import run_shard
 
     return partial(run_shard, config)

@@ -31,16 +31,18 @@ class Setting:
 
 SETTINGS = (
     # The model
-    Setting("model_id", str, "A Hub id or a folder", ("HF_MODEL_ID", "MODEL_ID")),
-    Setting("revision", str, "A branch, tag or commit", ("HF_MODEL_REVISION", "REVISION")),
+    Setting("model_id", values.text, "A Hub id or a folder", ("HF_MODEL_ID", "MODEL_ID")),
+    Setting("revision", values.text, "A branch, tag or commit", ("HF_MODEL_REVISION", "REVISION")),
     Setting(
         "hub_token",
-        str,
+        values.text,
         "The token for a private or gated model",
         ("HF_API_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_TOKEN"),
         has_flag=False,
     ),
-    Setting("huggingface_hub_cache", str, "Where downloads are kept; by default the Hub's cache"),
+    Setting(
+        "huggingface_hub_cache", values.text, "Where downloads are kept; by default the Hub's cache"
+    ),
     Setting(
         "device", values.one_of("auto", "cpu"), "What computes the model", ("SHARDLINE_DEVICE",)
     ),
@@ -48,6 +50,31 @@ SETTINGS = (
         "dtype",
         values.one_of("float32", "bfloat16", "float16"),
         "How weights and KV are stored; by default as the checkpoint is",
+    ),
+    Setting(
+        "quantize",
+        values.one_of("int8", "eetq", "bitsandbytes"),
+        "Hold the weights as int8; eetq and bitsandbytes are TGI's names for it",
+        ("HF_MODEL_QUANTIZE", "QUANTIZE"),
+    ),
+    Setting("rope_scaling", values.one_of("linear", "dynamic"), "Replace the model's rope scaling"),
+    Setting(
+        "rope_factor", values.number(least=1), "How far it stretches the context; alone, linear"
+    ),
+    Setting(
+        "trust_remote_code",
+        values.boolean,
+        "Let a checkpoint run Python code of its own",
+        ("HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE"),
+    ),
+    Setting(
+        "skip_self_check",
+        values.boolean,
+        "Report ready without comparing the output with transformers'",
+        ("SHARDLINE_SKIP_SELF_CHECK",),
+    ),
+    Setting(
+        "cache_dir", values.text, "Where the self-check keeps its scores", ("SHARDLINE_CACHE_DIR",)
     ),
     Setting("disable_custom_kernels", values.boolean, "Run plain torch, not the C kernels"),
     # Lengths and memory
@@ -98,13 +125,13 @@ SETTINGS = (
     ),
     Setting(
         "batch_lease",
-        values.seconds(least=1),
+        values.number(least=1),
         "Seconds for which a shard keeps the requests of a silent caller",
         ("SHARDLINE_BATCH_LEASE",),
     ),
     Setting(
         "graceful_termination_timeout",
-        values.seconds(),
+        values.number(),
         "Seconds that running requests have to finish after SIGTERM",
         other_flags=("-g",),
     ),
@@ -114,13 +141,9 @@ SETTINGS = (
 # in an inherited environment would be a silent fault. Each maps to the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "API_KEY": (),
-    "HF_MODEL_QUANTIZE": (),
     "KV_CACHE_DTYPE": (),
     "LORA_ADAPTERS": (),
     "NUM_SHARD": ("1",),
-    "QUANTIZE": (),
-    "ROPE_FACTOR": ("1", "1.0"),
-    "ROPE_SCALING": (),
     "SHARDED": ("false",),
     "TOKENIZER_CONFIG_PATH": (),
     "WEIGHTS_CACHE_OVERRIDE": (),

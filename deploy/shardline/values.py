@@ -8,6 +8,12 @@ from collections.abc import Callable
 MAX_SOCKET_PATH_BYTES = 107
 
 
+def text(value: str) -> str:
+    if not value:
+        raise ValueError("a text that is not empty")
+    return value
+
+
 def count(least: int = 1, most: int = 2**32 - 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.isdecimal() and least <= int(text) <= most):
@@ -17,10 +23,10 @@ def count(least: int = 1, most: int = 2**32 - 1) -> Callable[[str], int]:
     return parse
 
 
-def seconds(least: float = 0) -> Callable[[str], float]:
+def number(least: float = 0) -> Callable[[str], float]:
     def parse(text: str) -> float:
         if not (text.replace(".", "", 1).isdecimal() and least <= float(text) < math.inf):
-            raise ValueError(f"a number of seconds, {least:g} or more")
+            raise ValueError(f"a number, {least:g} or more")
         return float(text)
 
     return parse

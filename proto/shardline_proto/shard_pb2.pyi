@@ -136,7 +136,7 @@ class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType
     PHASE_STARTING: _Phase.ValueType  # 1
     PHASE_DOWNLOADING: _Phase.ValueType  # 2
     PHASE_LOADING: _Phase.ValueType  # 3
-    PHASE_WARMING_UP: _Phase.ValueType  # 4
+    PHASE_CHECKING: _Phase.ValueType  # 4
     PHASE_READY: _Phase.ValueType  # 5
     PHASE_DRAINING: _Phase.ValueType  # 6
     """Finishing the requests that it has, and accepting no more."""
@@ -150,13 +150,39 @@ PHASE_UNSPECIFIED: Phase.ValueType  # 0
 PHASE_STARTING: Phase.ValueType  # 1
 PHASE_DOWNLOADING: Phase.ValueType  # 2
 PHASE_LOADING: Phase.ValueType  # 3
-PHASE_WARMING_UP: Phase.ValueType  # 4
+PHASE_CHECKING: Phase.ValueType  # 4
 PHASE_READY: Phase.ValueType  # 5
 PHASE_DRAINING: Phase.ValueType  # 6
 """Finishing the requests that it has, and accepting no more."""
 PHASE_FAILED: Phase.ValueType  # 7
 """About to exit."""
 Global___Phase: _TypeAlias = Phase  # noqa: Y015
+
+class _SelfCheck:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _SelfCheckEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SelfCheck.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    SELF_CHECK_UNSPECIFIED: _SelfCheck.ValueType  # 0
+    SELF_CHECK_VERIFIED: _SelfCheck.ValueType  # 1
+    """It agrees with transformers, alone and in a batch."""
+    SELF_CHECK_CONSISTENT: _SelfCheck.ValueType  # 2
+    """No independent reference could run. A batch agrees with the same requests alone."""
+    SELF_CHECK_SKIPPED: _SelfCheck.ValueType  # 3
+    """The shard was started with --skip-self-check."""
+
+class SelfCheck(_SelfCheck, metaclass=_SelfCheckEnumTypeWrapper):
+    """How the shard's output was checked before it became ready. One that fails never does."""
+
+SELF_CHECK_UNSPECIFIED: SelfCheck.ValueType  # 0
+SELF_CHECK_VERIFIED: SelfCheck.ValueType  # 1
+"""It agrees with transformers, alone and in a batch."""
+SELF_CHECK_CONSISTENT: SelfCheck.ValueType  # 2
+"""No independent reference could run. A batch agrees with the same requests alone."""
+SELF_CHECK_SKIPPED: SelfCheck.ValueType  # 3
+"""The shard was started with --skip-self-check."""
+Global___SelfCheck: _TypeAlias = SelfCheck  # noqa: Y015
 
 @_typing.final
 class Request(_message.Message):
@@ -976,6 +1002,8 @@ class Model(_message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
+    DECISIONS_FIELD_NUMBER: _builtins.int
+    SELF_CHECK_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The Hub id or folder that the shard was given."""
     sha: _builtins.str
@@ -986,13 +1014,14 @@ class Model(_message.Message):
     family: _builtins.str
     """The checkpoint's `model_type`, such as "llama"."""
     dtype: _builtins.str
-    """How weights and KV are stored, such as "bfloat16"."""
+    """How KV is stored, and the weights unless they are int8: such as "bfloat16"."""
     device: _builtins.str
     """What computes the model, such as "cpu (avx2, 8 threads)"."""
     vocab_size: _builtins.int
     """Token ids must be below this."""
     chat_template: _builtins.str
     """The Jinja chat template, and the variables such as "bos_token" that it may use."""
+    self_check: Global___SelfCheck.ValueType
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Any of these ends a request."""
@@ -1001,6 +1030,10 @@ class Model(_message.Message):
     def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def capabilities(self) -> Global___Capabilities: ...
+    @_builtins.property
+    def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Decision]:
+        """What the loader decided about the checkpoint, as the start-up log shows it."""
+
     def __init__(
         self,
         *,
@@ -1016,10 +1049,12 @@ class Model(_message.Message):
         chat_template: _builtins.str | None = ...,
         special_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         capabilities: Global___Capabilities | None = ...,
+        decisions: _abc.Iterable[Global___Decision] | None = ...,
+        self_check: Global___SelfCheck.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "capabilities", b"capabilities", "chat_template", b"chat_template", "pipeline_tag", b"pipeline_tag", "sha", b"sha"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "capabilities", b"capabilities", "chat_template", b"chat_template", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "family", b"family", "fingerprint", b"fingerprint", "id", b"id", "pipeline_tag", b"pipeline_tag", "sha", b"sha", "special_tokens", b"special_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "capabilities", b"capabilities", "chat_template", b"chat_template", "decisions", b"decisions", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "family", b"family", "fingerprint", b"fingerprint", "id", b"id", "pipeline_tag", b"pipeline_tag", "self_check", b"self_check", "sha", b"sha", "special_tokens", b"special_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
@@ -1035,6 +1070,35 @@ class Model(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sha) -> _WhichOneofReturnType__sha | None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class Decision(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOPIC_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    topic: _builtins.str
+    """Such as "weights", "end tokens" or "rope". "repair" is a quirk that was mended, and "warning"
+    one that may matter.
+    """
+    value: _builtins.str
+    source: _builtins.str
+    """The file, flag or default that it came from."""
+    def __init__(
+        self,
+        *,
+        topic: _builtins.str = ...,
+        value: _builtins.str = ...,
+        source: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "topic", b"topic", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Decision: _TypeAlias = Decision  # noqa: Y015
 
 @_typing.final
 class Capabilities(_message.Message):

@@ -17,5 +17,7 @@ class ServedModel:
     vocab_size: int
     max_input_tokens: int
     max_total_tokens: int
+    self_check: str
+    decisions: list[dict[str, str]]
     encoder: Encoder
     template: ChatTemplate

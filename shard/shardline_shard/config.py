@@ -11,10 +11,16 @@ class ShardConfig:
     revision: str | None = None
     hub_token: str | None = field(default=None, repr=False)
     huggingface_hub_cache: str | None = None
+    trust_remote_code: bool = False
+    rope_scaling: str | None = None
+    rope_factor: float = 1.0
 
     device: str = "auto"
     dtype: str | None = None
+    quantize: str | None = None  # any value means int8
     disable_custom_kernels: bool = False
+    skip_self_check: bool = False
+    cache_dir: str = "~/.cache/shardline"
 
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None

@@ -1,9 +1,10 @@
 """What a shard can say about itself: its phase and, once it has one, its model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from shardline_shard.checkpoint.record import Decision
 from shardline_shard.engine.engine import Engine
 
 
@@ -13,10 +14,18 @@ class Phase(Enum):
     STARTING = auto()
     DOWNLOADING = auto()
     LOADING = auto()
-    WARMING_UP = auto()
+    CHECKING = auto()
     READY = auto()
     DRAINING = auto()
     FAILED = auto()
+
+
+class SelfCheck(Enum):
+    """Named as in shard.proto."""
+
+    VERIFIED = "verified"
+    CONSISTENT = "consistent"
+    SKIPPED = "skipped"
 
 
 @dataclass(frozen=True)
@@ -35,3 +44,5 @@ class LoadedModel:
     vocab_size: int
     chat_template: str | None
     special_tokens: Mapping[str, str]
+    decisions: Sequence[Decision]
+    self_check: SelfCheck

@@ -11,7 +11,7 @@ import aiohttp
 RUN_TIMEOUT_S = 600
 
 # After a space each is one token in common vocabularies, so a prompt's words count its tokens.
-WORDS = (  # noqa: SIM905
+WORDS = (
     "apple bank bed bell boat box brother camera chair child church cloud coast corn cup desk dog "
     "dream earth engine farm floor flower friend fruit glass gold grass hall hill hotel ice iron "
     "key king lake land leaf map meat metal milk moon nation oil park plane queen radio rice ring "

@@ -1,8 +1,11 @@
 """Find what tests/install_tools.sh has installed."""
 
+import importlib
 import os
 import shutil
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -17,6 +20,17 @@ def grpcurl():
 def simde_include_folder():
     folders = (Path("/usr/include"), ROOT / ".tools/usr/include")
     return next((f for f in folders if (f / "simde").is_dir()), None) or _missing("SIMDe")
+
+
+def packer(module):
+    """A module of AutoAWQ or AutoGPTQ, less the packages above it, which no longer import."""
+    parts = module.split(".")
+    if not (ROOT / ".tools/python" / parts[0]).is_dir():
+        _missing(parts[0])
+    for depth in range(1, len(parts)):
+        package = sys.modules.setdefault(name := ".".join(parts[:depth]), ModuleType(name))
+        package.__path__ = [str(ROOT.joinpath(".tools/python", *parts[:depth]))]
+    return importlib.import_module(module)
 
 
 def _missing(tool):

@@ -50,6 +50,8 @@ async def info(request: web.Request) -> web.Response:
             "version": VERSION,
             "sha": None,
             "docker_label": None,
+            "self_check": model.self_check,
+            "decisions": model.decisions,
         }
     )
 

@@ -115,6 +115,10 @@ class Fleet:
             vocab_size=model.vocab_size,
             max_input_tokens=config.max_input_tokens or min(limits.max_input_tokens, total - 1),
             max_total_tokens=total,
+            self_check=pb.SelfCheck.Name(model.self_check).removeprefix("SELF_CHECK_").lower(),
+            decisions=[
+                {"topic": d.topic, "value": d.value, "source": d.source} for d in model.decisions
+            ],
             encoder=encoder,
             template=ChatTemplate(model.chat_template or None, dict(model.special_tokens)),
         )

@@ -1,113 +1,176 @@
-"""Turn a model id into a folder, downloading from the Hub what the cache lacks."""
+"""Turn a model id into a folder: one on this machine, or a Hub repository by way of the cache."""
 
+import glob
 import logging
+import os
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, cast
 
-from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    HfFileSystem,
+    constants,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
-    LocalEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id  # type: ignore[attr-defined]
 
+from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.record import Record, some
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 
-SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "model.safetensors.index.json",
-]
+SMALL_FILES = (
+    "config.json adapter_config.json generation_config.json quantize_config.json quant_config.json "
+    "model.safetensors.index.json pytorch_model.bin.index.json chat_template.jinja "
+    "chat_template.json tokenizer.json tokenizer_config.json special_tokens_map.json "
+    "added_tokens.json"
+).split()
 PROGRESS_INTERVAL_S = 2
 HUB_TIMEOUT_S = 10
+HEADER_BLOCK_BYTES = 2**16
 
 
-@dataclass(frozen=True)
-class Source:
-    """A folder that holds at least the model's small files."""
-
-    config: ShardConfig
-    folder: Path
-    sha: str | None = None  # set for a model from the Hub
-    pipeline_tag: str | None = None
-
-    def fetch(self, names: list[str]) -> None:
-        """Download those of these files that the folder lacks and the repository has."""
-        missing = [name for name in names if not (self.folder / name).exists()]
-        if self.sha and missing:
-            log.info("Downloading %s", ", ".join(missing))
-            with _progress(self.folder.parents[1] / "blobs"):
-                _download(self.config, self.sha, missing)
-
-
-def locate(config: ShardConfig) -> Source:
-    path = Path(config.model_id).expanduser()
+def locate(
+    model_id: str, revision: str | None, config: ShardConfig, record: Record, *, download: bool
+) -> Folder:
+    """Without `download`, the headers of weight files that are not cached are read from the Hub."""
+    path = Path(model_id).expanduser()
     if path.is_dir():
-        if config.revision not in (None, "main"):
-            log.info("--revision has nothing to do: %s is a folder.", path)
-        return Source(config, path)
+        if revision not in (None, "main"):
+            record.note(
+                "warning", f"revision {revision} has nothing to do in a folder", "--revision"
+            )
+        return Folder(path)
     if path.exists():
-        raise Refusal(f"{path} is a file. Give --model-id the folder that holds config.json.")
+        raise Refusal(f"{path} is a file. Give the folder that holds config.json.")
+    try:
+        validate_repo_id(model_id)
+    except HFValidationError:
+        raise Refusal(f"{model_id} is neither a folder nor a Hub id such as owner/name.") from None
 
     disable_progress_bars()
-    folder = _download(config, config.revision, SMALL_FILES)
-    pipeline_tag = None
-    with suppress(Exception):  # the tag only sets a default, so a start from the cache goes on
-        api = HfApi(token=config.hub_token)
-        info = api.model_info(config.model_id, revision=folder.name, timeout=HUB_TIMEOUT_S)
-        pipeline_tag = info.pipeline_tag
-    return Source(config, folder, folder.name, pipeline_tag)
-
-
-def _download(config: ShardConfig, revision: str | None, names: list[str]) -> Path:
-    model = config.model_id
+    cache = Path(config.huggingface_hub_cache or constants.HF_HUB_CACHE).expanduser()
+    cached = _cached_snapshot(model_id, revision, cache)
+    if constants.HF_HUB_OFFLINE:
+        if cached is None:
+            raise Refusal(
+                f"{model_id} is not a folder, is not in the cache, and HF_HUB_OFFLINE is set."
+            )
+        return cached
+    if not os.access(next(p for p in (cache, *cache.absolute().parents) if p.exists()), os.W_OK):
+        if cached:
+            return cached
+        scratch = Path(tempfile.gettempdir()) / f"shardline-hub-{os.getuid()}"
+        record.note("repair", f"the cache is read-only, so downloads go to {scratch}", cache)
+        scratch.mkdir(mode=0o700, exist_ok=True)
+        if scratch.stat().st_uid != os.getuid():
+            raise Refusal(
+                f"{cache} is read-only. Set --huggingface-hub-cache to a writable folder."
+            )
+        cache = scratch
     try:
-        folder = snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=names,
-            token=config.hub_token,
-            cache_dir=config.huggingface_hub_cache,
+        return Repository(model_id, revision, config, cache, download)
+    except Exception as error:  # the client raises its HTTP library's errors, which vary by version
+        if cached is None:
+            raise _refusal(model_id, revision, error) from None
+        record.note(
+            "warning", f"using the cached copy. {_refusal(model_id, revision, error)}", cache
         )
-    except HFValidationError:
-        raise Refusal(f"{model} is neither a folder nor a Hub id such as owner/name.") from None
-    except GatedRepoError:
-        raise Refusal(
-            f"{model} is gated. Accept its terms on the Hub, and set HF_TOKEN to a token of that "
-            "account."
-        ) from None
-    except RepositoryNotFoundError:
-        raise Refusal(
-            f"{model} is not a folder, and the Hub has no such model. Check the spelling; for a "
-            "private model, set HF_TOKEN."
-        ) from None
-    except RevisionNotFoundError:
-        raise Refusal(f"{model} has no revision {revision!r}. Check --revision.") from None
-    except LocalEntryNotFoundError as error:
+        return cached
+
+
+class Repository(Folder):
+    def __init__(
+        self, model_id: str, revision: str | None, config: ShardConfig, cache: Path, download: bool
+    ) -> None:
+        self._id, self._token, self._cache = model_id, config.hub_token, cache
+        self._download_weights = download
+        info = HfApi(token=self._token).model_info(
+            model_id, revision=revision, timeout=HUB_TIMEOUT_S
+        )
+        self.names = {file.rfilename for file in info.siblings or ()}
+        wanted = SMALL_FILES + ["*.py"] * config.trust_remote_code
+        if "tokenizer.json" not in self.names:
+            wanted += ["*.model", "*.tiktoken", "vocab.json", "merges.txt", "tekken.json"]
+        self.path = self._download(revision, wanted)
+        self.sha, self.pipeline_tag = self.path.name, info.pipeline_tag
+
+    def __str__(self) -> str:
+        return self._id
+
+    def fetch(self, names: list[str]) -> None:
+        missing = [name for name in names if not (self.path / name).exists()]
+        if missing and self._download_weights:
+            log.info("Downloading %s", some(missing))
+            with self._explained(), _progress(self.path.parents[1] / "blobs"):
+                self._download(self.sha, [*map(glob.escape, missing)])
+
+    def open(self, name: str) -> IO[bytes]:
+        if (self.path / name).exists():
+            return super().open(name)
+        with self._explained():
+            system, path = HfFileSystem(token=self._token), f"{self._id}@{self.sha}/{name}"
+            return cast(IO[bytes], system.open(path, block_size=HEADER_BLOCK_BYTES))
+
+    def _download(self, revision: str | None, patterns: list[str]) -> Path:
+        return Path(
+            snapshot_download(
+                self._id,
+                revision=revision,
+                allow_patterns=patterns,
+                token=self._token,
+                cache_dir=self._cache,
+            )
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise _refusal(self._id, self.sha, error) from None
+
+
+def _cached_snapshot(model_id: str, revision: str | None, cache: Path) -> Folder | None:
+    for name in ("config.json", "adapter_config.json"):
+        if isinstance(path := try_to_load_from_cache(model_id, name, cache, revision), str):
+            folder = Folder(Path(path).parent)
+            folder.sha = folder.path.name
+            return folder
+    return None
+
+
+def _refusal(model_id: str, revision: str | None, error: Exception) -> Refusal:
+    if isinstance(error, GatedRepoError):
+        why = "is gated. Accept its terms on the Hub, and set HF_TOKEN to a token of that account."
+    elif isinstance(error, RepositoryNotFoundError):
         why = (
-            "HF_HUB_OFFLINE is set"
-            if constants.HF_HUB_OFFLINE
-            else f"the Hub did not supply it ({error.__cause__ or error})"
+            "is not a folder, and the Hub has no such model. Check the spelling; for a private "
+            "model, set HF_TOKEN to a token that can read it."
         )
-        raise Refusal(f"{model} is not a folder and is not in the cache, and {why}.") from None
-    except OSError as error:
-        raise Refusal(f"{model} could not be downloaded: {error}") from None
-    return Path(folder)
+    elif isinstance(error, RevisionNotFoundError):
+        why = f"has no revision {revision!r}. Check --revision."
+    else:
+        cause = " ".join(str(error.__cause__ or error).split()) or type(error).__name__
+        why = (
+            f"could not be fetched from the Hub ({cause}). Check the name, HF_TOKEN, the network "
+            "and the cache's free space."
+        )
+    return Refusal(f"{model_id} {why}")
 
 
 @contextmanager

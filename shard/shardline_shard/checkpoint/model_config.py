@@ -1,18 +1,23 @@
 """Read config.json once, into a ModelSpec."""
 
+import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
+from shardline_shard.checkpoint.fields import Count, Positive, convert, stated
+from shardline_shard.checkpoint.record import Record
+from shardline_shard.checkpoint.rope_config import (
+    FULL,
+    SLIDING,
+    describe,
+    read_ropes,
+    scaled_context,
+)
 from shardline_shard.errors import Refusal
 from shardline_shard.model.families import FAMILIES, Family
-from shardline_shard.model.spec import Activation, ModelSpec, Rope
-
-T = TypeVar("T")
-Count = Annotated[int, msgspec.Meta(gt=0)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+from shardline_shard.model.spec import Activation, Attention, Experts, LayerSpec, ModelSpec
 
 ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -23,11 +28,24 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "relu": Activation.RELU,
 }
-ROPE_KINDS = ("default", "linear", "llama3")
+# What every family reads.
+SHARED_FIELDS = (
+    "vocab_size hidden_size num_hidden_layers num_attention_heads intermediate_size "
+    "num_key_value_heads head_dim max_position_embeddings rms_norm_eps hidden_act "
+    "tie_word_embeddings rope_theta rope_scaling rope_parameters original_max_position_embeddings"
+).split()
+# Where null means "none", and not "the default".
+NULLABLE_FIELDS = {
+    "num_key_value_heads",
+    "sliding_window",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+}
+NOT_A_GENERATOR = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward")
 
 
 class _Config(msgspec.Struct):
-    """The fields that we use, in Llama's words and with Llama's defaults."""
+    """In Llama's words. The defaults are Llama's, or else leave a feature off."""
 
     vocab_size: Count
     hidden_size: Count
@@ -39,116 +57,174 @@ class _Config(msgspec.Struct):
     max_position_embeddings: Count = 2048
     rms_norm_eps: float = 1e-6
     hidden_act: str = "silu"
-    attention_bias: bool = False
-    mlp_bias: bool = False
     tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    qkv_bias: bool = False
+    mlp_bias: bool = False
+
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
-    rope_theta: Positive = 10000.0
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None
+    query_pre_attn_scalar: Positive | None = None
+    attention_multiplier: float | None = None
+    attn_logit_softcapping: Positive | None = None
+    use_bidirectional_attention: bool = False
+
+    sliding_window: Count | None = None
+    use_sliding_window: bool = True
+    max_window_layers: int = 0
+    sliding_window_pattern: Count | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    num_local_experts: int = 0
+    num_experts_per_tok: Count = 1
+    moe_intermediate_size: Count | None = None
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] | None = None
+
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: Positive = 1.0
+    final_logit_softcapping: Positive | None = None
 
 
-class _RopeConfig(msgspec.Struct):
-    rope_theta: Positive
-    rope_type: str | None = None
-    type: str = "default"
-    factor: Positive | None = None
-    low_freq_factor: Positive | None = None
-    high_freq_factor: Positive | None = None
-    original_max_position_embeddings: Count | None = None
-
-
-def read_spec(raw: Mapping[str, Any], path: Path) -> ModelSpec:
-    family = _family(raw, path)
-    own_words = {key: raw[own] for key, own in family.config_keys.items() if own in raw}
-    config = _convert(
-        {**family.config_defaults, **_stated(own_words), **_stated(raw)}, _Config, path
-    )
-
-    heads = config.num_attention_heads
-    kv_heads = config.num_key_value_heads or heads
-    head_dim = config.head_dim or config.hidden_size // heads
-    if heads % kv_heads:
-        raise Refusal(f"{path}: {heads} attention heads cannot share {kv_heads} KV heads evenly.")
-    if config.hidden_act not in ACTIVATIONS:
+def text_config(raw: Mapping[str, Any], path: object, record: Record) -> dict[str, Any]:
+    """The config of the part that generates text. Refuses a model that has no such part."""
+    architectures = convert(raw.get("architectures") or [], list[str], path)
+    if raw.get("is_encoder_decoder") or any(map(NOT_A_GENERATOR.search, architectures)):
         raise Refusal(
-            f"{path}: the activation {config.hidden_act!r} is not one of {', '.join(ACTIVATIONS)}."
+            f"{path}: {', '.join(architectures) or raw.get('model_type')} is not a causal language "
+            "model, so it cannot continue a text. Give a checkpoint such as LlamaForCausalLM."
         )
-    scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
+    if not raw.get("model_type"):
+        family = next((f for f in FAMILIES.values() if f.architecture in architectures), None)
+        if family is None:
+            raise Refusal(f"{path} has no model_type. Add it, or export the model again.")
+        record.note(
+            "repair", f"there is no model_type; {family.architecture} implies it", "config.json"
+        )
+        return {**raw, "model_type": family.model_type}
+    if raw["model_type"] == "gemma3":
+        record.note("repair", "only the text model is served, without images", "config.json")
+        inner = convert(raw.get("text_config") or {}, dict[str, Any], path)
+        return (
+            stated({"eos_token_id": raw.get("eos_token_id")})
+            | inner
+            | {"model_type": "gemma3_text"}
+        )
+    return dict(raw)
+
+
+def find_family(raw: Mapping[str, Any]) -> Family | None:
+    """None for a model that transformers must run, as it must one with code of its own."""
+    family = FAMILIES.get(str(raw["model_type"]))
+    is_renamed = family and family.architecture not in (raw.get("architectures") or [])
+    return None if is_renamed and "AutoModelForCausalLM" in (raw.get("auto_map") or {}) else family
+
+
+def read_spec(
+    raw: Mapping[str, Any], family: Family, path: object, record: Record, rope_source: str
+) -> ModelSpec:
+    fields = _fields(raw, family)
+    config = convert(fields, _Config, path)
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    head_dim = config.head_dim or config.hidden_size // heads
+    activation = ACTIVATIONS.get(family.synonyms.get(config.hidden_act, config.hidden_act))
+    for is_wrong, fault in (
+        (heads % (kv_heads or heads), f"{heads} attention heads cannot share {kv_heads} KV heads"),
+        (
+            not activation,
+            f"the activation {config.hidden_act!r} is not one of {', '.join(ACTIVATIONS)}",
+        ),
+        (config.use_bidirectional_attention, "use_bidirectional_attention makes this an encoder"),
+        (
+            0 < config.num_local_experts < config.num_experts_per_tok,
+            "num_experts_per_tok is over the number of experts",
+        ),
+        (
+            len(config.layer_types or ()) not in (0, config.num_hidden_layers),
+            "layer_types does not have one entry for each layer",
+        ),
+    ):
+        if is_wrong:
+            raise Refusal(f"{path}: {fault}. Use the config.json that was saved with the model.")
+    assert activation is not None
+
+    context, rope_of = config.max_position_embeddings, {}
+    if not family.names.positions:
+        rope_of = read_ropes(fields, family, head_dim, context, path)
+        context = scaled_context(rope_of[FULL], context)
+    ropes = tuple(dict.fromkeys(rope_of.values()))
+    if ropes:
+        record.note("rope", "; in sliding layers, ".join(map(describe, ropes)), rope_source)
+    rope_index = {layer_type: ropes.index(rope) for layer_type, rope in rope_of.items()}
+    layers = tuple(_layer(config, i, head_dim, rope_index) for i in range(config.num_hidden_layers))
+    if count := sum(bool(layer.attention.window) for layer in layers):
+        value = f"{config.sliding_window} tokens, in {count} of {len(layers)} layers"
+        record.note("sliding window", value, "config.json")
+
     return ModelSpec(
         family=family,
         vocab_size=config.vocab_size,
-        context_length=config.max_position_embeddings,
-        num_layers=config.num_hidden_layers,
+        context_length=context,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size or 4 * config.hidden_size,
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
-        attention_scales=tuple(
-            scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale
-            for index in range(config.num_hidden_layers)
-        ),
+        layers=layers,
+        ropes=ropes,
         norm_eps=config.rms_norm_eps,
-        activation=ACTIVATIONS[config.hidden_act],
-        rope=None if family.names.positions else _rope(config, path),
-        attention_bias=config.attention_bias,
+        activation=activation,
+        qkv_bias=config.attention_bias or config.qkv_bias,
+        attention_out_bias=config.attention_bias,
         mlp_bias=config.mlp_bias,
         tied_head=config.tie_word_embeddings,
+        embedding_scale=config.hidden_size**0.5
+        if family.scales_embedding
+        else config.embedding_multiplier,
+        update_scale=config.residual_multiplier,
+        logit_divisor=config.logits_scaling,
+        logit_cap=config.final_logit_softcapping,
     )
 
 
-def _family(raw: Mapping[str, Any], path: Path) -> Family:
-    family = FAMILIES.get(str(raw.get("model_type")))
-    if family is None:
-        raise Refusal(
-            f"{path}: model_type {raw.get('model_type')!r} is not one of {', '.join(FAMILIES)}."
-        )
-    architectures = raw.get("architectures") or [family.architecture]
-    if family.architecture.lower() not in str(architectures).lower():
-        raise Refusal(
-            f"{path}: the architecture {architectures} does not generate text. "
-            f"Give a checkpoint of {family.architecture}."
-        )
-    if raw.get("quantization_config"):
-        raise Refusal(f"{path} has a quantization_config. Give an unquantised checkpoint.")
-    return family
+def _fields(raw: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """What this family reads from the file, in Llama's words, with its defaults."""
+    given = dict(raw)
+    for key, own in family.config_keys.items():
+        if raw.get(own) is not None:
+            given[key] = raw[own]
+    if "hidden_act" in family.config_keys:  # Llama's word is often there too, but is never read
+        given["hidden_act"] = raw.get(family.config_keys["hidden_act"])
+    read = {
+        key: value
+        for key, value in given.items()
+        if key in SHARED_FIELDS or key in family.options
+        if value is not None or key in NULLABLE_FIELDS
+    }
+    return {**family.options, **read, **family.fixed}
 
 
-def _rope(config: _Config, path: Path) -> Rope:
-    stated = _stated(config.rope_scaling or config.rope_parameters or {})
-    rope = _convert({"rope_theta": config.rope_theta} | stated, _RopeConfig, path)
-    kind = rope.rope_type or rope.type
-    if kind not in ROPE_KINDS:
-        raise Refusal(f"{path}: the rope type {kind!r} is not one of {', '.join(ROPE_KINDS)}.")
+def _layer(config: _Config, index: int, head_dim: int, rope_index: Mapping[str, int]) -> LayerSpec:
+    if config.layer_types:
+        slides = config.layer_types[index] == SLIDING
+    else:
+        pattern = config.sliding_window_pattern
+        slides = index >= config.max_window_layers and not (pattern and (index + 1) % pattern == 0)
 
-    def required(name: str) -> float:
-        value: float | None = getattr(rope, name)
-        if value is None:
-            raise Refusal(f"{path}: rope of type {kind!r} needs {name!r}.")
-        return value
-
-    if kind == "default":
-        return Rope(kind, rope.rope_theta)
-    if kind == "linear":
-        return Rope(kind, rope.rope_theta, required("factor"))
-    return Rope(
-        kind,
-        rope.rope_theta,
-        required("factor"),
-        required("low_freq_factor"),
-        required("high_freq_factor"),
-        rope.original_max_position_embeddings or config.max_position_embeddings,
+    scale = (config.query_pre_attn_scalar or head_dim) ** -0.5 if config.scale_attn_weights else 1.0
+    if config.attention_multiplier is not None:
+        scale = config.attention_multiplier
+    attention = Attention(
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        head_dim=head_dim,
+        scale=scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale,
+        rope=rope_index.get(SLIDING if slides else FULL),
+        window=config.sliding_window if slides and config.use_sliding_window else None,
+        soft_cap=config.attn_logit_softcapping,
     )
 
-
-def _stated(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _convert(fields: Mapping[str, Any], kind: type[T], path: Path) -> T:
-    try:
-        return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise Refusal(f"{path}: {error}.") from None
+    mlp_size = config.intermediate_size or 4 * config.hidden_size
+    is_dense = index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step
+    if is_dense or config.num_local_experts <= 0:
+        return LayerSpec(attention, mlp_size, None)
+    experts = Experts(config.num_local_experts, config.num_experts_per_tok, config.norm_topk_prob)
+    return LayerSpec(attention, config.moe_intermediate_size or mlp_size, experts)

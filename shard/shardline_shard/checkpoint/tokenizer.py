@@ -1,16 +1,47 @@
 """Read a checkpoint's tokenizer, end tokens and chat template."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from fnmatch import filter as matching
 from typing import Any
 
-from tokenizers import Tokenizer
+import msgspec
+from tokenizers import AddedToken, Tokenizer
 
-from shardline_shard.checkpoint.files import read_json
+from shardline_shard.checkpoint.fields import convert, stated
+from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.library import one_line, quiet_transformers
+from shardline_shard.checkpoint.record import Record, some
 from shardline_shard.errors import Refusal
 
-SPECIAL_TOKEN_NAMES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+SETTINGS_FILE = "tokenizer_config.json"
+SPECIAL_TOKEN_NAMES = [
+    f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+]
+VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.json", "*.tiktoken", "tekken.json")
+
+
+class _Token(msgspec.Struct):
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = False
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _Settings(msgspec.Struct):
+    added_tokens_decoder: dict[int, _Token] = {}
+    chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
+
+
+class _EndTokens(msgspec.Struct):
+    eos_token_id: int | list[int | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -21,46 +52,135 @@ class TextFormat:
     chat_template: str | None
 
 
-def read_text_format(folder: Path, model_config: Mapping[str, Any]) -> TextFormat:
-    tokenizer = _read_tokenizer(folder / "tokenizer.json")
-    settings = read_json(folder / "tokenizer_config.json")
-    special_tokens = _special_tokens(read_json(folder / "special_tokens_map.json") | settings)
+def read_text_format(
+    folders: Sequence[Folder],
+    model_config: Mapping[str, Any],
+    trust_remote_code: bool,
+    record: Record,
+) -> TextFormat:
+    """Each part comes from the first of the folders that has it: an adapter's, then its base's."""
+    folder = next((f for f in folders if any(matching(f.names, p) for p in VOCABULARY_FILES)), None)
+    if folder is None:
+        raise Refusal(
+            f"{folders[0]} has no tokenizer.json or tokenizer.model. Save the tokenizer into it, "
+            "with tokenizer.save_pretrained."
+        )
+    raw = stated(folder.read_json("special_tokens_map.json")) | stated(
+        folder.read_json(SETTINGS_FILE)
+    )
+    named = {name: raw[name] for name in SPECIAL_TOKEN_NAMES if raw.get(name)}
+    special_tokens = {
+        name: token if isinstance(token, str) else token.content
+        for name, token in convert(
+            named, dict[str, str | _Token], folder.path / SETTINGS_FILE
+        ).items()
+    }
+    tokenizer = _read_tokenizer(folder, trust_remote_code, record)
+    _add_listed_tokens(tokenizer, folder, record)
+    # The settings name these as special, whatever the vocabulary says.
+    plain = {t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special}
+    known = [t for t in special_tokens.values() if tokenizer.token_to_id(t) is not None]
+    tokenizer.add_special_tokens([token for token in known if token not in plain])
 
-    eos_ids: list[object] = []
-    for config in (model_config, read_json(folder / "generation_config.json")):
-        stated = config.get("eos_token_id")
-        eos_ids += stated if isinstance(stated, list) else [stated]
-    eos_ids.append(tokenizer.token_to_id(special_tokens.get("eos_token", "")))
-    known = sorted({i for i in eos_ids if isinstance(i, int) and i >= 0})
-    return TextFormat(tokenizer, tuple(known), special_tokens, _chat_template(folder, settings))
+    eos_ids = _read_eos_ids(folders, model_config, tokenizer, special_tokens, record)
+    return TextFormat(tokenizer, eos_ids, special_tokens, _read_chat_template(folders, record))
 
 
-def _read_tokenizer(path: Path) -> Tokenizer:
-    if not path.exists():
-        raise Refusal(f"{path} is missing. Save the tokenizer into the model's folder.")
+def _read_tokenizer(folder: Folder, trust_remote_code: bool, record: Record) -> Tokenizer:
+    is_ready = "tokenizer.json" in folder.names
+    file = next(name for pattern in VOCABULARY_FILES for name in matching(folder.names, pattern))
+    folder.open(file).close()  # for its clear words on pointers and broken links
     try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # the library raises nothing narrower
-        raise Refusal(f"{path} is not a valid tokenizer ({error}). Export it again.") from None
-    # Training often leaves these switched on in the file.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+        if is_ready:
+            tokenizer = Tokenizer.from_str(folder.read_text(file))
+        else:
+            loader = quiet_transformers().AutoTokenizer
+            converted = loader.from_pretrained(folder.path, trust_remote_code=trust_remote_code)
+            tokenizer = Tokenizer.from_str(converted.backend_tokenizer.to_str())
+    except Exception as error:  # the libraries raise nothing narrower
+        raise Refusal(
+            f"{folder.path / file} cannot be read as a tokenizer ({one_line(error)}). Save a fast "
+            "tokenizer into the folder, with tokenizer.save_pretrained."
+        ) from None
+    count = tokenizer.get_vocab_size()
+    record.note("tokenizer", f"{count} tokens" + ("" if is_ready else ", converted"), file)
+    if tokenizer.truncation or tokenizer.padding:
+        record.note("repair", "truncation or padding was left on, and is switched off", file)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
     return tokenizer
 
 
-def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    stated = {f"{name}_token": settings.get(f"{name}_token") for name in SPECIAL_TOKEN_NAMES}
-    return {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in stated.items()
-        if token
-    }
+def _add_listed_tokens(tokenizer: Tokenizer, folder: Folder, record: Record) -> None:
+    """A fine-tune's added tokens are sometimes only in the files beside the tokenizer."""
+    old = convert(
+        folder.read_json("added_tokens.json"), dict[str, int], folder.path / "added_tokens.json"
+    )
+    listed = {token_id: _Token(content, normalized=True) for content, token_id in old.items()}
+    listed |= _settings(folder, SETTINGS_FILE).added_tokens_decoder
+    added = []
+    for token_id, token in sorted(listed.items()):
+        if tokenizer.token_to_id(token.content) is not None:
+            continue
+        if token_id != tokenizer.get_vocab_size():
+            raise Refusal(
+                f"{folder} lists {token.content!r} as added token {token_id}, but its tokenizer "
+                f"has {tokenizer.id_to_token(token_id)!r} there. Save the whole tokenizer again."
+            )
+        tokenizer.add_tokens([AddedToken(**msgspec.structs.asdict(token))])
+        added.append(token.content)
+    if added:
+        record.note("repair", f"the tokenizer lacked the added tokens {some(added)}", SETTINGS_FILE)
 
 
-def _chat_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8-sig")
-    template = (read_json(folder / "chat_template.json") or settings).get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template or None
+def _read_eos_ids(
+    folders: Sequence[Folder],
+    model_config: Mapping[str, Any],
+    tokenizer: Tokenizer,
+    special_tokens: Mapping[str, str],
+    record: Record,
+) -> tuple[int, ...]:
+    """Every id that any file names, since a fine-tune often updates only one of them."""
+    files = [("config.json", model_config)]
+    files += [("generation_config.json", f.read_json("generation_config.json")) for f in folders]
+    if "eos_token" in special_tokens:
+        files.append(
+            (SETTINGS_FILE, {"eos_token_id": tokenizer.token_to_id(special_tokens["eos_token"])})
+        )
+    source_of: dict[int, str] = {}
+    for name, content in files:
+        ids = convert(content, _EndTokens, folders[0].path / name).eos_token_id
+        for token_id in ids if isinstance(ids, list) else [ids]:
+            if token_id is not None and 0 <= token_id < 2**32:
+                source_of.setdefault(token_id, name)
+    if source_of:
+        spelled = [f"{i} {tokenizer.id_to_token(i)}" for i in sorted(source_of)]
+        record.note("end tokens", some(spelled, 8), ", ".join(dict.fromkeys(source_of.values())))
+    else:
+        record.note(
+            "warning", "there is no end token, so replies run to their length", "config.json"
+        )
+    return tuple(sorted(source_of))
+
+
+def _read_chat_template(folders: Sequence[Folder], record: Record) -> str | None:
+    for folder in folders:
+        for name in ("chat_template.jinja", "chat_template.json", SETTINGS_FILE):
+            if name not in folder.names:
+                continue
+            found = (
+                folder.read_text(name)
+                if name.endswith("jinja")
+                else _settings(folder, name).chat_template
+            )
+            if isinstance(found, list):
+                found = {each.name: each.template for each in found}
+            if template := found.get("default") if isinstance(found, dict) else found:
+                record.note("chat template", f"{len(template)} characters", name)
+                return template
+    record.note("chat template", "none, so only raw prompts are served", SETTINGS_FILE)
+    return None
+
+
+def _settings(folder: Folder, name: str) -> _Settings:
+    return convert(stated(folder.read_json(name)), _Settings, folder.path / name)

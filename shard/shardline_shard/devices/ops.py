@@ -11,8 +11,7 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from shardline_shard.engine.plan import Chunk
-from shardline_shard.model.rope import Rotation
-from shardline_shard.model.spec import Activation
+from shardline_shard.model.spec import Activation, Attention
 
 MatrixT = TypeVar("MatrixT")
 CacheT = TypeVar("CacheT")
@@ -25,13 +24,7 @@ class Norm:
     bias: Tensor | None
     eps: float
     centred: bool  # layer norm; otherwise RMS norm
-
-
-@dataclass(frozen=True)
-class HeadShape:
-    heads: int
-    kv_heads: int
-    head_dim: int
+    update_scale: float = 1.0  # multiplies what `add_norm` adds
 
 
 class Ops(Protocol[MatrixT, CacheT, StepT]):
@@ -40,20 +33,31 @@ class Ops(Protocol[MatrixT, CacheT, StepT]):
     batch_invariant: bool
 
     def matrix(
-        self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None
+        self,
+        parts: Iterable[Tensor],
+        shape: tuple[int, int],
+        bias: Tensor | None,
+        *,
+        delicate: bool = False,
     ) -> MatrixT:
-        """Store a matrix of [outputs, inputs], given as stretches of its outputs."""
+        """Store a matrix of [outputs, inputs], given as stretches of its outputs.
 
-    def block_bytes(self, shape: HeadShape) -> int:
+        A `delicate` one is not quantised.
+        """
+
+    def block_bytes(self, attention: Attention) -> int:
         """The memory of one KV block in one layer."""
 
-    def cache(self, shape: HeadShape, num_blocks: int, scale: float) -> CacheT:
-        """One layer's KV cache. `scale` multiplies its attention scores."""
+    def cache(
+        self, attention: Attention, num_blocks: int, head_norms: tuple[Norm, Norm] | None
+    ) -> CacheT:
+        """One layer's KV cache. `head_norms` apply to each query and key head, before rope."""
 
-    def step(self, plan: Sequence[Chunk], rotation: Rotation | None) -> StepT:
+    def step(self, plan: Sequence[Chunk], rotations: Tensor | None) -> StepT:
         """Work out, once for all layers, where the plan's tokens read and write KV.
 
-        The result is valid until the next call.
+        `rotations` is [ropes, tokens, cosine and sine, dim / 2]. The result is valid until
+        the next call.
         """
 
     def replay(self, function: Callable[[Tensor, StepT], Tensor], x: Tensor, step: StepT) -> Tensor:

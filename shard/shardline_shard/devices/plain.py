@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shardline_shard.devices.ops import HeadShape, Norm
+from shardline_shard.devices import int8
+from shardline_shard.devices.ops import Norm
 from shardline_shard.engine.plan import Chunk
-from shardline_shard.model.rope import Rotation
-from shardline_shard.model.spec import Activation
+from shardline_shard.model.spec import Activation, Attention
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
     Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
     Activation.GELU: F.gelu,
     Activation.RELU: F.relu,
+    Activation.TANH: torch.tanh,
 }
 
 WIDENED_VALUES = 2**20  # how much of a matrix is held as float32 at a time
@@ -30,15 +31,19 @@ WIDENED_VALUES = 2**20  # how much of a matrix is held as float32 at a time
 @dataclass(frozen=True)
 class Matrix:
     weight: Tensor  # [outputs, inputs]
+    scales: Tensor | None  # if the weight is int8
     bias: Tensor | None
+
+    def rows(self, which: slice | Tensor) -> Tensor:
+        return int8.widen(self.weight[which], None if self.scales is None else self.scales[which])
 
 
 @dataclass(frozen=True)
 class Cache:
     keys: Tensor  # [slots, kv_heads, head_dim]
     values: Tensor
-    shape: HeadShape
-    scale: float
+    attention: Attention
+    head_norms: tuple[Norm, Norm] | None
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Step:
     positions: list[Tensor]  # for each chunk, of the tokens it computes
     contexts: list[Tensor]  # for each chunk, the slots of all its tokens so far
     slots: Tensor  # [tokens]
-    rotation: Rotation | None  # of these tokens
+    rotations: Tensor | None
 
 
 class PlainOps:
@@ -54,59 +59,69 @@ class PlainOps:
     block_size = 16
     batch_invariant = False
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, *, quantise: bool = False) -> None:
         self._dtype = dtype
+        self._quantise = quantise
 
     def matrix(
-        self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None
+        self,
+        parts: Iterable[Tensor],
+        shape: tuple[int, int],
+        bias: Tensor | None,
+        *,
+        delicate: bool = False,
     ) -> Matrix:
-        weight, row = torch.empty(shape, dtype=self._dtype), 0
+        is_int8 = self._quantise and not delicate
+        weight = torch.empty(shape, dtype=torch.int8 if is_int8 else self._dtype)
+        scales = torch.empty(shape[0], int8.num_groups(shape[1])) if is_int8 else None
+        end = 0
         for part in parts:
-            weight[row : row + len(part)] = part
-            row += len(part)
-        return Matrix(weight, bias)
+            rows = slice(end, end := end + len(part))
+            if scales is None:
+                weight[rows] = part
+            else:
+                weight[rows], scales[rows] = int8.quantise(part)
+        return Matrix(weight, scales, bias)
 
-    def block_bytes(self, shape: HeadShape) -> int:
-        return 2 * self.block_size * shape.kv_heads * shape.head_dim * self._dtype.itemsize
+    def block_bytes(self, attention: Attention) -> int:
+        return 2 * self.block_size * attention.kv_heads * attention.head_dim * self._dtype.itemsize
 
-    def cache(self, shape: HeadShape, num_blocks: int, scale: float) -> Cache:
-        size = (2, num_blocks * self.block_size, shape.kv_heads, shape.head_dim)
+    def cache(
+        self, attention: Attention, num_blocks: int, head_norms: tuple[Norm, Norm] | None
+    ) -> Cache:
+        size = (2, num_blocks * self.block_size, attention.kv_heads, attention.head_dim)
         keys, values = torch.empty(size, dtype=self._dtype)
-        return Cache(keys, values, shape, scale)
+        return Cache(keys, values, attention, head_norms)
 
-    def step(self, plan: Sequence[Chunk], rotation: Rotation | None) -> Step:
+    def step(self, plan: Sequence[Chunk], rotations: Tensor | None) -> Step:
         positions, contexts, offsets = [], [], torch.arange(self.block_size)
         for chunk in plan:
             slots = torch.tensor(chunk.blocks)[:, None] * self.block_size + offsets
             contexts.append(slots.flatten()[: chunk.end])
             positions.append(torch.arange(chunk.start, chunk.end))
         written = torch.cat([slots[new] for slots, new in zip(contexts, positions, strict=True)])
-        if rotation is not None:
-            rotation = Rotation(*(table[torch.cat(positions), None] for table in rotation))
-        return Step(positions, contexts, written, rotation)
+        return Step(positions, contexts, written, rotations)
 
     def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
         return function(x, step)
 
     def embed(self, table: Matrix, ids: Sequence[int]) -> Tensor:
-        return table.weight[torch.tensor(ids)].float()
+        return table.rows(torch.tensor(ids))
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        stretches = matrix.weight.split(max(1, WIDENED_VALUES // x.shape[1]))
-        out = torch.cat([F.linear(x, stretch.float()) for stretch in stretches], dim=1)
+        count = max(1, WIDENED_VALUES // x.shape[1])
+        stretches = (
+            matrix.rows(slice(at, at + count)) for at in range(0, len(matrix.weight), count)
+        )
+        out = torch.cat([F.linear(x, stretch) for stretch in stretches], dim=1)
         return out if matrix.bias is None else out + matrix.bias
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        x = residual = residual if update is None else residual + update
-        if norm.centred:
-            x = x - x.mean(dim=1, keepdim=True)
-        variance = x.square().mean(dim=1, keepdim=True)
-        # An overflow here would scale the row to zeros, which look like an answer.
-        variance = variance.masked_fill(variance.isinf(), torch.nan)
-        x = x * torch.rsqrt(variance + norm.eps) * norm.weight
-        return residual, x if norm.bias is None else x + norm.bias
+        if update is not None:
+            residual = residual + update * norm.update_scale
+        return residual, _normalise(residual, norm)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if not gated:
@@ -115,11 +130,13 @@ class PlainOps:
         return ACTIVATIONS[activation](gate) * up
 
     def attention(self, qkv: Tensor, cache: Cache, step: Step) -> Tensor:
-        shape = cache.shape
-        heads = qkv.view(len(qkv), -1, shape.head_dim)
-        query, key, value = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        if step.rotation is not None:
-            query, key = _rotate(query, step.rotation), _rotate(key, step.rotation)
+        spec = cache.attention
+        heads = qkv.view(len(qkv), -1, spec.head_dim)
+        query, key, value = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        if cache.head_norms:
+            query, key = map(_normalise, (query, key), cache.head_norms)
+        if step.rotations is not None:
+            query, key = (_rotate(each, step.rotations[spec.rope]) for each in (query, key))
         cache.keys[step.slots] = key.to(self._dtype)
         cache.values[step.slots] = value.to(self._dtype)
 
@@ -128,16 +145,30 @@ class PlainOps:
         return torch.cat([_attend(cache, *chunk) for chunk in chunks])
 
 
-def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    (low, high), (cos, sin) = heads.chunk(2, dim=-1), rotation
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+def _normalise(x: Tensor, norm: Norm) -> Tensor:
+    if norm.centred:
+        x = x - x.mean(dim=-1, keepdim=True)
+    variance = x.square().mean(dim=-1, keepdim=True)
+    # An overflow here would scale the row to zeros, which look like an answer.
+    variance = variance.masked_fill(variance.isinf(), torch.nan)
+    x = x * torch.rsqrt(variance + norm.eps) * norm.weight
+    return x if norm.bias is None else x + norm.bias
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    (cos, sin), half = rotation.chunk(2, dim=1), rotation.shape[2]
+    low, high, still = heads.tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
 
 
 def _attend(cache: Cache, query: Tensor, positions: Tensor, context: Tensor) -> Tensor:
     """One sequence. t: new token, c: context token, k: KV head, g: its query heads, d: dimension"""
-    shape = cache.shape
-    query = query.reshape(len(query), shape.kv_heads, -1, shape.head_dim)
-    scores = torch.einsum("tkgd,ckd->kgtc", query * cache.scale, cache.keys[context].float())
-    unseen = torch.arange(len(context)) > positions[:, None]
+    spec = cache.attention
+    query = query.reshape(len(query), spec.kv_heads, -1, spec.head_dim)
+    scores = torch.einsum("tkgd,ckd->kgtc", query * spec.scale, cache.keys[context].float())
+    if spec.soft_cap:
+        scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
+    age = positions[:, None] - torch.arange(len(context))
+    unseen = (age < 0) | (age >= (spec.window or len(context)))
     weights = scores.masked_fill(unseen, -torch.inf).softmax(dim=-1)
     return torch.einsum("kgtc,ckd->tkgd", weights, cache.values[context].float()).flatten(1)

@@ -15,23 +15,26 @@ from shardline_shard.devices.plain import PlainOps
 log = logging.getLogger(__name__)
 
 
-def select_ops(config: ShardConfig, dtype: torch.dtype) -> Ops[Any, Any, Any]:
+def set_threads() -> int:
     """Call this on the thread that will run the steps: torch keeps a thread count for each."""
+    torch.set_num_threads(usable_cores(torch.get_num_threads()))
+    return torch.get_num_threads()
+
+
+def select_ops(config: ShardConfig, dtype: torch.dtype) -> Ops[Any, Any, Any]:
     if config.device == "auto" and torch.cuda.is_available():
         log.warning("This machine has a GPU, but Shardline has no GPU back end: using the CPU.")
-    threads = usable_cores(torch.get_num_threads())
-    torch.set_num_threads(threads)
-
+    threads, quantise = torch.get_num_threads(), config.quantize is not None
     if config.disable_custom_kernels:
-        return PlainOps(dtype)
+        return PlainOps(dtype, quantise=quantise)
     sets = supported_sets()
     for instruction_set in sets:
         if path := library_path(instruction_set):
-            return CpuOps(load_library(path), instruction_set, dtype, threads)
+            return CpuOps(load_library(path), instruction_set, dtype, threads, quantise=quantise)
     log.warning(
         "Running plain torch, which is slower: %s.",
         "the CPU kernels were not compiled; install gcc, then reinstall Shardline"
         if sets
         else "the CPU kernels need AVX2",
     )
-    return PlainOps(dtype)
+    return PlainOps(dtype, quantise=quantise)

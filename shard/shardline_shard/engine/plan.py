@@ -1,6 +1,6 @@
 """The boundary between the engine and a device: a step's plan goes in, its results come out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -48,6 +48,9 @@ class Capabilities:
     chunks_prompts: bool
     reuses_prefixes: bool
     batch_invariant: bool
+    # From a sequence's prompt length and its length so far. KV is shared only within one variant,
+    # and a sequence whose variant changes is rebuilt. Rope that scales with the length needs this.
+    kv_variant: Callable[[int, int], int] = lambda prompt_length, length: 0
 
 
 class Executor(Protocol):

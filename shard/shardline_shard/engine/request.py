@@ -1,7 +1,9 @@
 """What the engine is asked for, and what it answers. shard.proto explains each field."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 from shardline_shard.errors import RequestError
 
@@ -36,6 +38,8 @@ class Request:
     top_n_tokens: int = 0
     prompt_logprobs: bool = False
     sampler_logprobs: bool = False
+    # Shown the logits behind each generated token, on the engine's thread. For the self-check.
+    on_logits: Callable[[Any], None] | None = None
 
     @property
     def seed(self) -> int | None:

@@ -48,6 +48,7 @@ class Scheduler:
         plan: dict[Sequence, Chunk] = {}
         budget = full_budget = self._limits.max_batch_prefill_tokens
         for sequence in self.sequences:
+            self._check_variant(sequence)
             decoding = bool(sequence.blocks) and sequence.num_pending == 1
             if self._is_paused(sequence) or (budget <= 0 and not decoding):
                 continue
@@ -67,6 +68,12 @@ class Scheduler:
 
     def _is_paused(self, sequence: Sequence) -> bool:
         return sequence.num_uncollected >= self._limits.max_outputs_ahead
+
+    def _check_variant(self, sequence: Sequence) -> None:
+        lengths = len(sequence.request.prompt_ids), len(sequence.token_ids)
+        if (variant := self._capabilities.kv_variant(*lengths)) != sequence.variant:
+            self._release(sequence)
+            sequence.change_variant(variant)
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Give the sequence blocks for all its known tokens, setting others aside if need be."""

@@ -14,6 +14,7 @@ class Sequence:
         self.num_uncollected = 0  # outputs that its caller has not confirmed
         # Prompt positions that still owe a logprob. The first has none.
         self.unscored = range(1, len(request.prompt_ids) if request.prompt_logprobs else 1)
+        self.variant = 0  # see Capabilities.kv_variant
         self._keys: list[bytes] = []
 
     @property
@@ -31,10 +32,13 @@ class Sequence:
         first_predicted = self.unscored.start if self.unscored else len(self.token_ids)
         return first_predicted - 1
 
+    def change_variant(self, variant: int) -> None:
+        self.variant, self._keys = variant, []
+
     def key(self, index: int, block_size: int) -> bytes:
         """The prefix key of full block number `index`."""
         while len(self._keys) <= index:
             start = len(self._keys) * block_size
-            previous = self._keys[-1] if self._keys else b""
+            previous = self._keys[-1] if self._keys else b"%32d" % self.variant
             self._keys.append(block_key(previous, self.token_ids[start : start + block_size]))
         return self._keys[index]

@@ -1,7 +1,7 @@
 """How each model family differs. The decoder has no other knowledge of families."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -14,33 +14,217 @@ class TensorNames:
     layer: str = "layers.{}."
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    query_norm: str | None = None  # of each head
+    key_norm: str | None = None
     attention_out: str = "self_attn.o_proj"
+    attention_out_norm: str | None = None
     mlp_norm: str = "post_attention_layernorm"
-    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    mlp_out: str = "mlp.down_proj"
+    mlp: str = "mlp."
+    expert: str = "mlp.experts.{}."
+    router: str = "mlp.gate"
+    mlp_in: tuple[str, ...] = ("gate_proj", "up_proj")  # under `mlp` or `expert`
+    mlp_out: str = "down_proj"
+    mlp_out_norm: str | None = None
     final_norm: str = "norm"
     head: str = "lm_head"
+    # Other spellings in use, as regular expressions and what they become.
+    respellings: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
 class Family:
     model_type: str
     architecture: str
+    # What this family reads from config.json beyond the fields that all share, and what
+    # transformers assumes when the file is silent. A field that is not named here is not read.
+    options: Mapping[str, object] = field(default_factory=dict)
+    # Fields whose value the family's code decides, whatever the file says.
+    fixed: Mapping[str, object] = field(default_factory=dict)
     # config.json is read in Llama's words: these are the family's own, where they differ.
     config_keys: Mapping[str, str] = field(default_factory=dict)
-    # What transformers assumes when config.json is silent, where that is not Llama's value.
-    config_defaults: Mapping[str, object] = field(default_factory=dict)
+    # Activations and rope types that mean another in this family's configs.
+    synonyms: Mapping[str, str] = field(default_factory=dict)
     names: TensorNames = TensorNames()
     layer_norm: bool = False  # centred and with a bias; otherwise RMS norm
+    norm_offset: float = 0.0  # added to each norm's stored weight
     gated_mlp: bool = True
+    scales_embedding: bool = False  # by the square root of the hidden size
     transposed: bool = False  # layer matrices are stored [inputs, outputs]
 
 
-LLAMA = Family("llama", "LlamaForCausalLM")
+LLAMA = Family("llama", "LlamaForCausalLM", {"attention_bias": False, "mlp_bias": False})
+
+GRANITE = Family(
+    "granite",
+    "GraniteForCausalLM",
+    {
+        **LLAMA.options,
+        "embedding_multiplier": 1.0,
+        "residual_multiplier": 1.0,
+        "attention_multiplier": 1.0,
+        "logits_scaling": 1.0,
+    },
+)
+
+_MISTRAL_SHAPE = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
+MISTRAL = Family(
+    "mistral", "MistralForCausalLM", {**_MISTRAL_SHAPE, "sliding_window": 4096, "layer_types": None}
+)
+
+MIXTRAL = Family(
+    "mixtral",
+    "MixtralForCausalLM",
+    {
+        **_MISTRAL_SHAPE,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "sliding_window": None,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
+    fixed={"norm_topk_prob": True},
+    config_keys={"num_local_experts": "num_experts"},
+    names=TensorNames(
+        respellings=(
+            (r"\.block_sparse_moe\.", ".mlp."),
+            (r"\.w1\.", ".gate_proj."),
+            (r"\.w2\.", ".down_proj."),
+            (r"\.w3\.", ".up_proj."),
+        )
+    ),
+)
+
+_QWEN = {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
+QWEN2 = Family(
+    "qwen2",
+    "Qwen2ForCausalLM",
+    {**_QWEN, "num_key_value_heads": 32, "max_window_layers": 28, "layer_types": None},
+    fixed={"qkv_bias": True},
+)
+
+_HEAD_NORMS = TensorNames(query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+QWEN3 = Family(
+    "qwen3",
+    "Qwen3ForCausalLM",
+    {**QWEN2.options, "head_dim": 128, "attention_bias": False},
+    names=_HEAD_NORMS,
+)
+
+QWEN3_MOE = Family(
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    {
+        **_QWEN,
+        "num_key_value_heads": 4,
+        "attention_bias": False,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": None,
+    },
+    config_keys=MIXTRAL.config_keys,
+    names=_HEAD_NORMS,
+)
+
+GEMMA = Family(
+    "gemma",
+    "GemmaForCausalLM",
+    {
+        "num_key_value_heads": 16,
+        "head_dim": 256,
+        "max_position_embeddings": 8192,
+        "hidden_act": "gelu_pytorch_tanh",
+        "tie_word_embeddings": True,
+        "attention_bias": False,
+        "use_bidirectional_attention": False,
+    },
+    synonyms={"gelu": "gelu_pytorch_tanh"},  # as the first releases misnamed it
+    norm_offset=1.0,
+    scales_embedding=True,
+)
+
+_GEMMA2_AND_3 = {
+    **GEMMA.options,
+    # Released configs leave out whatever equals these.
+    "vocab_size": 256000,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "layer_types": None,
+}
+GEMMA2 = replace(
+    GEMMA,
+    model_type="gemma2",
+    architecture="Gemma2ForCausalLM",
+    options={**_GEMMA2_AND_3, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    fixed={"sliding_window_pattern": 2},
+    config_keys={"hidden_act": "hidden_activation"},
+    synonyms={},
+    names=TensorNames(
+        attention_out_norm="post_attention_layernorm",
+        mlp_norm="pre_feedforward_layernorm",
+        mlp_out_norm="post_feedforward_layernorm",
+    ),
+)
+
+GEMMA3 = replace(
+    GEMMA2,
+    model_type="gemma3_text",
+    architecture="Gemma3ForCausalLM",
+    options={
+        **_GEMMA2_AND_3,
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "sliding_window_pattern": 6,
+        "final_logit_softcapping": None,
+    },
+    fixed={},
+    names=replace(
+        GEMMA2.names,
+        query_norm=_HEAD_NORMS.query_norm,
+        key_norm=_HEAD_NORMS.key_norm,
+        # Where the checkpoint also has a vision tower.
+        respellings=(
+            (r"^language_model\.lm_head\.", "lm_head."),
+            (r"^(model\.)?language_model\.(model\.)?", "model."),
+        ),
+    ),
+)
+
+PHI3 = Family(
+    "phi3",
+    "Phi3ForCausalLM",
+    {
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "partial_rotary_factor": 1.0,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": None,
+    },
+    synonyms={"su": "longrope", "yarn": "longrope"},
+    names=TensorNames(qkv=("self_attn.qkv_proj",), mlp_in=("gate_up_proj",)),
+)
 
 GPT2 = Family(
     "gpt2",
     "GPT2LMHeadModel",
+    {
+        "max_position_embeddings": 1024,
+        "rms_norm_eps": 1e-5,
+        "hidden_act": "gelu_new",
+        "tie_word_embeddings": True,
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+    },
+    fixed={"attention_bias": True, "mlp_bias": True},
     config_keys={
         "hidden_size": "n_embd",
         "intermediate_size": "n_inner",
@@ -49,14 +233,6 @@ GPT2 = Family(
         "max_position_embeddings": "n_positions",
         "rms_norm_eps": "layer_norm_epsilon",
         "hidden_act": "activation_function",
-    },
-    config_defaults={
-        "max_position_embeddings": 1024,
-        "rms_norm_eps": 1e-5,
-        "hidden_act": "gelu_new",
-        "attention_bias": True,
-        "mlp_bias": True,
-        "tie_word_embeddings": True,
     },
     names=TensorNames(
         body="transformer.",
@@ -67,8 +243,8 @@ GPT2 = Family(
         qkv=("attn.c_attn",),
         attention_out="attn.c_proj",
         mlp_norm="ln_2",
-        mlp_in=("mlp.c_fc",),
-        mlp_out="mlp.c_proj",
+        mlp_in=("c_fc",),
+        mlp_out="c_proj",
         final_norm="ln_f",
     ),
     layer_norm=True,
@@ -76,4 +252,18 @@ GPT2 = Family(
     transposed=True,
 )
 
-FAMILIES = {family.model_type: family for family in (LLAMA, GPT2)}
+_ALL = (
+    LLAMA,
+    GRANITE,
+    MISTRAL,
+    MIXTRAL,
+    QWEN2,
+    QWEN3,
+    QWEN3_MOE,
+    GEMMA,
+    GEMMA2,
+    GEMMA3,
+    PHI3,
+    GPT2,
+)
+FAMILIES = {family.model_type: family for family in _ALL}

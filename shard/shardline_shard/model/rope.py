@@ -1,34 +1,58 @@
 """The angles of rotary position embedding."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from shardline_shard.engine.plan import Chunk
 from shardline_shard.model.spec import Rope
 
 
-class Rotation(NamedTuple):
-    cos: Tensor  # [positions, head_dim / 2]
-    sin: Tensor
+def rotation(rope: Rope, plan: Sequence[Chunk]) -> Tensor:
+    """[tokens, cosine and sine, dim / 2] for the plan's tokens."""
+    positions: list[int] = []
+    scaled_for: list[int] = []
+    for chunk in plan:
+        lengths = len(chunk.request.prompt_ids), len(chunk.token_ids)
+        positions += range(chunk.start, chunk.end)
+        scaled_for += [rope.scaled_for(p, *lengths) for p in range(chunk.start, chunk.end)]
+    by_length = {length: frequencies(rope, length) for length in set(scaled_for)}
+    angles = torch.tensor(positions)[:, None] * torch.stack([by_length[n] for n in scaled_for])
+    # In float64 and then rounded, because float32's last bit varies with the shape of the tensor.
+    angles = angles.double()
+    return (torch.stack([angles.cos(), angles.sin()], dim=1) * rope.amplitude).float()
 
 
-def frequencies(rope: Rope, head_dim: int) -> Tensor:
-    """Radians per position, for each pair of a head's dimensions."""
-    base: Tensor = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    if rope.kind == "linear":
-        return base / rope.factor
-    if rope.kind == "llama3":
-        # Pairs that turn often within the trained context are kept, slow ones are stretched, and
-        # those between are blended.
-        turns = base * rope.original_context_length / (2 * math.pi)
-        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
-        return torch.lerp(base / rope.factor, base, kept.clamp(0, 1))
+@lru_cache(maxsize=256)
+def frequencies(rope: Rope, scaled_for: int) -> Tensor:
+    """Radians per position, for each pair of dimensions. See `Rope.scaled_for`."""
+    theta, pairs = rope.theta, torch.arange(rope.dim // 2)
+    if rope.kind == "dynamic" and scaled_for:
+        stretch = 1 + rope.factor * (scaled_for / rope.trained_length - 1)
+        theta *= stretch ** (rope.dim / (rope.dim - 2))
+    base: Tensor = 1.0 / theta ** (2 * pairs / rope.dim)
+
+    match rope.kind:
+        case "linear" | "proportional":
+            return base / rope.factor * (pairs < int(rope.turning_share * rope.dim // 2))
+        case "longrope":
+            return base / torch.tensor(rope.long_factors if scaled_for else rope.short_factors)
+        case "llama3":  # blends by the number of turns
+            turns = base * rope.trained_length / (2 * math.pi)
+            kept = (turns - rope.slow_turns) / max(rope.fast_turns - rope.slow_turns, 1e-9)
+            return torch.lerp(base / rope.factor, base, kept.clamp(0, 1))
+        case "yarn":  # blends by the pair's index
+            first, last = (_pair_that_turns(rope, n) for n in (rope.fast_turns, rope.slow_turns))
+            if rope.whole_pairs:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, rope.dim - 1)
+            stretched = (pairs - first) / (last - first or 1e-3)
+            return torch.lerp(base, base / rope.factor, stretched.clamp(0, 1))
     return base
 
 
-def rotation(rope: Rope, head_dim: int, num_positions: int) -> Rotation:
-    """A table, so that a position's angles are the same in every step that uses them."""
-    angles = torch.outer(torch.arange(num_positions).float(), frequencies(rope, head_dim))
-    return Rotation(angles.cos(), angles.sin())
+def _pair_that_turns(rope: Rope, times: float) -> float:
+    return rope.dim / 2 * math.log(rope.trained_length / (2 * math.pi * times), rope.theta)

@@ -31,24 +31,34 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def choose(logits: Scores, request: Request, token_ids: Sequence[int]) -> Choice:
-    """Choose what follows `token_ids`, which are the prompt and all that has been generated."""
+def choose(
+    logits: Scores, request: Request, token_ids: Sequence[int], choosable: Ids | None = None
+) -> Choice:
+    """Choose what follows `token_ids`, which are the prompt and all that has been generated.
+
+    If there is a `choosable`, other ids are never chosen or listed.
+    """
     _require_finite(logits)
     sampling, prompt_length = request.sampling, len(request.prompt_ids)
-    scores = _penalise(logits, sampling, token_ids, prompt_length)
-
-    ids = None  # the id of each score, once some have been filtered out
+    ids = choosable  # the id of each score; None while none has been left out
+    scores = _subset(_penalise(logits, sampling, token_ids, prompt_length), ids)
     if sampling.is_random:
-        ids, scores = _filter(scores, sampling)
+        ids, scores = _filter(ids, scores, sampling)
         index = _draw(scores, uniform(sampling.seed, len(token_ids) - prompt_length))
     else:
         index = int(scores.argmax())
     token_id = index if ids is None else int(ids[index])
 
-    if not request.sampler_logprobs:
-        ids, scores, index = None, logits, token_id
-    logprobs = _log_softmax(scores)
-    return Choice(token_id, float(logprobs[index]), _top(ids, logprobs, request.top_n_tokens))
+    if request.sampler_logprobs:
+        logprobs = _log_softmax(scores)
+        return Choice(token_id, float(logprobs[index]), _top(ids, logprobs, request.top_n_tokens))
+    logprobs = _log_softmax(logits)
+    top = _top(choosable, _subset(logprobs, choosable), request.top_n_tokens)
+    return Choice(token_id, float(logprobs[token_id]), top)
+
+
+def _subset(scores: Scores, ids: Ids | None) -> Scores:
+    return scores if ids is None else scores[ids]
 
 
 def score(logits: Scores, token_id: int) -> float:
@@ -85,12 +95,11 @@ def _penalise(
     return scores
 
 
-def _filter(scores: Scores, sampling: Sampling) -> tuple[Ids | None, Scores]:
+def _filter(ids: Ids | None, scores: Scores, sampling: Sampling) -> tuple[Ids | None, Scores]:
     """Apply temperature and the filters. What is left stays in order of id."""
     with np.errstate(over="ignore"):
         scaled = (scores - scores.max()) * np.float32(min(1 / sampling.temperature, _HUGE))
     scores = np.maximum(scaled, np.float32(-_HUGE))
-    ids: Ids | None = None
     for keep, amount, is_on in (
         (_keep_top_k, sampling.top_k or 0, sampling.top_k is not None),
         (_keep_top_p, sampling.top_p, sampling.top_p < 1),

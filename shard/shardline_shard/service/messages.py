@@ -26,6 +26,7 @@ def error_message(error: RequestError) -> pb.Error:
 
 
 def model_message(model: LoadedModel) -> pb.Model:
+    can = model.engine.capabilities
     return pb.Model(
         id=model.id,
         sha=model.sha,
@@ -38,7 +39,13 @@ def model_message(model: LoadedModel) -> pb.Model:
         eos_token_ids=sorted(model.engine.vocabulary.eos_ids),
         chat_template=model.chat_template,
         special_tokens=model.special_tokens,
-        capabilities=pb.Capabilities(**asdict(model.engine.capabilities)),
+        capabilities=pb.Capabilities(
+            chunks_prompts=can.chunks_prompts,
+            reuses_prefixes=can.reuses_prefixes,
+            batch_invariant=can.batch_invariant,
+        ),
+        decisions=[pb.Decision(**asdict(decision)) for decision in model.decisions],
+        self_check=pb.SelfCheck.Value(f"SELF_CHECK_{model.self_check.name}"),
     )
 
 

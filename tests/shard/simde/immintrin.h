@@ -8,7 +8,13 @@
 #include <simde/x86/avx512/set1.h>
 #include <string.h>
 
-// SIMDe lacks this one.
+// SIMDe lacks the conversions.
+typedef int8_t bytes_16 __attribute__((vector_size(16)));
+typedef int32_t words_16 __attribute__((vector_size(64)));
+typedef float floats_16 __attribute__((vector_size(64)));
+#define _mm512_cvtepi8_epi32(v) __builtin_convertvector((bytes_16)(v), words_16)
+#define _mm512_cvtepi32_ps(v) ((simde__m512) __builtin_convertvector(v, floats_16))
+
 static inline simde__m512 widen_16_halves(__m256i halves) {
     __m256 parts[2] = {_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 0)),
                        _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};

@@ -63,7 +63,8 @@ class Caller:
         return recording.output.clone()
 
     def _record(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Recording:
-        self._tape = tape = []
+        tape: list[tuple[CallStruct, ctypes.Structure]] = []
+        self._tape = tape
         try:
             own_x = self._borrow(*x.shape).copy_(x)
             output = function(own_x)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 
 
 class Kernel(IntEnum):
@@ -22,20 +22,12 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class MatrixStruct(Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int64, "dtype depth columns")
+    _fields_ = _fields(c_void_p, "panels scales bias") + _fields(c_int64, "dtype depth columns")
 
 
 class StepStruct(Structure):
-    _fields_ = _fields(c_void_p, "spans blocks cos sin scores") + _fields(
-        c_int64, "num_spans score_stride"
-    )
-
-
-class CacheStruct(Structure):
-    _fields_ = (
-        _fields(c_void_p, "keys values")
-        + _fields(c_int64, "dtype num_blocks heads kv_heads head_dim")
-        + _fields(c_float, "scale")
+    _fields_ = _fields(c_void_p, "spans blocks rotations scores") + _fields(
+        c_int64, "num_spans tokens rotated_pairs score_stride"
     )
 
 
@@ -43,7 +35,16 @@ class NormStruct(Structure):
     _fields_ = (
         _fields(c_void_p, "weight bias")
         + _fields(c_int64, "width centred")
-        + _fields(c_float, "eps")
+        + _fields(c_float, "eps update_scale")
+    )
+
+
+class CacheStruct(Structure):
+    _fields_ = (
+        _fields(c_void_p, "keys values")
+        + _fields(NormStruct, "query_norm key_norm")
+        + _fields(c_int64, "dtype num_blocks heads kv_heads head_dim rope window")
+        + _fields(c_float, "scale soft_cap")
     )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shardline_shard.devices import int8
 from shardline_shard.devices.cpu.calls import Caller
 from shardline_shard.devices.cpu.library import (
     DTYPE_CODES,
@@ -20,17 +21,18 @@ from shardline_shard.devices.cpu.library import (
     StepStruct,
 )
 from shardline_shard.devices.cpu.memory import Arena, zeroed_pages
-from shardline_shard.devices.ops import HeadShape, Norm
+from shardline_shard.devices.cpu.panels import Panels
+from shardline_shard.devices.ops import Norm
 from shardline_shard.engine.limits import blocks_for
 from shardline_shard.engine.plan import Chunk
-from shardline_shard.model.rope import Rotation
-from shardline_shard.model.spec import Activation
+from shardline_shard.model.spec import Activation, Attention
 
 
 @dataclass(frozen=True)
 class Matrix:
     struct: MatrixStruct
-    rows: Tensor  # a view of the panels as [panel, half, lane, inputs]
+    values: Panels
+    scales: Panels | None  # if the values are int8
     bias: Tensor | None
 
 
@@ -39,6 +41,7 @@ class Cache:
     struct: CacheStruct
     keys: Tensor
     values: Tensor
+    head_norms: tuple[Norm, Norm] | None
 
 
 Step = tuple[object, ...]  # the memory that the one StepStruct points into
@@ -48,84 +51,95 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def _norm_struct(norm: Norm) -> NormStruct:
+    addresses = _address(norm.weight), _address(norm.bias)
+    return NormStruct(*addresses, norm.weight.numel(), norm.centred, norm.eps, norm.update_scale)
+
+
 class CpuOps:
     """The kernels take contiguous float32 activations, which is all that these ops ever return."""
 
     batch_invariant = True
 
-    def __init__(self, library: ctypes.CDLL, name: str, dtype: torch.dtype, threads: int) -> None:
+    def __init__(
+        self,
+        library: ctypes.CDLL,
+        name: str,
+        dtype: torch.dtype,
+        threads: int,
+        *,
+        quantise: bool = False,
+    ) -> None:
         self.name = name
         self.block_size: int = library.panel_width()
         self._tile_rows: int = library.tile_rows()
         self._caller = Caller(library, threads)
         self._step = StepStruct()  # refilled for each step, so that recorded calls can point to it
         self._dtype = dtype
+        self._quantise = quantise
         self._threads = threads
         self._arena = Arena()
 
     def matrix(
-        self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None
+        self,
+        parts: Iterable[Tensor],
+        shape: tuple[int, int],
+        bias: Tensor | None,
+        *,
+        delicate: bool = False,
     ) -> Matrix:
         (outputs, inputs), width = shape, self.block_size
-        num_panels, lanes = blocks_for(outputs, width), width // 2
-        if self._dtype == torch.bfloat16:
-            panels = self._arena.zeros((num_panels, inputs, lanes, 2), self._dtype)
-            rows = panels.permute(0, 3, 2, 1)
-        else:
-            panels = self._arena.zeros((num_panels, inputs, 2, lanes), self._dtype)
-            rows = panels.permute(0, 2, 3, 1)
+        dtype = torch.int8 if self._quantise and not delicate else self._dtype
+        values, scales = Panels(self._arena, shape, dtype, width), None
+        if dtype == torch.int8:
+            scales = Panels(self._arena, (outputs, int8.num_groups(inputs)), torch.float32, width)
 
         start = 0
         for part in parts:
-            self._fill(rows, start, part)
+            if scales:
+                part, own_scales = int8.quantise(part)
+                scales.write(start, own_scales)
+            values.write(start, part)
             start += len(part)
 
         if bias is not None:
-            bias = F.pad(bias, (0, num_panels * width - outputs))
-        code = DTYPE_CODES[self._dtype]
-        struct = MatrixStruct(panels.data_ptr(), _address(bias), code, inputs, outputs)
-        return Matrix(struct, rows, bias)
+            bias = F.pad(bias, (0, -outputs % width))
+        addresses = map(_address, (values.memory, scales.memory if scales else None, bias))
+        struct = MatrixStruct(*addresses, DTYPE_CODES[dtype], inputs, outputs)
+        return Matrix(struct, values, scales, bias)
 
-    def _fill(self, rows: Tensor, start: int, part: Tensor) -> None:
-        """Copy whole panels in one go, and the ragged ends row by row."""
-        width = self.block_size
-        head = min(-start % width, len(part))
-        first, count = (start + head) // width, (len(part) - head) // width
-        tail = head + count * width
-        rows[first : first + count] = part[head:tail].reshape(count, *rows.shape[1:])
-        if ragged := [*range(head), *range(tail, len(part))]:
-            rows[self._locate([start + row for row in ragged])] = part[ragged].to(self._dtype)
-
-    def _locate(self, ids: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-        width, lanes = self.block_size, self.block_size // 2
-        panel, half, lane = torch.tensor([(i // width, i // lanes % 2, i % lanes) for i in ids]).T
-        return panel, half, lane
-
-    def _head_bytes(self, shape: HeadShape) -> tuple[int, int]:
+    def _head_bytes(self, attention: Attention) -> tuple[int, int]:
         """The bytes of one head's keys in one block, and of its values."""
-        width = self.block_size
+        width, head_dim = self.block_size, attention.head_dim
         row = width * self._dtype.itemsize
-        return shape.head_dim * row, blocks_for(shape.head_dim, width) * width * row
+        return head_dim * row, blocks_for(head_dim, width) * width * row
 
-    def block_bytes(self, shape: HeadShape) -> int:
-        return shape.kv_heads * sum(self._head_bytes(shape))
+    def block_bytes(self, attention: Attention) -> int:
+        return attention.kv_heads * sum(self._head_bytes(attention))
 
-    def cache(self, shape: HeadShape, num_blocks: int, scale: float) -> Cache:
-        sizes = (shape.kv_heads * num_blocks * size for size in self._head_bytes(shape))
+    def cache(
+        self, attention: Attention, num_blocks: int, head_norms: tuple[Norm, Norm] | None
+    ) -> Cache:
+        sizes = (attention.kv_heads * num_blocks * size for size in self._head_bytes(attention))
         keys, values = (zeroed_pages(size, huge=False) for size in sizes)
         struct = CacheStruct(
             keys=keys.data_ptr(),
             values=values.data_ptr(),
             dtype=DTYPE_CODES[self._dtype],
             num_blocks=num_blocks,
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            scale=scale,
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            head_dim=attention.head_dim,
+            rope=attention.rope or 0,
+            window=attention.window or 2**62,
+            scale=attention.scale,
+            soft_cap=attention.soft_cap or 0,
         )
-        return Cache(struct, keys, values)
+        if head_norms:
+            struct.query_norm, struct.key_norm = map(_norm_struct, head_norms)
+        return Cache(struct, keys, values, head_norms)
 
-    def step(self, plan: Sequence[Chunk], rotation: Rotation | None) -> Step:
+    def step(self, plan: Sequence[Chunk], rotations: Tensor | None) -> Step:
         spans, blocks, row = array("i"), array("i"), 0
         for chunk in plan:
             # This many tokens fill whole tiles, however many query heads share a KV head.
@@ -141,15 +155,17 @@ class CpuOps:
         step = self._step
         step.spans, step.num_spans = spans.buffer_info()[0], len(spans) // 4
         step.blocks = blocks.buffer_info()[0]
-        step.cos, step.sin = map(_address, rotation or (None, None))
+        step.rotations, step.tokens = _address(rotations), row
+        step.rotated_pairs = 0 if rotations is None else rotations.shape[3]
         step.scores, step.score_stride = scores.data_ptr(), stride
-        return spans, blocks, scores, rotation
+        return spans, blocks, scores, rotations
 
     def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
         return self._caller.replay(lambda own_x: function(own_x, step), x, key=function)
 
     def embed(self, table: Matrix, ids: Sequence[int]) -> Tensor:
-        return table.rows[self._locate(ids)].float().contiguous()
+        scales = table.scales.read(ids) if table.scales else None
+        return int8.widen(table.values.read(ids), scales).contiguous()
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         assert x.shape[1] == matrix.struct.depth
@@ -158,13 +174,10 @@ class CpuOps:
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        width = residual.shape[1]
-        struct = NormStruct(
-            _address(norm.weight), _address(norm.bias), width, norm.centred, norm.eps
-        )
-        return residual, self._caller.call(
-            Kernel.ADD_NORM, struct, residual, width, _address(update)
-        )
+        struct = _norm_struct(norm)
+        assert residual.shape[1] == struct.width
+        out = self._caller.call(Kernel.ADD_NORM, struct, residual, struct.width, _address(update))
+        return residual, out
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         struct = ActivationStruct(activation.value, x.shape[1] // (2 if gated else 1), gated)

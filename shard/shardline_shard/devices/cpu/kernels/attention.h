@@ -8,6 +8,7 @@
 #include <omp.h>
 
 #include "panel.h"
+#include "rowwise.h"
 
 // A few consecutive tokens of one sequence: with a KV head, the unit of work.
 typedef struct {
@@ -18,15 +19,17 @@ typedef struct {
 typedef struct {
     const Span *spans;
     const int32_t *blocks;
-    const float *cos, *sin;  // [positions][head_dim / 2], or NULL without rope
+    const float *rotations;  // [ropes][tokens][cosine and sine][rotated_pairs], or NULL
     float *scores;           // scratch, [threads][TILE_ROWS][score_stride]
-    int64_t num_spans, score_stride;
+    int64_t num_spans, tokens, rotated_pairs, score_stride;
 } Step;  // as in library.py
 
 typedef struct {
     char *keys, *values;  // [kv_heads][num_blocks] blocks
+    Norm query_norm, key_norm;  // unused if their weights are NULL
     int64_t dtype, num_blocks, heads, kv_heads, head_dim;
-    float scale;
+    int64_t rope, window;
+    float scale, soft_cap;  // a cap of 0 is none
 } Cache;  // as in library.py
 
 INLINE char *key_block(const Cache *c, int dtype, int64_t head, int64_t block) {
@@ -40,15 +43,17 @@ INLINE char *value_panel(const Cache *c, int dtype, int64_t head, int64_t block,
 
 INLINE int64_t qkv_width(const Cache *c) { return (c->heads + 2 * c->kv_heads) * c->head_dim; }
 
-static void rotate(float *restrict head, const float *cos, const float *sin, int64_t half) {
-    for (int64_t i = 0; i < half; i++) {
-        float low = head[i], high = head[half + i];
-        head[i] = low * cos[i] - high * sin[i];
-        head[half + i] = high * cos[i] + low * sin[i];
+static void prepare_head(float *restrict head, const Norm *norm, const float *rotation,
+                         int64_t pairs) {
+    if (norm->weight) normalise(norm, head, head);
+    for (int64_t i = 0; i < pairs; i++) {
+        float low = head[i], high = head[pairs + i], cos = rotation[i], sin = rotation[pairs + i];
+        head[i] = low * cos - high * sin;
+        head[pairs + i] = high * cos + low * sin;
     }
 }
 
-// Rotate one KV head's queries and keys in place, and store its keys and values.
+// Normalise and rotate one KV head's queries and keys in place, and store its keys and values.
 static void write_span(const Cache *c, const Step *step, Span span, int64_t head, float *qkv) {
     int64_t dim = c->head_dim, group = c->heads / c->kv_heads;
     int dtype = c->dtype;
@@ -57,12 +62,12 @@ static void write_span(const Cache *c, const Step *step, Span span, int64_t head
         int64_t block = step->blocks[span.table + position / PANEL];
         float *row = qkv + (span.row + t) * qkv_width(c);
         float *key = row + (c->heads + head) * dim, *value = key + c->kv_heads * dim;
-        if (step->cos) {
-            const float *cos = step->cos + position * dim / 2, *sin = step->sin + position * dim / 2;
-            for (int64_t q = 0; q < group; q++)
-                rotate(row + (head * group + q) * dim, cos, sin, dim / 2);
-            rotate(key, cos, sin, dim / 2);
-        }
+        int64_t pairs = step->rotated_pairs, index = c->rope * step->tokens + span.row + t;
+        const float *rotation = pairs ? step->rotations + index * 2 * pairs : NULL;
+        for (int64_t q = 0; q < group; q++)
+            prepare_head(row + (head * group + q) * dim, &c->query_norm, rotation, pairs);
+        prepare_head(key, &c->key_norm, rotation, pairs);
+
         char *keys = key_block(c, dtype, head, block);
         char *values = value_panel(c, dtype, head, block, 0);
         for (uint64_t d = 0; d < (uint64_t)dim; d++) {
@@ -73,9 +78,13 @@ static void write_span(const Cache *c, const Step *step, Span span, int64_t head
     }
 }
 
-// Turn the first `length` scores into unnormalised weights and the rest, up to `padded`, into
-// zeros. Returns their sum.
-static float exponentiate(float *scores, int64_t length, int64_t padded) {
+// Turn the scores from `oldest` up to `length` into unnormalised weights, and the rest of the first
+// `padded` into zeros. Returns their sum.
+static float exponentiate(float *scores, int64_t oldest, int64_t length, int64_t padded, float cap) {
+    if (cap)
+        for (int64_t i = 0; i < padded; i += LANES)
+            vec_store(scores + i, vec_tanh(vec_load(scores + i) / cap) * cap);
+    for (int64_t i = 0; i < oldest; i++) scores[i] = -INFINITY;
     for (int64_t i = length; i < padded; i++) scores[i] = -INFINITY;
     vec peaks = vec_splat(-INFINITY), sum = vec_splat(0);
     for (int64_t i = 0; i < padded; i += PANEL)
@@ -93,7 +102,7 @@ static float exponentiate(float *scores, int64_t length, int64_t padded) {
 typedef struct {
     const float *queries;  // [rows][head_dim], scaled
     float *out[TILE_ROWS];
-    int64_t lengths[TILE_ROWS];  // how many positions each sees, never decreasing
+    int64_t lengths[TILE_ROWS];  // each one's position plus one, never decreasing
     const int32_t *blocks;
     int64_t head;
 } Queries;
@@ -101,13 +110,14 @@ typedef struct {
 INLINE void attend_tile(int dtype, int rows, const Cache *c, const Queries *q, float *scores,
                         int64_t stride) {
     int64_t dim = c->head_dim, length = q->lengths[rows - 1], blocks = CEIL_DIV(length, PANEL);
+    int64_t first = q->lengths[0] > c->window ? (q->lengths[0] - c->window) / PANEL : 0;
     Tile sums;
 
-    for (int64_t b = 0; b < blocks; b++) {
+    for (int64_t b = first; b < blocks; b++) {
         const char *keys = key_block(c, dtype, q->head, q->blocks[b]);
         const char *next = key_block(c, dtype, q->head, q->blocks[MIN(b + 2, blocks - 1)]);
         tile_clear(rows, 1, sums);
-        tile_accumulate(dtype, rows, 1, sums, q->queries, dim, &keys, dim, next - keys);
+        tile_accumulate(dtype, rows, 1, sums, q->queries, dim, &keys, NULL, dim, next - keys);
         UNROLLED for (int r = 0; r < rows; r++) {
             vec_store(scores + r * stride + b * PANEL, sums[r][0][0]);
             vec_store(scores + r * stride + b * PANEL + LANES, sums[r][0][1]);
@@ -115,17 +125,20 @@ INLINE void attend_tile(int dtype, int rows, const Cache *c, const Queries *q, f
     }
 
     float totals[TILE_ROWS];
-    for (int r = 0; r < rows; r++)
-        totals[r] = exponentiate(scores + r * stride, q->lengths[r], blocks * PANEL);
+    for (int r = 0; r < rows; r++) {
+        int64_t skipped = first * PANEL, end = q->lengths[r] - skipped;
+        totals[r] = exponentiate(scores + r * stride + skipped, end - c->window, end,
+                                 blocks * PANEL - skipped, c->soft_cap);
+    }
 
     for (int64_t d = 0; d < dim; d += PANEL) {
         tile_clear(rows, 1, sums);
         // Slots past `length` are never read: they hold whatever the block's last owner left.
-        for (int64_t b = 0; b < blocks; b++) {
+        for (int64_t b = first; b < blocks; b++) {
             const char *values = value_panel(c, dtype, q->head, q->blocks[b], d / PANEL);
             int64_t later = q->blocks[MIN(b + 4, blocks - 1)];
             const char *next = value_panel(c, dtype, q->head, later, d / PANEL);
-            tile_accumulate(dtype, rows, 1, sums, scores + b * PANEL, stride, &values,
+            tile_accumulate(dtype, rows, 1, sums, scores + b * PANEL, stride, &values, NULL,
                             MIN(PANEL, length - b * PANEL), next - values);
         }
         UNROLLED for (int r = 0; r < rows; r++) {

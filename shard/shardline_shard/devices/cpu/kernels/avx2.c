@@ -10,5 +10,7 @@ typedef __m256 vec;
 #define vec_max _mm256_max_ps
 #define vec_min _mm256_min_ps
 #define vec_load_float16(from) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from)))
+#define vec_load_int8(from) \
+    _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(from))))
 
 #include "kernels.h"

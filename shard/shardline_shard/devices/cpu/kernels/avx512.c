@@ -10,5 +10,7 @@ typedef __m512 vec;
 #define vec_max _mm512_max_ps
 #define vec_min _mm512_min_ps
 #define vec_load_float16(from) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from)))
+#define vec_load_int8(from) \
+    _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(from))))
 
 #include "kernels.h"

@@ -5,22 +5,31 @@
 
 typedef struct {
     const char *panels;  // [ceil(columns / PANEL)][depth][PANEL]
+    const float *scales; // for INT8: panels whose depth is the number of groups
     const float *bias;   // padded to whole panels, or NULL
     int64_t dtype, depth, columns;
 } Matrix;  // as in library.py
 
+#define INT8_GROUP 64      // inputs that share a scale, as in layout.py
 #define BLOCK_ROWS 96      // rows of x that stay in cache while all the panels pass
 #define STREAM_AHEAD 2048  // bytes
 
 INLINE void linear_tile(int dtype, int rows, int panels, const Matrix *w, const float *x,
                         float *out, int64_t first, int64_t spacing, int64_t ahead) {
-    const char *panel[TILE_PANELS];
-    UNROLLED for (int p = 0; p < panels; p++)
-        panel[p] = w->panels + (first + p * spacing) * w->depth * panel_row_bytes(dtype);
-
     Tile sums;
     tile_clear(rows, panels, sums);
-    tile_accumulate(dtype, rows, panels, sums, x, w->depth, panel, w->depth, ahead);
+    int64_t stretch = dtype == INT8 ? INT8_GROUP : w->depth, groups = CEIL_DIV(w->depth, INT8_GROUP);
+    for (int64_t k = 0; k < w->depth; k += stretch) {
+        const char *panel[TILE_PANELS];
+        const float *scales[TILE_PANELS];
+        UNROLLED for (int p = 0; p < panels; p++) {
+            int64_t index = first + p * spacing;
+            panel[p] = w->panels + (index * w->depth + k) * panel_row_bytes(dtype);
+            if (dtype == INT8) scales[p] = w->scales + (index * groups + k / INT8_GROUP) * PANEL;
+        }
+        tile_accumulate(dtype, rows, panels, sums, x + k, w->depth, panel, scales,
+                        MIN(stretch, w->depth - k), ahead);
+    }
 
     UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int half = 0; half < 2; half++) {
         int64_t column = (first + p * spacing) * PANEL + half * LANES;
@@ -49,7 +58,11 @@ static void linear_block(const Matrix *w, const float *x, float *out, int64_t ro
     // Tiles of even height: 7 rows as 4 + 3 keep more sums in flight than 6 + 1.
     for (int64_t tiles = CEIL_DIV(rows, TILE_ROWS); tiles > 0; tiles--) {
         int64_t height = CEIL_DIV(rows, tiles);
-        SPECIALISE(linear_rows, w->dtype, height, w, x, out, first, end, ahead);
+        if (w->dtype == INT8) {
+            SPECIALISE_ROWS(linear_rows, INT8, height, w, x, out, first, end, ahead);
+        } else {
+            SPECIALISE(linear_rows, w->dtype, height, w, x, out, first, end, ahead);
+        }
         x += height * w->depth;
         out += height * w->columns;
         rows -= height;

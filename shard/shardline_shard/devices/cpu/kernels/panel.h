@@ -7,7 +7,7 @@
 
 #include "vector.h"
 
-enum { FLOAT32, BFLOAT16, FLOAT16 };  // as in library.py
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };  // as in library.py; only weights can be INT8
 
 #define PANEL (2 * LANES)
 
@@ -17,7 +17,9 @@ enum { FLOAT32, BFLOAT16, FLOAT16 };  // as in library.py
 #define PANELS_FOR(rows) ((rows) == 1 ? 4 : (rows) == 2 ? 2 : 1)
 typedef vec Tile[TILE_ROWS][TILE_PANELS][2];
 
-INLINE int64_t panel_row_bytes(int dtype) { return PANEL * (dtype == FLOAT32 ? 4 : 2); }
+INLINE int64_t panel_row_bytes(int dtype) {
+    return PANEL * (dtype == FLOAT32 ? 4 : dtype == INT8 ? 1 : 2);
+}
 
 INLINE void panel_load(int dtype, const char *row, vec halves[2]) {
     if (dtype == BFLOAT16) {
@@ -27,6 +29,9 @@ INLINE void panel_load(int dtype, const char *row, vec halves[2]) {
     } else if (dtype == FLOAT16) {
         halves[0] = vec_load_float16(row);
         halves[1] = vec_load_float16(row + 2 * LANES);
+    } else if (dtype == INT8) {
+        halves[0] = vec_load_int8(row);
+        halves[1] = vec_load_int8(row + LANES);
     } else {
         halves[0] = vec_load(row);
         halves[1] = vec_load(row + 4 * LANES);
@@ -55,16 +60,21 @@ INLINE void tile_clear(int rows, int panels, Tile sums) {
 }
 
 // sums += x[rows][depth] times each panel. Every sum is one chain along the depth, whatever the
-// tile's shape. The bytes `ahead` of each read are fetched meanwhile.
+// tile's shape. The bytes `ahead` of each read are fetched meanwhile. For INT8, `scales` has a row of
+// PANEL factors for each panel.
 INLINE void tile_accumulate(int dtype, int rows, int panels, Tile sums, const float *x,
-                            int64_t x_stride, const char *const panel[], int64_t depth,
-                            int64_t ahead) {
+                            int64_t x_stride, const char *const panel[], const float *const scales[],
+                            int64_t depth, int64_t ahead) {
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++) {
         UNROLLED for (int p = 0; p < panels; p++) {
             const char *row = panel[p] + k * panel_row_bytes(dtype);
             __builtin_prefetch(row + ahead, 0, 2);
             vec halves[2];
             panel_load(dtype, row, halves);
+            if (dtype == INT8) {
+                halves[0] *= vec_load(scales[p]);
+                halves[1] *= vec_load(scales[p] + LANES);
+            }
             UNROLLED for (int r = 0; r < rows; r++) {
                 vec factor = vec_splat(x[r * x_stride + k]);
                 sums[r][p][0] = vec_fma(factor, halves[0], sums[r][p][0]);

@@ -3,7 +3,7 @@
 
 #include "vector.h"
 
-enum { SILU, GELU_TANH, GELU, RELU };  // as in library.py
+enum { SILU, GELU_TANH, GELU, RELU, TANH };  // as in library.py
 
 // Below this many values, waking the other threads costs more than they save.
 #define PARALLEL_VALUES 8192
@@ -12,36 +12,42 @@ typedef struct {
     const float *weight, *bias;  // the bias may be NULL
     int64_t width;
     int64_t centred;  // makes RMS norm a layer norm
-    float eps;
+    float eps, update_scale;
 } Norm;  // as in library.py
 
-// residual += delta (if given), and out = norm(residual).
-static void add_norm(const Norm *norm, float *residual, const float *delta, float *out,
-                     int64_t rows, int64_t threads) {
+// y may be x.
+static void normalise(const Norm *norm, const float *x, float *y) {
     int64_t width = norm->width;
     const float *weight = norm->weight, *bias = norm->bias;
+    vec sum = vec_splat(0), squares = vec_splat(0);
+    if (norm->centred)
+        for (int64_t i = 0; i < width; i += LANES) sum += vec_load_upto(x + i, width - i);
+    float mean = vec_sum(sum) / width;
+    for (int64_t i = 0; i < width; i++) y[i] = x[i] - mean;
+
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec v = vec_load_upto(y + i, width - i);
+        squares = vec_fma(v, v, squares);
+    }
+    // An overflow here would scale the row to zeros, which look like an answer.
+    float variance = vec_sum(squares) / width;
+    float scale = isinf(variance) ? NAN : 1 / sqrtf(variance + norm->eps);
+    for (int64_t i = 0; i < width; i++) y[i] = y[i] * scale * weight[i];
+    if (bias)
+        for (int64_t i = 0; i < width; i++) y[i] += bias[i];
+}
+
+// residual += update (if given), and out = norm(residual).
+static void add_norm(const Norm *norm, float *residual, const float *update, float *out,
+                     int64_t rows, int64_t threads) {
+    int64_t width = norm->width;
+    float scale = norm->update_scale;
 #pragma omp parallel for num_threads(threads) if (rows * width >= PARALLEL_VALUES)
     for (int64_t row = 0; row < rows; row++) {
-        float *x = residual + row * width, *y = out + row * width;
-        if (delta)
-            for (int64_t i = 0; i < width; i++) x[i] += delta[row * width + i];
-
-        vec sum = vec_splat(0), squares = vec_splat(0);
-        if (norm->centred)
-            for (int64_t i = 0; i < width; i += LANES) sum += vec_load_upto(x + i, width - i);
-        float mean = vec_sum(sum) / width;
-        for (int64_t i = 0; i < width; i++) y[i] = x[i] - mean;
-
-        for (int64_t i = 0; i < width; i += LANES) {
-            vec v = vec_load_upto(y + i, width - i);
-            squares = vec_fma(v, v, squares);
-        }
-        // An overflow here would scale the row to zeros, which look like an answer.
-        float variance = vec_sum(squares) / width;
-        float scale = isinf(variance) ? NAN : 1 / sqrtf(variance + norm->eps);
-        for (int64_t i = 0; i < width; i++) y[i] = y[i] * scale * weight[i];
-        if (bias)
-            for (int64_t i = 0; i < width; i++) y[i] += bias[i];
+        float *x = residual + row * width;
+        if (update)
+            for (int64_t i = 0; i < width; i++) x[i] += update[row * width + i] * scale;
+        normalise(norm, x, out + row * width);
     }
 }
 
@@ -60,6 +66,7 @@ INLINE vec activation(int kind, vec x) {
     case SILU: return x / (1.0f + vec_exp(-x));
     case GELU_TANH: return x / (1.0f + vec_exp(-1.59576912f * (x + 0.044715f * x * x * x)));
     case GELU: return x * normal_cdf(x);
+    case TANH: return vec_tanh(x);
     default: return vec_max(vec_splat(0), x);
     }
 }

@@ -70,3 +70,5 @@ INLINE vec vec_exp(vec x) {
     vec two_to_n = (vec)(((vec_bits)shifted + 127) << 23);
     return (vec)((vec_bits)(series * two_to_n) & ~underflows);
 }
+
+INLINE vec vec_tanh(vec x) { return 1.0f - 2.0f / (vec_exp(x + x) + 1.0f); }

@@ -1,0 +1,165 @@
+"""Merge a PEFT LoRA adapter over its base model's tensors."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from shardline_shard.checkpoint.entries import Entry, Merged, Patched, Stored, Tensors
+from shardline_shard.checkpoint.fields import convert, stated
+from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.headers import read_header
+from shardline_shard.checkpoint.record import Record
+from shardline_shard.errors import Refusal
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+REMEDY = "Merge it with PEFT's merge_and_unload, and serve the result."
+
+# Options that matter only in training, or whose whole effect shows in which tensors were saved.
+# Any other that is switched on, and that `Options` lacks, is refused.
+PASSIVE_OPTIONS = (
+    "auto_mapping bias ensure_weight_tying eva_config exclude_modules fan_in_fan_out "
+    "inference_mode layers_pattern layers_to_transform lora_bias lora_dropout "
+    "megatron_core modules_to_save peft_version qalora_group_size r rank_pattern "
+    "runtime_config target_modules use_dora"
+).split()
+# The other ways to start an adapter, such as PiSSA and LoftQ, change the base weights too.
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+_LORA_TENSOR = re.compile(
+    r"(?P<module>.+?)\.(?P<role>lora_(?:embedding_)?[AB]|lora_magnitude_vector|"
+    r"(?:token_adapter\.)?trainable_tokens_delta)(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
+)
+
+
+class Options(msgspec.Struct):
+    peft_type: str = "LORA"
+    task_type: str = "CAUSAL_LM"
+    base_model_name_or_path: str = ""
+    revision: str | None = None
+    lora_alpha: float = 8
+    alpha_pattern: dict[str, float] = {}
+    use_rslora: bool = False
+    init_lora_weights: bool | str = True
+    trainable_token_indices: list[int] | dict[str, list[int]] = []
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Folder
+    options: Options
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Adapter":
+        raw, path = stated(folder.read_json(CONFIG_FILE)), folder.path / CONFIG_FILE
+        options = convert(raw, Options, path)
+        known = {*PASSIVE_OPTIONS, *options.__struct_fields__}
+        allowed = {
+            "peft_type": ["LORA"],
+            "task_type": ["CAUSAL_LM"],
+            "init_lora_weights": PLAIN_STARTS,
+        }
+        refused = [key for key, values in allowed.items() if getattr(options, key) not in values]
+        refused += [key for key, value in raw.items() if value and key not in known]
+        if refused:
+            raise Refusal(f"{path}: {refused[0]} = {raw[refused[0]]!r} is not supported. {REMEDY}")
+        return cls(folder, options)
+
+    def stored(self) -> dict[str, Stored]:
+        name = next((name for name in WEIGHT_FILES if name in self.folder.names), None)
+        if name is None:
+            raise Refusal(
+                f"{self.folder} has {CONFIG_FILE} but no {WEIGHT_FILES[0]}. Save it again."
+            )
+        self.folder.fetch([name])
+        return read_header(self.folder, name)
+
+
+def is_lora_tensor(name: str) -> bool:
+    return _LORA_TENSOR.fullmatch(name) is not None
+
+
+def merge(
+    base: Mapping[str, Entry],
+    own: Mapping[str, Stored],
+    options: Options,
+    record: Record,
+    *,
+    is_transposed: bool,
+) -> Tensors:
+    """`is_transposed` says that the base's square layer matrices are [inputs, outputs]."""
+    tensors = dict(base)
+    modules: dict[str, dict[str, Stored]] = {}
+    for name, tensor in own.items():
+        if match := _LORA_TENSOR.fullmatch(name):
+            role = match["role"].removeprefix("token_adapter.") + (match["bias"] or "")
+            modules.setdefault(match["module"], {})[role] = tensor
+        else:  # a module that was trained whole, a bias, or a resized embedding
+            name = re.sub(r"\.(modules_to_save(\.default)?|token_adapter)\.", ".", name)
+            tensors[_key(tensors, name, tensor)] = tensor
+    if not own:
+        raise Refusal(f"The adapter holds no tensors, as happens under DeepSpeed ZeRO-3. {REMEDY}")
+
+    for module, parts in modules.items():
+        key = _key(tensors, f"{module}.weight", next(iter(parts.values())))
+        if rows := parts.pop("trainable_tokens_delta", None):
+            tensors[key] = _patched(tensors[key], module, rows, options)
+        if parts:
+            layer_matrix = is_transposed and module != "lm_head"
+            tensors[key] = merged = _merged(tensors[key], module, parts, options, layer_matrix)
+            if bias := parts.get("lora_B.bias"):
+                key = _key(tensors, f"{module}.bias", bias)
+                tensors[key] = Merged(tensors[key], bias, None, merged.scale)
+    record.note("adapter", f"LoRA, merged into {len(modules)} matrices", CONFIG_FILE)
+    return tensors
+
+
+def _key(tensors: Mapping[str, Entry], name: str, tensor: Stored) -> str:
+    """A base that was saved without its head lacks the first word of each name."""
+    if key := next((key for key in (name, name.partition(".")[2]) if key in tensors), None):
+        return key
+    raise Refusal(
+        f"{tensor.path}: {tensor.name} needs {name}, which the base model lacks. Check "
+        f"base_model_name_or_path in {CONFIG_FILE}; if it is right: {REMEDY}"
+    )
+
+
+def _merged(
+    base: Entry, module: str, parts: Mapping[str, Stored], options: Options, is_transposed: bool
+) -> Merged:
+    is_embedding = "lora_embedding_A" in parts
+    down, up = (parts.get(f"lora_{'embedding_' * is_embedding}{side}") for side in "AB")
+    path, magnitude = next(iter(parts.values())).path, parts.get("lora_magnitude_vector")
+    if magnitude and is_embedding:
+        raise Refusal(f"{path}: use_dora on the embedding {module} is not supported. {REMEDY}")
+    if not (down and up and len(down.shape) == len(up.shape) == 2):
+        raise Refusal(f"{path}: the LoRA tensors of {module} are missing or empty. Save it again.")
+
+    shape, rank = (up.shape[0], down.shape[1]), down.shape[0]
+    transposed = is_embedding or (is_transposed if shape == shape[::-1] else shape != base.shape)
+    if (shape[::-1] if transposed else shape) != base.shape or up.shape[1] != rank:
+        raise Refusal(
+            f"{path}: the adapter's {module} is {list(shape)}, but the base model's is "
+            f"{list(base.shape)}. Check base_model_name_or_path in {CONFIG_FILE}."
+        )
+    patterns = options.alpha_pattern.items()
+    alpha = next(
+        (a for p, a in patterns if re.fullmatch(rf"(.*\.)?({p})", module)), options.lora_alpha
+    )
+    scale = alpha / (math.sqrt(rank) if options.use_rslora else rank)
+    return Merged(base, down, up, scale, transposed, magnitude)
+
+
+def _patched(base: Entry, module: str, rows: Stored, options: Options) -> Patched:
+    listed = options.trainable_token_indices
+    if isinstance(listed, dict):
+        by_name = (ids for name, ids in listed.items() if module.endswith(name))
+        listed = next(by_name, None) or next(iter(listed.values()), [])  # or that of its tied twin
+    if rows.shape != (len(listed), base.shape[1]) or not all(
+        0 <= i < base.shape[0] for i in listed
+    ):
+        raise Refusal(f"{rows.path}: {rows.name} does not fit trainable_token_indices. {REMEDY}")
+    return Patched(base, tuple(listed), rows)

@@ -1,0 +1,86 @@
+"""Where each tensor's values come from. These are only descriptions: reader.py follows them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Shape = tuple[int, ...]
+FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    name: str
+    shape: Shape
+    dtype: str  # torch's name for it
+
+    @property
+    def origin(self) -> "Stored":
+        return self
+
+
+@dataclass(frozen=True)
+class Expert:
+    """Rows of one expert's matrix, from a tensor that holds all the experts."""
+
+    origin: Stored
+    index: int
+    first_row: int
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """A matrix whose values are (code - zero) x scale, with a scale for each block of them."""
+
+    origin: Stored  # the codes
+    layout: Literal["plain", "packed", "gptq", "awq"]
+    shape: Shape
+    scales: Stored
+    zeros: Stored | None = None
+    groups: Stored | None = None  # each input's column of scales, if they are not in order
+    bits: int = 8
+    block: tuple[int, int] = (1, 1)  # the outputs and inputs that share a scale
+    zero_offset: int = 0  # added to each stored zero
+
+
+@dataclass(frozen=True)
+class Merged:
+    """base + scale x up @ down, and then each output scaled to its `magnitude` if there is one."""
+
+    base: "Entry"
+    down: Stored  # [rank, inputs]
+    up: Stored | None  # [outputs, rank]; without it, `down` is a bias to add
+    scale: float
+    transposed: bool = False  # the base is stored [inputs, outputs]
+    magnitude: Stored | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.base.shape
+
+    @property
+    def origin(self) -> Stored:
+        return self.base.origin
+
+
+@dataclass(frozen=True)
+class Patched:
+    """A matrix with some of its rows replaced."""
+
+    base: "Entry"
+    row_ids: tuple[int, ...]
+    rows: Stored
+
+    @property
+    def shape(self) -> Shape:
+        return self.base.shape
+
+    @property
+    def origin(self) -> Stored:
+        return self.base.origin
+
+
+Entry = Stored | Expert | Quantised | Merged | Patched
+Tensors = dict[str, Entry]

@@ -1,0 +1,67 @@
+"""A checkpoint's folder, and its small files."""
+
+import json
+from pathlib import Path
+from typing import IO, Any
+
+from shardline_shard.errors import Refusal
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+class Folder:
+    """A folder on this machine. A Hub repository is one whose large files arrive on demand."""
+
+    sha: str | None = None
+    pipeline_tag: str | None = None
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.names = {entry.name for entry in path.iterdir()}
+        except OSError as error:
+            raise Refusal(f"{path} cannot be listed: {error.strerror}.") from None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def fetch(self, names: list[str]) -> None:
+        """Get these files ready for `open`."""
+
+    def open(self, name: str) -> IO[bytes]:
+        path = self.path / name
+        try:
+            file = path.open("rb")
+            is_pointer = file.peek().startswith(LFS_POINTER)
+        except OSError as error:
+            if path.is_symlink() and not path.exists():
+                raise Refusal(
+                    f"{path} is a link to {path.readlink()}, which is missing. Copy the folder "
+                    "with `cp -rL`, or mount the whole Hub cache."
+                ) from None
+            raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
+        if is_pointer:
+            file.close()
+            raise Refusal(f"{path} is only a Git LFS pointer. Run `git lfs pull` in {self.path}.")
+        return file
+
+    def read_text(self, name: str) -> str:
+        with self.open(name) as file:
+            try:
+                return file.read().decode("utf-8-sig")
+            except UnicodeDecodeError:
+                raise Refusal(f"{self.path / name} is not UTF-8. Save it as UTF-8.") from None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one if there is no such file."""
+        if name not in self.names:
+            return {}
+        try:
+            content = json.loads(self.read_text(name))
+        except (ValueError, RecursionError) as error:
+            raise Refusal(
+                f"{self.path / name} is not valid JSON ({error}). Mend it, or copy it again."
+            ) from None
+        if not isinstance(content, dict):
+            raise Refusal(f"{self.path / name} must hold a JSON object. Export it again.")
+        return content

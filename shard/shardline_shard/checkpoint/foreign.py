@@ -1,0 +1,108 @@
+"""Build a model that has no family record with transformers' own classes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardline_shard.checkpoint.entries import Entry
+from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.library import library_config, one_line, quiet_transformers
+from shardline_shard.checkpoint.record import Record, some
+from shardline_shard.errors import Refusal
+
+CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "n_positions", "seq_length")
+DEFAULT_CONTEXT = 2048  # for a model, such as BLOOM, whose config sets no limit
+
+
+@dataclass(frozen=True)
+class ForeignModel:
+    config: Any
+    model_class: Any
+
+    @classmethod
+    def find(
+        cls, raw: Mapping[str, Any], folder: Folder, trust_remote_code: bool
+    ) -> "ForeignModel":
+        transformers, path = quiet_transformers(), folder.path / "config.json"
+        model_type, code = (
+            raw["model_type"],
+            (raw.get("auto_map") or {}).get("AutoModelForCausalLM"),
+        )
+        try:
+            if code and trust_remote_code:
+                config = transformers.AutoConfig.from_pretrained(
+                    folder.path, trust_remote_code=True
+                )
+                loader = transformers.dynamic_module_utils.get_class_from_dynamic_module
+                return cls(config, loader(code, folder.path))
+            config = library_config(raw) if model_type in transformers.CONFIG_MAPPING else None
+            model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+        except Exception as error:
+            raise Refusal(
+                f"{path}: transformers cannot set up this model ({one_line(error)})."
+            ) from None
+        is_stock = model_class and model_class.__name__ in (raw.get("architectures") or ())
+        if code and not is_stock:
+            raise Refusal(
+                f"{path}: this model runs code of its own ({code}). If you trust that code, pass "
+                "--trust-remote-code."
+            )
+        if model_class is None:
+            raise Refusal(
+                f"{path}: model_type {model_type!r} is no causal language model that transformers "
+                f"{transformers.__version__} knows. If the model is newer, upgrade transformers."
+            )
+        return cls(config, model_class)
+
+    @property
+    def context_length(self) -> int:
+        text = self.config.get_text_config()
+        lengths = (getattr(text, name, None) for name in CONTEXT_FIELDS)
+        return next((n for n in lengths if isinstance(n, int) and n > 0), DEFAULT_CONTEXT)
+
+    def outline(
+        self, tensors: Mapping[str, Entry], where: object, record: Record
+    ) -> tuple[int, int]:
+        """Load with empty tensors, to see that they fit. Gives the vocabulary, and the values."""
+        import torch
+
+        def empty(name: str) -> Any:
+            return torch.zeros(()).expand(tensors[name].shape)  # takes no memory
+
+        model, report = self._load(tensors, empty, torch.float32, where)
+        if unused := sorted(report["unexpected_keys"]):
+            record.note("warning", f"not used: {some(unused)}", where)
+        num_values = sum(math.prod(parameter.shape) for parameter in model.parameters())
+        return model.get_input_embeddings().weight.shape[0], num_values
+
+    def load(self, tensors: Mapping[str, Entry], read: Callable[[str], Any], dtype: Any) -> Any:
+        return self._load(tensors, read, dtype, self.model_class.__name__)[0].eval()
+
+    def _load(
+        self, tensors: Mapping[str, Entry], read: Callable[[str], Any], dtype: Any, where: object
+    ) -> tuple[Any, Any]:
+        state = {name: read(name) for name in tensors}
+        try:
+            model, report = self.model_class.from_pretrained(
+                None,
+                config=self.config,
+                state_dict=state,
+                torch_dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that the report names them
+            )
+        except Exception as error:
+            raise Refusal(f"transformers cannot load {where} ({one_line(error)}).") from None
+        # transformers fills either kind with random numbers, and goes on.
+        mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
+        for names, fault in (
+            (report["missing_keys"], "lack"),
+            (mismatched, "have the wrong shape for"),
+        ):
+            if names:
+                raise Refusal(
+                    f"The weights in {where} {fault} the tensor {some(sorted(names))}. Export the "
+                    "model again, with the config.json that belongs to it."
+                )
+        return model, report

@@ -1,0 +1,194 @@
+"""Decide everything about a checkpoint from its configs and tensor headers, or refuse it.
+
+`shardline check` prints the result and a shard loads it, so the two cannot disagree.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardline_shard.checkpoint import adapter, matching, names, quantised
+from shardline_shard.checkpoint.adapter import Adapter
+from shardline_shard.checkpoint.entries import FLOAT_BYTES, Tensors
+from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.foreign import ForeignModel
+from shardline_shard.checkpoint.hub import locate
+from shardline_shard.checkpoint.model_config import find_family, read_spec, text_config
+from shardline_shard.checkpoint.record import Record, size_text
+from shardline_shard.checkpoint.rope_config import with_rope_flags
+from shardline_shard.checkpoint.tokenizer import TextFormat, read_text_format
+from shardline_shard.checkpoint.weight_files import has_weights, hint, read_stored
+from shardline_shard.config import ShardConfig
+from shardline_shard.engine.limits import check_lengths
+from shardline_shard.errors import Refusal
+from shardline_shard.model.layout import weight_table
+from shardline_shard.model.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder  # the one that was asked for: with an adapter, the adapter's
+    config: Mapping[str, Any]  # config.json of the text model, with any flags written in
+    model: ModelSpec | ForeignModel
+    tensors: Tensors
+    text: TextFormat
+    vocab_size: int
+    dtype: str
+    weight_bytes: int  # once loaded
+
+
+def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoint:
+    """All that can be refused without the weights is refused before they are downloaded."""
+    folder = locate(config.model_id, config.revision, config, record, download=download)
+    if folder.sha:
+        record.note("revision", folder.sha, "--revision" if config.revision else "the main branch")
+    base, lora = _find_base(folder, config, record, download)
+    if "config.json" not in base.names:
+        remedy = hint(base, "give a model that was saved with save_pretrained")
+        raise Refusal(f"{base} has no config.json. {remedy}")
+    whole_config = base.read_json("config.json")
+    raw = with_rope_flags(text_config(whole_config, base.path / "config.json", record), config)
+    scheme = quantised.read_scheme(base, whole_config)
+    model = _read_model(raw, base, config, record)
+    check_lengths(config, model.context_length)
+    text = read_text_format([folder, base], raw, config.trust_remote_code, record)
+
+    tensors = _read_tensors(base, folder, lora, scheme, model, record)
+    if isinstance(model, ModelSpec):
+        model, tensors = matching.match(tensors, model, base, record)
+        dtype, vocab_size = _choose_dtype(config, tensors, record), model.vocab_size
+        weights = weight_table(model).values()
+        weight_bytes = sum(
+            w.loaded_bytes(FLOAT_BYTES[dtype], bool(config.quantize)) for w in weights
+        )
+    else:
+        dtype = config.dtype or "float32"
+        record.note(
+            "dtype", dtype, "--dtype" if config.dtype else "the fastest for transformers on a CPU"
+        )
+        vocab_size, num_values = model.outline(tensors, base, record)
+        weight_bytes = num_values * FLOAT_BYTES[dtype]
+    if config.quantize:
+        standing_in = "" if config.quantize == "int8" else f", in place of {config.quantize}"
+        record.note("quantisation", f"weights are held as int8{standing_in}", "--quantize")
+    record.note("size", f"{size_text(weight_bytes)} of weights once loaded", "the tensors' shapes")
+    _compare_vocabularies(text, vocab_size, record)
+    return Checkpoint(folder, raw, model, tensors, text, vocab_size, dtype, weight_bytes)
+
+
+def _find_base(
+    folder: Folder, config: ShardConfig, record: Record, download: bool
+) -> tuple[Folder, Adapter | None]:
+    if adapter.CONFIG_FILE not in folder.names or has_weights(folder):
+        return folder, None
+    lora = Adapter.read(folder)
+    name, revision = lora.options.base_model_name_or_path, lora.options.revision
+    if name and (beside := folder.path / name).is_dir():
+        name = str(beside)
+    try:
+        if not name:
+            raise Refusal("It names none.")
+        base = locate(name, revision, config, record, download=download)
+    except Refusal as refusal:
+        raise Refusal(
+            f"{folder} holds only an adapter, and needs its base model. {refusal} To use another, "
+            f"set base_model_name_or_path in {adapter.CONFIG_FILE}."
+        ) from None
+    record.note("base model", name + (f" at {base.sha}" if base.sha else ""), adapter.CONFIG_FILE)
+    return base, lora
+
+
+def _read_model(
+    raw: Mapping[str, Any], folder: Folder, config: ShardConfig, record: Record
+) -> ModelSpec | ForeignModel:
+    has_rope_flags = config.rope_scaling is not None or config.rope_factor != 1
+    if family := find_family(raw):
+        if has_rope_flags and family.names.positions:
+            raise Refusal(
+                f"--rope-scaling and --rope-factor need rope, and {family.model_type} has none."
+            )
+        record.note("family", family.model_type, "config.json")
+        source = "--rope-scaling, --rope-factor" if has_rope_flags else "config.json"
+        return read_spec(raw, family, folder.path / "config.json", record, source)
+
+    model = ForeignModel.find(raw, folder, config.trust_remote_code)
+    for flag, is_set in (
+        ("--quantize", config.quantize),
+        ("--rope-scaling or --rope-factor", has_rope_flags),
+    ):
+        if is_set:
+            raise Refusal(
+                f"{raw['model_type']} models run on transformers, which cannot take {flag}."
+            )
+    record.note("family", f"{raw['model_type']}, run by transformers", "config.json")
+    record.note(
+        "warning",
+        "transformers is slower than our decoder: it computes one request at a time, with no "
+        "vector kernels, chunked prefill or prefix cache",
+        "config.json",
+    )
+    return model
+
+
+def _read_tensors(
+    base: Folder,
+    folder: Folder,
+    lora: Adapter | None,
+    scheme: quantised.Scheme | None,
+    model: ModelSpec | ForeignModel,
+    record: Record,
+) -> Tensors:
+    family = model.family if isinstance(model, ModelSpec) else None
+    stored = names.rename(read_stored(base, record), family, record)
+    own = {names.usual_name(n, family): t for n, t in lora.stored().items()} if lora else {}
+
+    # A trainer's full state holds the base and the adapter side by side, still unmerged.
+    if mixed_in := [n for n in stored if adapter.is_lora_tensor(n) or ".modules_to_save." in n]:
+        if lora or adapter.CONFIG_FILE not in folder.names:
+            raise Refusal(
+                f"{stored[mixed_in[0]].path} holds unmerged LoRA tensors, such as {mixed_in[0]}, "
+                f"without their {adapter.CONFIG_FILE}. Add that file. Or: {adapter.REMEDY}"
+            )
+        lora, own = Adapter.read(folder), {name: stored.pop(name) for name in mixed_in}
+        stored = {name.replace(".original_module.", "."): each for name, each in stored.items()}
+    elif not lora and adapter.CONFIG_FILE in folder.names:
+        value = "the adapter is not applied: the full weights beside it are taken to be merged"
+        record.note("warning", value, adapter.CONFIG_FILE)
+
+    tensors = (
+        names.split_experts(quantised.gather(stored, scheme, record))
+        if family
+        else quantised.gather(stored, scheme, record)
+    )
+    if isinstance(model, ModelSpec):
+        tensors = matching.complete_tie(tensors, model, record)
+    if lora:
+        tensors = adapter.merge(
+            tensors, own, lora.options, record, is_transposed=bool(family and family.transposed)
+        )
+    return tensors
+
+
+def _choose_dtype(config: ShardConfig, tensors: Tensors, record: Record) -> str:
+    sizes: Counter[str] = Counter()
+    for entry in tensors.values():
+        if entry.origin.dtype in FLOAT_BYTES:
+            sizes[entry.origin.dtype] += math.prod(entry.shape)
+    dtype = config.dtype or max(sizes, key=sizes.__getitem__, default="float32")
+    record.note("dtype", dtype, "--dtype" if config.dtype else "as most of the weights are stored")
+    return dtype
+
+
+def _compare_vocabularies(text: TextFormat, vocab_size: int, record: Record) -> None:
+    token_ids = text.tokenizer.get_vocab().values()
+    if beyond := sum(token_id >= vocab_size for token_id in token_ids):
+        value = (
+            f"{beyond} tokens lie beyond the {vocab_size} embeddings; a prompt with one is refused"
+        )
+        record.note("warning", value, "the tokenizer")
+    if (spare := vocab_size - (len(token_ids) - beyond)) > 0:
+        record.note(
+            "repair", f"{spare} embeddings have no token, and are never chosen", "the tokenizer"
+        )

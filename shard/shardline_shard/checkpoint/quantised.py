@@ -1,0 +1,206 @@
+"""Recognise the tensors of a quantised checkpoint, which are widened as they load."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from shardline_shard.checkpoint.entries import Quantised, Stored, Tensors
+from shardline_shard.checkpoint.fields import Count, convert, stated
+from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.record import Record
+from shardline_shard.errors import Refusal
+
+REMEDY = "Give the unquantised model, with --quantize int8 if memory is short."
+COMPRESSED_FORMATS = {
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "dense",
+    "mixed-precision",
+}
+# What a quantised module keeps beside its codes. Activations and KV are never quantised here.
+COMPANIONS = (
+    "qweight qzeros scales g_idx weight_packed weight_shape weight_scale weight_scale_inv "
+    "weight_zero_point weight_g_idx input_scale input_scale_ub input_zero_point output_scale "
+    "k_scale v_scale kv_scale"
+).split()
+
+Parts = Mapping[str, Stored]  # one module's tensors, by the last word of their names
+
+
+class _WeightScheme(msgspec.Struct):
+    num_bits: Count = 8
+    group_size: int | None = None
+    block_structure: tuple[Count, Count] | None = None
+
+
+class _Group(msgspec.Struct):
+    targets: list[str] = []
+    weights: _WeightScheme | None = None
+    format: str | None = None
+
+
+class Scheme(msgspec.Struct):
+    """A `quantization_config`."""
+
+    quant_method: str = "an unnamed method"
+    version: Any = "gemm"
+    format: str | None = None
+    checkpoint_format: str | None = None
+    is_marlin_format: bool = False
+    group_size: int | None = None
+    weight_block_size: tuple[Count, Count] | None = None
+    config_groups: dict[str, _Group] = {}
+    sparsity_config: dict[str, Any] = {}
+    transform_config: dict[str, Any] = {}
+
+
+def read_scheme(folder: Folder, config: Mapping[str, Any]) -> Scheme | None:
+    """Refuses a format that we cannot widen, before any weights are fetched."""
+    file, raw = "config.json", config.get("quantization_config") or config.get("compression_config")
+    for old_file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if not raw and old_file in folder.names:
+            file, raw = old_file, {"quant_method": method} | folder.read_json(old_file)
+    if not raw:
+        return None
+    scheme = convert(stated(convert(raw, dict[str, Any], file)), Scheme, folder.path / file)
+    method = scheme.quant_method = scheme.quant_method.lower().replace("_", "-")
+    variant = None
+    if method == "awq" and str(scheme.version).lower() != "gemm":
+        variant = scheme.version
+    elif method == "gptq":
+        layout = "marlin" if scheme.is_marlin_format else scheme.checkpoint_format or scheme.format
+        variant = layout if layout not in (None, "gptq", "gptq_v2") else None
+    elif method == "compressed-tensors":
+        formats = {scheme.format, *(group.format for group in scheme.config_groups.values())}
+        formats.add(scheme.sparsity_config.get("format"))
+        others = formats - {None, *COMPRESSED_FORMATS}
+        variant = "with transforms" if scheme.transform_config else next(iter(others), None)
+    if variant or method not in _READERS:
+        name = f"{method} ({variant})" if variant else method
+        raise Refusal(
+            f"{folder.path / file}: weights quantised as {name} cannot be read, only AWQ, GPTQ, "
+            f"FP8 and compressed-tensors. {REMEDY}"
+        )
+    return scheme
+
+
+def gather(stored: Mapping[str, Stored], scheme: Scheme | None, record: Record) -> Tensors:
+    """Replace each quantised module's tensors by one entry for its weight."""
+    if scheme is None:
+        return dict(stored)
+    modules: dict[str, dict[str, Stored]] = {}
+    for name, tensor in stored.items():
+        module, _, last = name.rpartition(".")
+        modules.setdefault(module, {})[last] = tensor
+
+    tensors: Tensors = {n: t for n, t in stored.items() if n.rpartition(".")[2] not in COMPANIONS}
+    count = 0
+    for module, parts in modules.items():
+        try:
+            weight = _READERS[scheme.quant_method](module, parts, scheme)
+        except (KeyError, ValueError, IndexError, ZeroDivisionError) as error:
+            lacks = f"lacks its {error}" if isinstance(error, KeyError) else "has odd shapes"
+            raise Refusal(
+                f"{next(iter(parts.values())).path}: {module} {lacks} for {scheme.quant_method}. "
+                "Quantise the model again."
+            ) from None
+        if weight:
+            tensors[f"{module}.weight"] = weight
+            count += 1
+    if count:
+        value = f"{count} matrices stored as {scheme.quant_method} are widened as they load"
+        record.note("quantisation", f"{value}; activations are not quantised", "config.json")
+    else:
+        record.note(
+            "repair", f"no tensor is in fact stored as {scheme.quant_method}", "config.json"
+        )
+    return tensors
+
+
+def _gptq(module: str, parts: Parts, scheme: Scheme) -> Quantised | None:
+    if "qweight" not in parts:
+        return None
+    codes, scales, zeros = parts["qweight"], parts["scales"], parts["qzeros"]
+    (words, outputs), bits = codes.shape, 32 * zeros.shape[1] // scales.shape[1]
+    shape = (outputs, 32 * words // bits)
+    offset = "gptq_v2" not in (
+        scheme.checkpoint_format,
+        scheme.format,
+    )  # the first format stores one less
+    block = _block(shape, scales.shape[::-1], (1, scheme.group_size))
+    return Quantised(codes, "gptq", shape, scales, zeros, parts.get("g_idx"), bits, block, offset)
+
+
+def _awq(module: str, parts: Parts, scheme: Scheme) -> Quantised | None:
+    if "qweight" not in parts:
+        return None
+    codes, scales = parts["qweight"], parts["scales"]
+    shape = (8 * codes.shape[1], codes.shape[0])
+    block = _block(shape, scales.shape[::-1], (1, scheme.group_size))
+    return Quantised(codes, "awq", shape, scales, parts["qzeros"], bits=4, block=block)
+
+
+def _fp8(module: str, parts: Parts, scheme: Scheme) -> Quantised | None:
+    if "weight" not in parts or not parts["weight"].dtype.startswith("float8"):
+        return None
+    codes, scales = parts["weight"], parts.get("weight_scale_inv") or parts["weight_scale"]
+    block = _block(codes.shape, scales.shape, scheme.weight_block_size or (None, None))
+    return Quantised(codes, "plain", codes.shape, scales, block=block)
+
+
+def _compressed(module: str, parts: Parts, scheme: Scheme) -> Quantised | None:
+    codes = parts.get("weight_packed") or parts.get("weight")
+    if codes is None or not codes.dtype.startswith(("int", "float8")):
+        return None
+    weights, scales = _scheme_for(module, scheme), parts["weight_scale"]
+    is_packed = "weight_packed" in parts
+    shape = (codes.shape[0], 32 * codes.shape[1] // weights.num_bits) if is_packed else codes.shape
+    return Quantised(
+        origin=codes,
+        layout="packed" if is_packed else "plain",
+        shape=shape,
+        scales=scales,
+        zeros=parts.get("weight_zero_point"),
+        groups=parts.get("weight_g_idx"),
+        bits=weights.num_bits,
+        block=_block(shape, scales.shape, weights.block_structure or (None, weights.group_size)),
+    )
+
+
+def _scheme_for(module: str, scheme: Scheme) -> _WeightScheme:
+    """A target that names the module beats one that names its class."""
+    targets = {t: g.weights for g in scheme.config_groups.values() if g.weights for t in g.targets}
+    for target, weights in targets.items():
+        if target == module or (target.startswith("re:") and re.match(target[3:], module)):
+            return weights
+    return targets.get("Linear") or next(iter(targets.values()), _WeightScheme())
+
+
+def _block(
+    shape: tuple[int, ...], scales: tuple[int, ...], named: tuple[int | None, int | None]
+) -> tuple[int, int]:
+    """The size that the config names, where it fits the number of scales; else an even share."""
+
+    def side(length: int, count: int, size: int | None) -> int:
+        if size and math.ceil(length / size) == count:
+            return size
+        if length % count:
+            raise ValueError
+        return length // count
+
+    rows, columns = map(side, shape, (*scales, 1, 1), named)
+    return rows, columns
+
+
+_READERS: dict[str, Callable[[str, Parts, Scheme], Quantised | None]] = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+    "fbgemm-fp8": _fp8,
+    "compressed-tensors": _compressed,
+}

@@ -1,0 +1,137 @@
+"""Read tensors' values, a bounded stretch at a time, as their entries describe."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from shardline_shard.checkpoint.dequantise import dequantise
+from shardline_shard.checkpoint.entries import Entry, Expert, Merged, Patched, Quantised, Stored
+from shardline_shard.checkpoint.headers import unpickle
+from shardline_shard.errors import Refusal
+
+STRETCH_VALUES = 2**21
+# Files are mapped, and their pages count as our memory until they are closed.
+VALUES_BETWEEN_CLOSES = 2**25
+
+
+class Reader:
+    def __init__(self, tensors: Mapping[str, Entry], dtype: torch.dtype) -> None:
+        """`dtype` is what the values must fit in."""
+        self.tensors = tensors
+        self.dtype = dtype
+        self._open_files: dict[Path, Callable[[str], Tensor]] = {}
+        self._num_values_read = 0
+
+    def stretches(self, name: str) -> Iterator[Tensor]:
+        """The named tensor, a few rows at a time. Refuses values that are not finite."""
+        entry = self.tensors[name]
+        if not entry.shape:
+            yield self._load(entry.origin)
+            return
+        step = max(1, STRETCH_VALUES // max(1, math.prod(entry.shape[1:])))
+        for start in range(0, entry.shape[0], step):
+            rows = self._rows(entry, start, min(start + step, entry.shape[0]))
+            self._check(rows, name)
+            yield rows
+            self._num_values_read += rows.numel()
+            if self._num_values_read > VALUES_BETWEEN_CLOSES:
+                self.close()
+
+    def whole(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Rounded to the reader's dtype, and then held in this one."""
+        entry = self.tensors[name]
+        if not entry.shape or not self._rows(entry, 0, 1).is_floating_point():
+            return self._load(entry.origin).clone()
+        out, end = torch.empty(entry.shape, dtype=dtype), 0
+        for rows in self.stretches(name):
+            out[end : (end := end + len(rows))] = rows.to(self.dtype)
+        return out
+
+    def are_equal(self, name: str, other: str) -> bool:
+        pairs = zip(self.stretches(name), self.stretches(other), strict=True)
+        return all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs)
+
+    def digest(self) -> bytes:
+        """Tells fine-tunes apart by three rows of every tensor, without reading the rest."""
+        digest = hashlib.sha256()
+        for count, (_, entry) in enumerate(sorted(self.tensors.items())):
+            length = entry.shape[0] if entry.shape else 0
+            spans = [(at, at + 1) for at in (0, length // 2, length - 1)]
+            for start, end in spans if len(entry.shape) > 1 else [(0, length)] * bool(length):
+                digest.update(self._rows(entry, start, end).float().numpy().tobytes())
+            if count % 32 == 0:
+                self.close()
+        self.close()
+        return digest.digest()
+
+    def close(self) -> None:
+        self._open_files, self._num_values_read = {}, 0
+
+    def _check(self, rows: Tensor, name: str) -> None:
+        largest = torch.stack(torch.aminmax(rows)).abs().max().item()
+        where = f"{self.tensors[name].origin.path}: {name}"
+        if not math.isfinite(largest):
+            raise Refusal(
+                f"{where} holds NaN or infinity: training diverged, or a conversion overflowed. "
+                "Use an earlier checkpoint, or export it again in bfloat16."
+            )
+        if largest > torch.finfo(self.dtype).max:
+            raise Refusal(
+                f"{where} holds {largest:.3g}, which overflows float16. Use --dtype bfloat16."
+            )
+
+    def _rows(self, entry: Entry, start: int, end: int) -> Tensor:
+        match entry:
+            case Stored():
+                return self._load(entry)[start:end]
+            case Expert():
+                return self._load(entry.origin)[entry.index, entry.first_row :][start:end]
+            case Quantised():
+                return dequantise(entry, start, end, self._load)
+            case Merged():
+                return self._merged_rows(entry, start, end)
+            case Patched():
+                rows = self._rows(entry.base, start, end).to(torch.float32, copy=True)
+                for row_id, row in zip(entry.row_ids, self._load(entry.rows), strict=True):
+                    if start <= row_id < end:
+                        rows[row_id - start] = row
+                return rows
+
+    def _merged_rows(self, entry: Merged, start: int, end: int) -> Tensor:
+        down = self._load(entry.down).float()
+        if entry.up is None:
+            return self._rows(entry.base, start, end) + entry.scale * down[start:end]
+        up = self._load(entry.up).float()
+        left, right = (down.T, up.T) if entry.transposed else (up, down)
+
+        def summed(start: int, end: int) -> Tensor:
+            return self._rows(entry.base, start, end).float() + entry.scale * (
+                left[start:end] @ right
+            )
+
+        rows = summed(start, end)
+        if entry.magnitude is None:
+            return rows
+        magnitude = self._load(entry.magnitude).float().flatten()
+        if entry.transposed:  # outputs are columns, whose lengths need every row
+            return rows * magnitude / summed(0, entry.shape[0]).square().sum(dim=0).sqrt()
+        return rows * (magnitude[start:end] / rows.square().sum(dim=1).sqrt())[:, None]
+
+    def _load(self, tensor: Stored) -> Tensor:
+        """A view of the file: only the parts that are then used are read."""
+        path = tensor.path
+        try:
+            if path not in self._open_files:
+                self._open_files[path] = (
+                    safe_open(path, framework="pt").get_tensor
+                    if path.suffix == ".safetensors"
+                    else unpickle(path, path, map_location="cpu").__getitem__
+                )
+            return self._open_files[path](tensor.name).detach()
+        except (SafetensorError, OSError) as error:
+            raise Refusal(f"{path} cannot be read ({error}). Download or copy it again.") from None

@@ -1,0 +1,90 @@
+"""Run a step plan on one of transformers' own models, for a family that has no record.
+
+Each request runs alone, with the cache that the model makes for it. That is slower than padding
+them into one batch, but it is right for every architecture, and needs no pad token.
+"""
+
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardline_shard.engine.plan import Capabilities, Chunk, ChunkResult
+from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.sampling.answers import Answerer, predicting_positions
+
+log = logging.getLogger(__name__)
+
+BLOCK_SIZE = 16  # blocks only account for memory here
+CAPABILITIES = Capabilities(chunks_prompts=False, reuses_prefixes=False, batch_invariant=False)
+
+
+@dataclass(eq=False)
+class Past:
+    """What the model remembers of one sequence."""
+
+    cache: dict[str, Any] = field(default_factory=dict)  # as keyword arguments for the model
+
+
+class TransformersExecutor:
+    def __init__(self, model: Any, answerer: Answerer) -> None:
+        self._model = model
+        self._answerer = answerer
+        self._arguments = inspect.signature(model.forward).parameters
+        self._past_by_block: dict[int, Past] = {}
+
+    @torch.inference_mode()
+    def block_bytes(self) -> int:
+        """The memory of one block's worth of cache, found by making one."""
+        past = Past()
+        self._forward([0] * BLOCK_SIZE, 0, past, 1)
+        return max(1, sum(tensor.nbytes for tensor in _tensors_in(past.cache, set())))
+
+    @torch.inference_mode()
+    def run(self, plan: Sequence[Chunk]) -> list[ChunkResult | RequestError]:
+        return [self._run_one(chunk) for chunk in plan]
+
+    def _run_one(self, chunk: Chunk) -> ChunkResult | RequestError:
+        past = self._past_by_block[chunk.blocks[0]] if chunk.start else Past()
+        for block in chunk.blocks[chunk.start // BLOCK_SIZE :]:
+            # The engine has given this block away, so its last holder has ended or been set aside.
+            if (previous := self._past_by_block.get(block, past)) is not past:
+                previous.cache = {}
+            self._past_by_block[block] = past
+
+        positions = predicting_positions(chunk)
+        try:
+            count = chunk.end - min(positions)
+            logits = self._forward(chunk.token_ids[: chunk.end], chunk.start, past, count)
+        except Exception as error:  # it touched only this request's cache
+            log.exception("The model failed on a request")
+            return RequestError(ErrorCode.INTERNAL, f"The model failed on this request: {error!r}")
+        return self._answerer.answer(
+            chunk, (logits[p - chunk.end].float().numpy() for p in positions)
+        )
+
+    def _forward(self, token_ids: Sequence[int], start: int, past: Past, num_rows: int) -> Tensor:
+        """At least the last `num_rows` logits. A model with no cache starts again each time."""
+        offers = {"use_cache": True, "logits_to_keep": num_rows, "num_logits_to_keep": num_rows}
+        options = {name: value for name, value in offers.items() if name in self._arguments}
+        new_ids = torch.tensor([token_ids[start if past.cache else 0 :]])
+        output = self._model(input_ids=new_ids, **options, **past.cache)
+        past.cache = {name: output[name] for name in ("past_key_values", "cache") if name in output}
+        logits: Tensor = output.logits[0]
+        return logits
+
+
+def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:
+    if id(value) in seen or isinstance(value, type):
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        yield value
+        return
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    for member in value if isinstance(value, list | tuple) else members.values():
+        yield from _tensors_in(member, seen)

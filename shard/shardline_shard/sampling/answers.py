@@ -1,0 +1,48 @@
+"""Answer a chunk from its logits, for every executor that samples on the host."""
+
+import logging
+from collections.abc import Collection, Iterator
+from itertools import islice
+
+import numpy as np
+
+from shardline_shard.engine.plan import Chunk, ChunkResult
+from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.sampling import sampler
+
+log = logging.getLogger(__name__)
+
+
+def predicting_positions(chunk: Chunk) -> list[int]:
+    """The positions whose logits are needed."""
+    return [p - 1 for p in chunk.scored] + [chunk.end - 1] * chunk.samples
+
+
+class Answerer:
+    def __init__(self, vocab_size: int, spelled_ids: Collection[int]) -> None:
+        """`spelled_ids` are the ids that have a token. No other is ever chosen or listed."""
+        choosable = np.array(sorted(i for i in spelled_ids if i < vocab_size), dtype=np.intp)
+        self._choosable = choosable if len(choosable) < vocab_size else None
+
+    def answer(self, chunk: Chunk, logits: Iterator[sampler.Scores]) -> ChunkResult | RequestError:
+        """Takes one row of `logits` for each of the chunk's predicting positions, come what may."""
+        own = islice(logits, len(chunk.scored) + chunk.samples)
+        try:
+            logprobs = [sampler.score(next(own), chunk.token_ids[p]) for p in chunk.scored]
+            if not chunk.samples:
+                return ChunkResult(logprobs)
+            row = next(own)
+            if chunk.request.on_logits:
+                chunk.request.on_logits(row)
+            choice = sampler.choose(row, chunk.request, chunk.token_ids, self._choosable)
+            return ChunkResult(logprobs, choice)
+        except RequestError as error:
+            return error
+        except Exception as error:
+            log.exception("Could not choose a request's token")
+            return RequestError(
+                ErrorCode.INTERNAL, f"The shard could not choose a token: {error!r}"
+            )
+        finally:
+            for _ in own:
+                pass

@@ -1,0 +1,1 @@
+"""Check the shard's own output before it reports ready."""

@@ -1,0 +1,113 @@
+"""Score token sequences with transformers' own layers, which share no code with our decoder.
+
+Each module's weights are read from disk as it is about to run, and dropped after, so the reference
+adds only one tensor to the memory that the shard holds.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor, nn
+
+from shardline_shard.checkpoint.library import library_config, quiet_transformers
+from shardline_shard.checkpoint.names import usual_name
+from shardline_shard.checkpoint.reader import Reader
+from shardline_shard.model.families import Family
+
+TOP_TOKENS = 128  # of each distribution; all the others count as one
+
+
+class Distributions(Struct):
+    """The likeliest tokens at each generated position."""
+
+    ids: list[list[int]]
+    logprobs: list[list[float]]
+
+
+class Turn(Struct):
+    """What rope does to each pair of dimensions at position 1, in a sequence of some length."""
+
+    angles: list[float]
+    amplitude: float
+
+
+class Reference:
+    def __init__(self, raw_config: dict[str, Any], family: Family, reader: Reader) -> None:
+        self._family = family
+        self._reader = reader
+        self._config = library_config(raw_config)
+        self._config._attn_implementation = self._config._experts_implementation = "eager"
+        # Parameters are left without memory, while buffers such as rope's are really computed.
+        register: Any = nn.modules.module.register_module_parameter_registration_hook
+        hook = register(lambda module, name, value: nn.Parameter(value.to("meta"), False))
+        try:
+            self._model = getattr(quiet_transformers(), family.architecture)(self._config).eval()
+        finally:
+            hook.remove()
+        for name, module in self._model.named_modules():
+            if own := [key for key, _ in module.named_parameters(recurse=False)]:
+                module.register_forward_pre_hook(partial(self._fill, name, own))
+                module.register_forward_hook(partial(self._empty, own))
+                self._empty(own, module)
+
+    @torch.inference_mode()
+    def score(
+        self, sequences: Sequence[Sequence[int]], counts: Sequence[int]
+    ) -> list[Distributions]:
+        """The distributions behind the last `count` tokens of each sequence."""
+        # Padding on the right needs no mask: no token sees what follows it.
+        longest = max(map(len, sequences))
+        batch = torch.tensor([[*ids, *[0] * (longest - len(ids))] for ids in sequences])
+        logits = self._model(input_ids=batch, use_cache=False).logits
+        scored = []
+        for own, ids, count in zip(logits, sequences, counts, strict=True):
+            logprobs = own[len(ids) - count - 1 : len(ids) - 1].log_softmax(dim=1)
+            top = logprobs.topk(min(TOP_TOKENS, logprobs.shape[1]), dim=1)
+            scored.append(Distributions(top.indices.tolist(), top.values.tolist()))
+        self._reader.close()
+        return scored
+
+    @torch.inference_mode()
+    def turn(self, layer: int, length: int) -> Turn:
+        body, arguments = self._model.base_model, [torch.zeros(1), torch.tensor([[1, length - 1]])]
+        rotary = body.rotary_emb
+        if hasattr(rotary, "layer_types"):
+            arguments.append(self._config.layer_types[layer])
+        elif hasattr(body, "rotary_emb_local") and body.layers[layer].self_attn.is_sliding:
+            rotary = body.rotary_emb_local  # before transformers 5
+        cos, sin = (table[0, 0].chunk(2)[0] for table in rotary(*arguments))
+        return turn_of(cos, sin)
+
+    def _fill(self, module_name: str, keys: list[str], module: nn.Module, _: object) -> None:
+        for key in keys:
+            name = usual_name(f"{module_name}.{key}", self._family)
+            if module_name.endswith(".experts"):
+                setattr(module, key, _Experts(self._reader, name))
+            else:
+                setattr(module, key, self._reader.whole(name, torch.float32))
+
+    def _empty(self, keys: list[str], module: nn.Module, *_: object) -> None:
+        for key in keys:
+            delattr(module, key)
+            setattr(module, key, torch.empty(0))  # some modules look at their children's dtype
+
+
+class _Experts:
+    """Stands for a tensor of all a layer's experts, and reads only the one that is indexed."""
+
+    def __init__(self, reader: Reader, name: str) -> None:
+        self._reader = reader
+        self._at, _, fused = name.rpartition(".")
+        self._roles = fused.removesuffix("_proj").split("_")
+
+    def __getitem__(self, index: Tensor) -> Tensor:
+        names = (f"{self._at}.{int(index)}.{role}_proj.weight" for role in self._roles)
+        return torch.cat([self._reader.whole(name, torch.float32) for name in names])
+
+
+def turn_of(cos: Tensor, sin: Tensor) -> Turn:
+    return Turn(torch.atan2(sin, cos).tolist(), math.hypot(cos[0], sin[0]))

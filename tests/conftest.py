@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from hypothesis import settings
 
@@ -11,6 +13,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return models.save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    """A copy of the random model, to spoil."""
+    return shutil.copytree(tiny_model, tmp_path / "model")
 
 
 @pytest.fixture(scope="session")
@@ -34,5 +42,5 @@ def scripted(scripted_shard):
 @pytest.fixture(scope="session")
 def tiny(tiny_model):
     """A whole server for the random model."""
-    with Http("serve", "--model-id", tiny_model) as server:
+    with Http("serve", "--model-id", tiny_model, self_check=True) as server:
         yield server.ready()

@@ -1,15 +1,18 @@
 """From a command line and an environment to frozen configs. A flag beats its variable."""
 
 import argparse
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from importlib.metadata import version
 from typing import Any, TypeVar
 
 from shardline import values
-from shardline.settings import SETTINGS, UNSUPPORTED, Setting
+from shardline.settings import IDLE_FLAGS, SETTINGS, UNSUPPORTED, Setting
 from shardline_router.config import RouterConfig
 from shardline_shard.config import ShardConfig
+
+log = logging.getLogger(__name__)
 
 ConfigT = TypeVar("ConfigT", RouterConfig, ShardConfig)
 
@@ -61,8 +64,13 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dic
     flags = vars(_parser().parse_args(argv))
     command = COMMANDS[flags["command"]]
     for variable, harmless in UNSUPPORTED.items():
-        if environment.get(variable, "").strip().lower() not in ("", *harmless):
-            raise UsageError(f"{variable} is set, but Shardline does not support it. Unset it.")
+        flagged = flags[variable.lower()]
+        if (flagged or environment.get(variable, "")).strip().lower() not in ("", *harmless):
+            name = _flag(variable) if flagged else variable
+            raise UsageError(f"{name} is set, but Shardline does not support it. Unset it.")
+    for flag, reason in IDLE_FLAGS.items():
+        if flags[flag] is not None:
+            log.info("%s has nothing to do: %s.", flag, reason)
 
     given: dict[str, Any] = {}
     if flags["command"] == "check":
@@ -81,6 +89,10 @@ def make_config(kind: type[ConfigT], given: Mapping[str, Any]) -> ConfigT:
     return kind(**{field.name: given[field.name] for field in fields(kind) if field.name in given})
 
 
+def _flag(variable: str) -> str:
+    return "--" + variable.lower().replace("_", "-")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shardline", description="Serve a language model.")
     parser.add_argument("-V", "--version", action="version", version=version("shardline"))
@@ -89,6 +101,10 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(
             name, help=command.help, description=command.help, allow_abbrev=False
         )
+        for variable in UNSUPPORTED:
+            sub.add_argument(_flag(variable), help=argparse.SUPPRESS)
+        for flag in IDLE_FLAGS:
+            sub.add_argument(flag, dest=flag, nargs="?", const="", help=argparse.SUPPRESS)
         if name == "check":
             sub.add_argument("model", nargs="?", metavar="M", help="The same as --model-id")
             sub.add_argument("--json", action="store_true", help="Print the result as JSON")

@@ -1,5 +1,6 @@
 """`shardline check`: will this checkpoint start with these settings?"""
 
+import gc
 import json
 import sys
 from dataclasses import asdict
@@ -13,6 +14,7 @@ from shardline_shard.errors import Refusal
 def check(config: ShardConfig, *, as_json: bool) -> int:
     """Print what the loader would decide, or its refusal. Returns the exit status."""
     record, refusal, weight_bytes = Record(), None, None
+    gc.disable()  # collecting only slows the imports of so short a process
     try:
         require_shard_libraries()
         from shardline_shard.checkpoint.inspection import inspect

@@ -7,12 +7,15 @@ back up it. When the socket closes the supervisor is gone, and the child ends to
 import os
 import pickle
 import socket
+import sys
 import threading
 
+from shardline.logs import start_logging
 from shardline.roles import run_role
 
 
 def main() -> None:
+    start_logging(sys.argv[1])
     lifeline = socket.socket(fileno=0)
     config = pickle.load(lifeline.makefile("rb"))
 

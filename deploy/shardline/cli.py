@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 
-from shardline.arguments import UsageError, make_config, parse
+from shardline.arguments import COMMANDS, UsageError, make_config, parse
 from shardline.check import check
 from shardline.logs import start_logging
 from shardline.roles import run_role
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def main() -> int:
+    start_logging(next((word for word in sys.argv[1:] if word in COMMANDS), ""))
     try:
         command, given = parse(sys.argv[1:], os.environ)
     except UsageError as error:
@@ -25,7 +26,6 @@ def main() -> int:
     if command == "check":
         return check(make_config(ShardConfig, given), as_json=given["json"])
     if command == "serve":
-        start_logging("serve")
         return asyncio.run(supervise(given))
     config = (
         make_config(RouterConfig, given) if command == "router" else make_config(ShardConfig, given)

@@ -11,7 +11,6 @@ from typing import NoReturn
 
 import uvloop
 
-from shardline.logs import start_logging
 from shardline_router.config import RouterConfig
 from shardline_router.errors import CannotStart
 from shardline_shard.config import ShardConfig
@@ -24,7 +23,6 @@ SHARD_LIBRARIES = ("torch", "numpy", "safetensors", "huggingface_hub", "psutil",
 
 def run_role(config: RouterConfig | ShardConfig, report_failure: Callable[[str], None]) -> NoReturn:
     """Serve until SIGTERM or SIGINT, and end the process. Only this role's code is imported."""
-    start_logging("router" if isinstance(config, RouterConfig) else "shard")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its errors in our own words
 
     async def main() -> NoReturn:

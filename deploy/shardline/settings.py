@@ -137,8 +137,17 @@ SETTINGS = (
     ),
 )
 
+# TGI's flags that have nothing to do here, and why. Each is accepted with one line in the log.
+IDLE_FLAGS = {
+    "--enable-prefill-logprobs": "prompt logprobs are always available",
+    "--max-waiting-tokens": "prompts share steps with running requests",
+    "--waiting-served-ratio": "prompts share steps with running requests",
+    "--shard-uds-path": "`serve` picks a private socket, and `shard` takes --listen",
+}
+
 # TGI's settings that would change the output, or who may call, and that we lack. Passing over one
-# in an inherited environment would be a silent fault. Each maps to the values that ask for nothing.
+# in an inherited environment would be a silent fault. Each maps to the values that ask for nothing,
+# and is also read as a flag.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "API_KEY": (),
     "KV_CACHE_DTYPE": (),

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import os
 import pickle
+import re
 import signal
 import socket
 import sys
@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shardline.arguments import make_config
@@ -33,9 +34,9 @@ class Child:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "shardline.child", role),  # the role is there for `ps`
+                # By its path, since -m would import from the working folder. The role is for `ps`.
+                *(sys.executable, Path(__file__).with_name("child.py"), role),
                 stdin=theirs.fileno(),
-                env=os.environ | {"PYTHONSAFEPATH": "1"},  # import nothing from the working folder
                 start_new_session=True,  # Ctrl-C reaches only us, so that we can stop them in order
             )
         ours.sendall(pickle.dumps(config))
@@ -76,10 +77,18 @@ async def supervise(given: Mapping[str, Any]) -> int:
         told_to_stop.set()
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+
+    # A socket's path must be short, and gRPC reads it as a URL.
+    parent = (
+        tempfile.gettempdir()
+        if re.fullmatch(r"[\w./-]{1,70}", tempfile.gettempdir(), re.A)
+        else "/tmp"
+    )
 
     # The folder is ours alone, so other users cannot reach the shard and two servers never collide.
-    with tempfile.TemporaryDirectory(prefix="shardline-") as folder:
+    with tempfile.TemporaryDirectory(prefix="shardline-", dir=parent) as folder:
         address = f"unix://{folder}/shard"
         router_config = make_config(RouterConfig, {**given, "shard": (address,)})
         shard_config = make_config(ShardConfig, {**given, "listen": address})

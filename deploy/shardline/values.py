@@ -55,8 +55,12 @@ def hostname(text: str) -> str:
 
 def address(text: str) -> str:
     if text.startswith("unix:///"):
-        if len(text.removeprefix("unix://").encode()) > MAX_SOCKET_PATH_BYTES:
-            raise ValueError(f"a socket path of at most {MAX_SOCKET_PATH_BYTES} bytes")
+        if len(text.removeprefix("unix://").encode()) > MAX_SOCKET_PATH_BYTES or set(text) & set(
+            "#%?"
+        ):
+            raise ValueError(
+                f"a socket path of at most {MAX_SOCKET_PATH_BYTES} bytes, without #, % or ?"
+            )
         return text
     match = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d+)", text)
     if not match or int(match[1]) > 65535:

@@ -6,6 +6,7 @@ import logging
 from aiohttp import web
 
 from shardline_router.api import openai, status, tgi
+from shardline_router.api.bodies import LARGE_BODIES_AT_ONCE, TURNS, take_turns
 from shardline_router.api.http import PIPELINE, report_errors
 from shardline_router.config import RouterConfig
 from shardline_router.errors import CannotStart
@@ -17,9 +18,8 @@ CLOSE_GRACE_S = 0.5  # the drain is over by then; this is for clients that have 
 
 
 def make_app(pipeline: Pipeline) -> web.Application:
-    app = web.Application(
-        middlewares=[report_errors], client_max_size=pipeline.config.payload_limit
-    )
+    app = web.Application(middlewares=[report_errors, take_turns])
+    app[TURNS] = asyncio.Semaphore(LARGE_BODIES_AT_ONCE)
     app[PIPELINE] = pipeline
     for dialect in (tgi, openai, status):
         app.add_routes(dialect.routes)
@@ -32,6 +32,7 @@ async def run_router(config: RouterConfig, stop: asyncio.Event) -> None:
     runner = web.AppRunner(
         make_app(pipeline),
         access_log=None,
+        read_bufsize=2**14,  # what each waiting body may have in memory is a multiple of this
         handler_cancellation=True,  # a client that leaves cancels its handler, and so its request
         shutdown_timeout=CLOSE_GRACE_S,
     )

@@ -8,6 +8,7 @@ import secrets
 import shlex
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -47,7 +48,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model-id", required=True)
     parser.add_argument("--peer", type=loopback_url, help="http://127.0.0.1:PORT of a running peer")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     parser.add_argument("--serve-args", type=shlex.split, default=[], help="flags for Shardline")
     args = parser.parse_args()
@@ -69,8 +70,16 @@ def main():
 
         router = server.children()["router"]
         print(f"\nRouter's peak memory: {peak_megabytes(router):.0f} MB")
-        largest = {"inputs": "1" * 1_990_000}  # one token for each byte of the largest body
-        server.post("/tokenize", largest).raise_for_status()
+        # The largest bodies, with one token for each byte.
+        with ThreadPoolExecutor(128) as pool:
+            statuses = pool.map(
+                lambda _: server.post("/generate", {"inputs": "1" * 1_990_000}).status_code,
+                range(128),
+            )
+            assert set(statuses) == {422}
+        print(f"After 128 bodies of 2 MB at once: {peak_megabytes(router):.0f} MB")
+        for text in ("1" * 1_990_000, "😀" * 160_000):
+            server.post("/tokenize", {"inputs": text}).raise_for_status()
         print(f"After /tokenize of 2 MB: {peak_megabytes(router):.0f} MB")
     if behind:
         sys.exit(f"Behind the peer on: {', '.join(behind)}")

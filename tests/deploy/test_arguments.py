@@ -33,6 +33,7 @@ def test_every_setting_reaches_a_process_and_every_field_has_a_setting():
         ([], {"HOSTNAME": "my-pod-7d9f"}, {}),
         (["--hostname", "localhost"], {}, {"hostname": "127.0.0.1"}),
         ([], {"HF_TOKEN": "a", "HUGGINGFACE_TOKEN": "b"}, {"hub_token": "a"}),
+        (["--num-shard=1", "--enable-prefill-logprobs", "--max-waiting-tokens", "7"], {}, {}),
         ([], {"NUM_SHARD": "1", "SHARDED": "false"}, {}),
     ],
 )
@@ -43,6 +44,9 @@ def test_flags_and_variables_read_as_tgis_do(flags, variables, expected):
 @pytest.mark.parametrize(
     ("flags", "variables", "message"),
     [
+        (["--num-shard", "2"], {}, "--num-shard is set"),
+        (["--model-id", ""], {}, "not empty"),
+        (["--quantize", "fp8"], {}, "one of int8"),
         (["--port", "http"], {}, "--port is 'http', but must be a whole number"),
         ([], {"MAX_BATCH_SIZE": "0"}, "MAX_BATCH_SIZE is '0'"),
         (["--dtype", "int4"], {}, "one of float32, bfloat16, float16"),

@@ -33,8 +33,9 @@ def install(folder, requirement, **options):
 
 
 def served_device(installed, model):
-    with Http("serve", "--model-id", model, **installed) as server:
+    with Http("serve", "--model-id", model, self_check=True, **installed) as server:
         assert server.ready().generate(" red")["generated_text"] == " green blue"
+        assert server.get("/info").json()["self_check"] == "verified"
         return server.get("/info").json()["model_device_type"]
 
 

@@ -1,5 +1,6 @@
 """The queue, cancellation, and what passes between a real router and a real shard."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import grpc
 import pytest
 
-from tests.support.processes import Http, wait_until
+from shardline_proto import shard_pb2 as pb
+from tests.support.processes import Http, Shard, wait_until
 from tests.support.streams import ENDLESS, events, pending_request
 
 COUNT = " two three four five six seven"
@@ -59,13 +61,13 @@ def test_a_prompt_of_one_token_is_served(scripted):
 
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
 def test_a_client_that_leaves_stops_its_work_and_frees_its_place(scripted, scripted_shard, path):
-    before = scripted_shard.describe().counters.steps
     with pending_request(scripted, path, ENDLESS):
         wait_for_gauges(scripted, 0, 1)
+    before = scripted_shard.describe().counters.steps
     wait_for_gauges(scripted, 0, 0)
     after = scripted_shard.describe()
     assert after.status.num_requests == 0
-    assert after.counters.steps - before < ENDLESS["parameters"]["max_new_tokens"] / 10
+    assert after.counters.steps - before <= 3 * after.limits.max_outputs_ahead
 
 
 def test_a_client_that_leaves_during_its_prefill_is_dropped_alone(scripted, scripted_shard):
@@ -106,13 +108,52 @@ def test_requests_queue_for_a_full_shard_and_the_rest_get_429(scripted_shard):
 
 def test_huge_prompts_hold_up_neither_other_requests_nor_health(scripted):
     huge = {"inputs": "1" * 1_990_000 + " one", "parameters": {"truncate": 2}}
-    with ThreadPoolExecutor(3) as pool:  # more of them than the router has tokenising threads
-        pending = [pool.submit(scripted.post, "/generate", huge) for _ in range(3)]
+    with ThreadPoolExecutor(2) as pool:  # as many as the router has tokenising threads
+        pending = [pool.submit(scripted.post, "/generate", huge) for _ in range(2)]
         for _ in range(5):
             assert scripted.get("/health").status_code == 200
             assert scripted.generate(" one")["generated_text"] == COUNT
         assert not any(each.done() for each in pending)
-        assert [each.result().json() for each in pending] == [{"generated_text": COUNT}] * 3
+        assert [each.result().json() for each in pending] == [{"generated_text": COUNT}] * 2
+
+
+def test_a_crowd_of_large_bodies_is_answered_in_turn(tiny):
+    with ThreadPoolExecutor(12) as pool:
+        replies = pool.map(lambda _: tiny.post("/generate", {"inputs": "y" * 10**6}), range(12))
+        assert [reply.status_code for reply in replies] == [422] * 12
+
+
+def test_a_large_body_gives_up_its_turn_once_it_is_running(scripted):
+    large = {"inputs": "x" * 100_000, "parameters": ENDLESS["parameters"] | {"truncate": 2}}
+    with ExitStack() as clients:
+        for _ in range(4):
+            clients.enter_context(pending_request(scripted, "/generate", large))
+        wait_for_gauges(scripted, 0, 4)
+    wait_for_gauges(scripted, 0, 0)
+
+
+def test_a_direct_caller_is_not_starved_by_a_busy_router(scripted_model):
+    with (
+        Shard(scripted_model, "--max-batch-total-tokens", 256) as shard,
+        Http("router", "--shard", shard.address) as router,
+        ThreadPoolExecutor(10) as pool,
+    ):
+
+        def keep_busy(length):
+            for _ in range(2000):
+                if not done.is_set():
+                    router.generate("x", max_new_tokens=length)
+
+        done = threading.Event()
+        router.ready()
+        clients = [pool.submit(keep_busy, 20 + index) for index in range(10)]
+        wait_until(lambda: router.gauges()["tgi_batch_current_size"] > 4)
+        try:
+            whole_cache = pb.Request(prompt_ids=[77] * 250, max_new_tokens=2)
+            assert len(list(shard.stub.Generate(whole_cache, timeout=60))) == 2
+            assert not any(client.done() for client in clients)
+        finally:
+            done.set()
 
 
 def test_the_router_process_has_no_torch_in_it(tiny):

@@ -1,8 +1,8 @@
 """Starting, failing and stopping, with real processes and signals."""
 
-import shutil
 import signal
 import socket
+import sys
 
 import psutil
 import pytest
@@ -10,7 +10,7 @@ import pytest
 from shardline_proto import shard_pb2 as pb
 from tests.support.models import edit_json
 from tests.support.processes import Http, Process, Shard, wait_until
-from tests.support.streams import ENDLESS, events
+from tests.support.streams import ENDLESS, events, pending_request
 
 
 def have_ended(processes):
@@ -30,14 +30,13 @@ def last_line_of_failure(process):
 
 
 def test_start_up_shows_its_phases_in_order(tiny):
-    phases = ["Starting", "Loading", "Warming up", "Ready"]
+    phases = ["Starting", "Loading", "Checking", "Ready"]
     places = [tiny.log.index(f" {phase}: ") for phase in phases]
     assert places == sorted(places)
     assert "WARNING" not in tiny.log
 
 
-def test_a_shards_refusal_is_the_last_line_and_a_failure(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
+def test_a_shards_refusal_is_the_last_line_and_a_failure(folder):
     edit_json(folder / "config.json", num_hidden_layers=3)
     with Http("serve", "--model-id", folder) as server:
         assert "lack the tensor model.layers.2" in last_line_of_failure(server)
@@ -79,10 +78,15 @@ def test_sigterm_finishes_running_streams_and_leaves_no_process(scripted_model):
         children = server.ready().children()
         body = {"inputs": "x", "parameters": {"max_new_tokens": 4000}}
         stream = server.post("/generate_stream", body, stream=True)
-        server.popen.terminate()
-        server.wait_for_log("Draining")
-        assert (server.get("/health").status_code, server.get("/live").status_code) == (503, 200)
-        assert server.post("/generate", {"inputs": "x"}).status_code == 503
+        with pending_request(server, "/generate_stream", ENDLESS) as holding_the_drain_open:
+            holding_the_drain_open.recv(1)
+            server.popen.terminate()
+            server.wait_for_log("Draining")
+            assert (server.get("/health").status_code, server.get("/live").status_code) == (
+                503,
+                200,
+            )
+            assert server.post("/generate", {"inputs": "x"}).status_code == 503
         assert events(stream)[-1]["generated_text"] == "x" * 4000
         assert server.wait_for_exit() == 0
         assert have_ended(children)
@@ -141,3 +145,30 @@ def test_a_router_refuses_to_mix_models(scripted_shard, tiny_model, tmp_path):
         with Shard(tiny_model, listen=other):
             router.wait_for_log("not the same model")
             assert router.generate(" red")["generated_text"] == " green blue"
+
+
+def test_a_frozen_shard_fails_its_requests_and_is_rid_of_them_when_it_thaws(scripted_model):
+    with (
+        Shard(scripted_model, "--max-batch-size", 1, "--batch-lease", 1000) as shard,
+        Http("router", "--shard", shard.address) as router,
+    ):
+        stream = router.ready().post("/generate_stream", ENDLESS, stream=True)
+        shard.popen.send_signal(signal.SIGSTOP)
+        assert "the shard was lost" in events(stream)[-1]["error"]
+        assert router.get("/health").status_code == 503
+        shard.popen.send_signal(signal.SIGCONT)
+        wait_until(lambda: router.get("/health").status_code == 200)
+        assert router.generate(" red")["generated_text"] == " green blue"
+
+
+def test_serve_outlives_a_hang_up_under_nohup_and_minds_no_temporary_folder(
+    scripted_model, tmp_path
+):
+    (odd := tmp_path / "a #%20b").mkdir()
+    options = {"command": ("nohup", sys.executable, "-m", "shardline"), "env": {"TMPDIR": str(odd)}}
+    with Http("serve", "--model-id", scripted_model, **options) as server:
+        server.wait_for_log("Starting")
+        server.popen.send_signal(signal.SIGHUP)
+        assert server.ready().generate(" red")["generated_text"] == " green blue"
+        server.popen.terminate()
+        assert server.wait_for_exit() == 0

@@ -12,7 +12,7 @@ MESSAGES = [{"role": "user", "content": "Name three rivers in Europe."}]
 
 def test_a_first_start_downloads_and_then_chats_as_transformers_does(tmp_path):
     flags = ("--dtype", "float32", "--huggingface-hub-cache", tmp_path)
-    with Http("serve", *flags, env={"MODEL_ID": SMOLLM2}) as server:
+    with Http("serve", *flags, env={"MODEL_ID": SMOLLM2}, self_check=True) as server:
         client = openai.OpenAI(base_url=f"{server.ready().url}/v1", api_key="unused")
         reply = client.chat.completions.create(
             model="tgi", messages=MESSAGES, temperature=0, max_tokens=40

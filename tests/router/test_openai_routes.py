@@ -110,6 +110,17 @@ def test_a_chat_stream_ends_with_usage_and_done(scripted, scripted_model):
     assert {c["id"] for c in chunks} == {usage["id"]} != {again[0]["id"]}
 
 
+def test_openais_stream_helper_gathers_a_whole_message(client):
+    with client.chat.completions.stream(model="m", messages=HELLO) as stream:
+        message = stream.get_final_completion().choices[0].message
+    assert (message.role, message.content) == ("assistant", " south east west")
+
+
+def test_completions_take_the_newer_name_for_the_length(scripted):
+    reply = scripted.post("/v1/completions", {"prompt": "x", "max_completion_tokens": 3})
+    assert reply.json()["choices"][0]["text"] == "xxx"
+
+
 def test_an_error_midway_is_an_event_before_done(scripted, client):
     error, done = events(
         scripted.post("/v1/completions", {"prompt": models.POISON, "stream": True})

@@ -1,6 +1,5 @@
 """The decoder against transformers, and against itself in other company."""
 
-import random
 from dataclasses import replace
 
 import pytest
@@ -8,23 +7,28 @@ import torch
 
 from shardline_shard.devices.cpu.library import supported_sets
 from shardline_shard.engine.request import Request, Sampling
-from tests.support.engines import finish_all, generate, load, tokens_of
-from tests.support.models import GPT2, SMOLLM2, Reference, edit_json, save_tiny
+from tests.support.engines import (
+    assert_matches,
+    finish_all,
+    generate,
+    load,
+    random_prompts,
+    tokens_of,
+)
+from tests.support.models import FAMILIES, GPT2, SMOLLM2, Reference, save_tiny
 
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-TINY_MODELS = {
-    "llama": {},
+TINY_MODELS = {name: {"model_type": name} for name in FAMILIES} | {
     "tied, one KV head": {"tie_word_embeddings": True, "num_key_value_heads": 1},
     "biases, head_dim": {"attention_bias": True, "mlp_bias": True, "head_dim": 20},
-    "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
-    "llama3 rope": {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
-    "gpt2": {"model_type": "gpt2"},
+    "mistral, no window": {"model_type": "mistral", "sliding_window": None},
+    "qwen2, window off": {"model_type": "qwen2", "use_sliding_window": False},
+    "qwen3_moe, renormalised, a dense layer": {
+        "model_type": "qwen3_moe",
+        "norm_topk_prob": True,
+        "mlp_only_layers": [0],
+        "use_sliding_window": True,
+        "sliding_window": 24,
+    },
     "gpt2 options": {
         "model_type": "gpt2",
         "n_inner": 70,
@@ -40,21 +44,6 @@ TEXTS = [
 ]
 
 
-def random_prompts(lengths, seed=0):
-    rng = random.Random(seed)
-    return [tuple(rng.randrange(3, 300) for _ in range(length)) for length in lengths]
-
-
-def assert_matches(model, engine, prompts):
-    """Batched, and then alone."""
-    reference, requests = Reference(model), [Request(p, 16, ignore_eos=True) for p in prompts]
-    for group in (requests, *([request] for request in requests)):
-        for request, tokens in zip(group, generate(engine, group), strict=True):
-            assert len(tokens) == 16
-            ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
-            reference.assert_greedy(request.prompt_ids, ids, logprobs)
-
-
 @pytest.mark.parametrize("plain", [False, True], ids=["kernels", "plain"])
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_tiny_models_match_transformers(tmp_path, name, plain):
@@ -63,11 +52,15 @@ def test_tiny_models_match_transformers(tmp_path, name, plain):
     assert_matches(folder, engine, random_prompts([1, 7, 32, 150]))
 
 
-@pytest.mark.parametrize("scaling", [None, {"type": "linear", "factor": 4}, LLAMA3])
-def test_the_older_spelling_of_rope_matches_too(tmp_path, scaling):
-    config = save_tiny(tmp_path) / "config.json"
-    edit_json(config, without=["rope_parameters"], rope_theta=700, rope_scaling=scaling)
-    assert_matches(tmp_path, load(tmp_path).engine, random_prompts([100]))
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_is_the_same_to_the_last_bit_in_any_company(tmp_path, name):
+    if not supported_sets():
+        pytest.skip("plain torch is not batch-invariant")
+    save_tiny(tmp_path, name, dtype=torch.bfloat16)
+    requests = [Request(p, 16, ignore_eos=True) for p in random_prompts([1, 7, 33, 60, 5, 9, 90])]
+    engine = load(tmp_path, prefix_caching=False).engine
+    crowded = load(tmp_path, max_batch_prefill_tokens=11).engine
+    assert generate(crowded, requests) == [generate(engine, [each])[0] for each in requests]
 
 
 @pytest.mark.parametrize("model", [SMOLLM2, GPT2])

@@ -9,11 +9,10 @@ import torch
 
 from shardline_shard.devices.cpu.library import library_path, load_library, supported_sets
 from shardline_shard.devices.cpu.ops import CpuOps
-from shardline_shard.devices.ops import HeadShape, Norm
+from shardline_shard.devices.ops import Norm
 from shardline_shard.devices.plain import PlainOps
 from shardline_shard.engine.plan import Chunk
-from shardline_shard.model.rope import rotation
-from shardline_shard.model.spec import Activation, Rope
+from shardline_shard.model.spec import Activation, Attention
 from tests.support.tools import ROOT, simde_include_folder
 
 pytestmark = pytest.mark.skipif(not supported_sets(), reason="the kernels need AVX2")
@@ -32,7 +31,9 @@ def make_ops(request, tmp_path_factory):
         subprocess.run(["cc", *flags.split(), *includes, source, "-o", path, "-lm"], check=True)
     library = load_library(str(path))
     assert library.panel_width() == {"avx2": 16, "avx512": 32}[request.param]
-    return lambda dtype=torch.float32, threads=2: CpuOps(library, request.param, dtype, threads)
+    return lambda dtype=torch.float32, threads=2, **options: CpuOps(
+        library, request.param, dtype, threads, **options
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -44,13 +45,16 @@ def assert_close(got, expected, tolerance=2e-5):
     torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
-@dtypes
-@pytest.mark.parametrize(("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 96)])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
+)
+@pytest.mark.parametrize(("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 150)])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
     outputs = sum(parts)
     weight, bias = torch.randn(outputs, inputs), torch.randn(outputs) if has_bias else None
-    fast, plain = make_ops(dtype), PlainOps(dtype)
+    quantise = dtype == torch.int8
+    fast, plain = make_ops(dtype, quantise=quantise), PlainOps(dtype, quantise=quantise)
     ours, theirs = (o.matrix(weight.split(parts), weight.shape, bias) for o in (fast, plain))
     ids = [outputs - 1, *range(outputs)]
     assert torch.equal(fast.embed(ours, ids), plain.embed(theirs, ids))
@@ -68,7 +72,9 @@ def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
 @pytest.mark.parametrize("has_update", [False, True])
 def test_add_norm(make_ops, shape, centred, has_update):
     x, update = torch.randn(shape) + 2, torch.randn(shape) if has_update else None
-    norm = Norm(torch.randn(shape[1]), torch.randn(shape[1]) if centred else None, 1e-2, centred)
+    norm = Norm(
+        torch.randn(shape[1]), torch.randn(shape[1]) if centred else None, 1e-2, centred, 0.7
+    )
     expected = PlainOps(torch.float32).add_norm(x, update, norm)
     assert_close(make_ops().add_norm(x.clone(), update, norm), expected)
 
@@ -89,10 +95,10 @@ def test_activate(make_ops, activation, gated, shape):
     assert_close(make_ops().activate(x, activation, gated), expected)
 
 
-def attend(ops, shape, rope, sequences, steps):
+def attend(ops, shape, norms, rotations, sequences, steps):
     """Feed each sequence in the stretches that `steps` lists, through scattered, dirty blocks."""
     num_blocks = 3 * 8
-    cache = ops.cache(shape, num_blocks, scale=0.3)
+    cache = ops.cache(shape, num_blocks, norms)
     for memory in (cache.keys, cache.values):
         memory.view(torch.uint8).fill_(255)  # NaN in every type
     order = random.Random(0).sample(range(num_blocks), num_blocks)
@@ -100,30 +106,42 @@ def attend(ops, shape, rope, sequences, steps):
     for step in steps:
         plan = [Chunk(None, (), a, b, order[8 * i : 8 * i + 8], range(0)) for i, a, b in step]
         qkv = torch.cat([sequences[i][a:b] for i, a, b in step])
-        out = ops.attention(qkv, cache, ops.step(plan, rope))
+        own = None if rotations is None else torch.cat([rotations[:, a:b] for _, a, b in step], 1)
+        out = ops.attention(qkv, cache, ops.step(plan, own))
         for (i, _, _), own in zip(step, out.split([b - a for _, a, b in step]), strict=True):
             outputs[i].append(own)
     return torch.cat([torch.cat(own) for own in outputs])
 
 
 @dtypes
-@pytest.mark.parametrize("has_rope", [False, True])
 @pytest.mark.parametrize(
-    "shape",
-    [HeadShape(9, 3, 64), HeadShape(4, 4, 8), HeadShape(7, 1, 80), HeadShape(4, 2, 22)],
-    ids=str,
+    ("shape", "rotated_pairs", "has_norms"),
+    [
+        (Attention(9, 3, 64, 0.3, rope=0), 32, False),
+        (Attention(4, 4, 8, 0.3), 0, False),
+        (Attention(7, 1, 80, 0.3, rope=1, window=40), 13, True),
+        (Attention(4, 2, 22, 0.3, rope=0, window=1), 11, False),
+        (Attention(6, 2, 16, 0.9, rope=1, window=19, soft_cap=2.0), 8, False),
+    ],
 )
-def test_attention(make_ops, dtype, has_rope, shape):
+def test_attention(make_ops, dtype, shape, rotated_pairs, has_norms):
     width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
     sequences = [torch.randn(length, width) for length in (101, 33, 1)]
-    rope = rotation(Rope("default", 100.0), shape.head_dim, 128) if has_rope else None
+    rotations = torch.rand(2, 101, 2, rotated_pairs) if rotated_pairs else None
+    norms = [Norm(torch.randn(shape.head_dim), None, 1e-3, False) for _ in "qk"] * has_norms or None
     whole = [[(0, 0, 101), (1, 0, 33), (2, 0, 1)]]
     pieces = [[(0, 0, 17)], [(1, 0, 31), (0, 17, 99)], [(0, 99, 100), (2, 0, 1), (1, 31, 32)]]
     pieces.append([(1, 32, 33), (0, 100, 101)])
 
-    got = attend(make_ops(dtype), shape, rope, sequences, whole)
-    assert_close(got, attend(PlainOps(dtype), shape, rope, sequences, pieces))
-    assert torch.equal(got, attend(make_ops(dtype, threads=3), shape, rope, sequences, pieces))
+    got = attend(make_ops(dtype), shape, norms, rotations, sequences, whole)
+    # A norm's last bit can tip a key to the next 16-bit number.
+    tolerance = 2e-2 if has_norms and dtype != torch.float32 else 2e-5
+    assert_close(
+        got, attend(PlainOps(dtype), shape, norms, rotations, sequences, pieces), tolerance
+    )
+    assert torch.equal(
+        got, attend(make_ops(dtype, threads=3), shape, norms, rotations, sequences, pieces)
+    )
 
 
 def test_a_replay_gives_what_the_calls_give(make_ops):

@@ -1,5 +1,6 @@
 """Engines in this process: on real models, and on a fake device that is easy to check."""
 
+import random
 import zlib
 from collections import defaultdict
 
@@ -7,14 +8,17 @@ from shardline_shard.config import ShardConfig
 from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.limits import Limits
 from shardline_shard.engine.plan import Capabilities, Choice, ChunkResult
+from shardline_shard.engine.request import Request
 from shardline_shard.sampling.text import Vocabulary
 from shardline_shard.startup import load_model
 from tests.support import tokenizers
+from tests.support.models import Reference
 
 VOCABULARY = Vocabulary(tokenizers.byte_level(), [tokenizers.EOS])
 
 
 def load(model, **settings):
+    settings = {"skip_self_check": True} | settings
     return load_model(ShardConfig(str(model), **settings), lambda phase, detail: None)
 
 
@@ -35,6 +39,22 @@ def generate(engine, requests):
     sequences = [engine.submit(request) for request in requests]
     outputs = finish_all(engine)
     return [tokens_of(outputs[sequence]) for sequence in sequences]
+
+
+def random_prompts(lengths, seed=0):
+    rng = random.Random(seed)
+    return [tuple(rng.randrange(3, 300) for _ in range(length)) for length in lengths]
+
+
+def assert_matches(model, engine, prompts=None):
+    """Batched, and then alone."""
+    prompts = prompts or random_prompts([3, 40])
+    reference, requests = Reference(model), [Request(p, 16, ignore_eos=True) for p in prompts]
+    for group in (requests, *([request] for request in requests)):
+        for request, tokens in zip(group, generate(engine, group), strict=True):
+            assert len(tokens) == 16
+            ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
+            reference.assert_greedy(request.prompt_ids, ids, logprobs)
 
 
 def tokens_of(outputs):

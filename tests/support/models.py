@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support import tokenizers
 
@@ -21,21 +22,46 @@ TINY = {
     "pad_token_id": None,
 }
 
+_SHAPE = {"intermediate_size": 100, "num_key_value_heads": 2}
+_GEMMA = _SHAPE | {"head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 24}
+_QWEN = _SHAPE | {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+# Each family that has a record, with what sets it apart switched on.
+FAMILIES = {
+    "llama": _SHAPE,
+    "mistral": _SHAPE | {"sliding_window": 24, "head_dim": 12},
+    "mixtral": _SHAPE | {"num_local_experts": 4, "sliding_window": 24},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 12, "attention_bias": True},
+    "qwen3_moe": _SHAPE | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20},
+    "gemma": _SHAPE | {"head_dim": 12},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": _GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3},
+    "phi3": _SHAPE | {"sliding_window": 24, "partial_rotary_factor": 0.75},
+    "granite": _SHAPE
+    | {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 1.5,
+    },
+    "gpt2": {},
+}
+
 
 def save_tiny(folder, model_type="llama", *, seed=0, dtype=torch.float32, **config):
     """A random model whose weights are spread widely enough that any wrong step would show."""
     tokenizer = tokenizers.byte_level()
-    if model_type != "gpt2":
-        config = {"intermediate_size": 100, "num_key_value_heads": 2} | config
-    config = TINY | {"vocab_size": tokenizer.get_vocab_size()} | config
+    config = (
+        TINY | FAMILIES.get(model_type, {}) | {"vocab_size": tokenizer.get_vocab_size()} | config
+    )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(model_type, **config)
     )
     for name, parameter in model.named_parameters():
-        is_scale = parameter.ndim == 1 and name.endswith("weight")
+        is_scale = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in model_type
         parameter.data.normal_(mean=1.0 if is_scale else 0.0, std=0.2)
-    return _save(folder, model.to(dtype), tokenizer)
+    return save(folder, model.to(dtype), tokenizer)
 
 
 # The scripted model recites whichever of these its prompt ends in, and otherwise repeats "x".
@@ -74,10 +100,10 @@ def save_scripted(folder, tokenizer):
     model.model.embed_tokens.weight.data[ids(POISON)] *= 1e30
     model.lm_head.weight.data.zero_()[following, range(size)] = 1
     model.generation_config.eos_token_id = [tokenizers.EOS, tokenizers.END]
-    return _save(folder, model, tokenizer)
+    return save(folder, model, tokenizer)
 
 
-def _save(folder, model, tokenizer):
+def save(folder, model, tokenizer):
     model.save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
@@ -95,13 +121,22 @@ def edit_json(path, *, without=(), **changes):
     path.write_text(json.dumps({k: v for k, v in content.items() if k not in without}))
 
 
+def edit_tensors(path, change):
+    """`change` alters the dictionary of tensors, or returns another."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    changed = change(tensors)
+    save_file(changed if isinstance(changed, dict) else tensors, path, {"format": "pt"})
+
+
 class Reference:
     """transformers, in float32, on one request at a time."""
 
     def __init__(self, model):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager"
-        )
+        """`model` is a model, or where to load one from."""
+        if not isinstance(model, torch.nn.Module):
+            loader = transformers.AutoModelForCausalLM
+            model = loader.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+        self.model = model.eval()
 
     @torch.inference_mode()
     def logprobs(self, token_ids):

@@ -39,13 +39,23 @@ def clean_environment():
 class Process:
     """`shardline ARGS...`, as a context manager that leaves nothing running."""
 
-    def __init__(self, *args, env=None, command=(sys.executable, "-m", "shardline"), cwd=None):
+    def __init__(
+        self,
+        *args,
+        env=None,
+        command=(sys.executable, "-m", "shardline"),
+        cwd=None,
+        self_check=False,
+    ):
         self._folder = tempfile.TemporaryDirectory()
         self._log_path = Path(self._folder.name) / "log"
         with self._log_path.open("w") as log:
             self.popen = subprocess.Popen(
                 [*map(str, command), *map(str, args)],
-                env=clean_environment() | {"TMPDIR": self._folder.name} | (env or {}),
+                env=clean_environment()
+                | dict.fromkeys(["TMPDIR", "SHARDLINE_CACHE_DIR"], self._folder.name)
+                | {"SHARDLINE_SKIP_SELF_CHECK": str(not self_check)}
+                | (env or {}),
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -1,40 +1,29 @@
-"""Read bodies, and write replies, errors and event streams."""
+"""Write replies, errors and event streams."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import (
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from shardline_router.errors import BadBody, BodyTooLarge, Invalid, RouterError
+from shardline_router.errors import RouterError
 from shardline_router.generation import Completion
 from shardline_router.pipeline import Generation, Pipeline
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 PIPELINE = web.AppKey("pipeline", Pipeline)
 KEEP_ALIVE_S = 15
-
-
-async def read_body(request: web.Request, kind: type[T]) -> T:
-    """The body is JSON whatever its content type says, since `curl -d` calls it a form."""
-    try:
-        if (request.content_length or 0) > request.client_max_size:
-            raise web.HTTPRequestEntityTooLarge(request.client_max_size, 0)
-        return msgspec.json.decode((await request.read()).decode("utf-8-sig"), type=kind)
-    except web.HTTPRequestEntityTooLarge:
-        raise BodyTooLarge(
-            f"The body is over the limit of {request.client_max_size} bytes."
-        ) from None
-    except msgspec.ValidationError as error:
-        raise Invalid(str(error)) from None
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
-        raise BadBody(f"The body cannot be read as JSON in UTF-8: {error}") from None
 
 
 def json_reply(

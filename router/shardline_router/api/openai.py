@@ -9,6 +9,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from shardline_router.api.bodies import generating, read_body
 from shardline_router.api.fields import (
     Count,
     CountOrZero,
@@ -25,7 +26,6 @@ from shardline_router.api.http import (
     PIPELINE,
     compute_headers,
     json_reply,
-    read_body,
     stream_events,
     timing_headers,
 )
@@ -56,6 +56,7 @@ class StreamOptions(Struct):
 class CommonBody(Struct, kw_only=True):
     model: str | None = None
     max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_k: Count | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
@@ -69,15 +70,21 @@ class CommonBody(Struct, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Count | None = None
+    best_of: Count | None = None
+    grammar: Any = None
     logit_bias: Any = None
     response_format: Any = None
 
     def translate(self) -> Parameters:
         refuse_unsupported(
             n=self.n not in (None, 1),
+            best_of=self.best_of not in (None, 1),
+            grammar=self.grammar is not None,
             logit_bias=self.logit_bias,
             response_format=self.response_format not in (None, {"type": "text"}),
         )
+        if self.max_tokens and self.max_completion_tokens:
+            raise Invalid("give `max_tokens` or `max_completion_tokens`, not both.")
         sampling = Sampling(
             temperature=1 if self.temperature is None else self.temperature,
             top_k=self.top_k,
@@ -88,8 +95,8 @@ class CommonBody(Struct, kw_only=True):
             presence_penalty=self.presence_penalty,
             seed=unsigned_seed(self.seed),
         )
-        stop = stop_list(self.stop)
-        return Parameters(sampling, self.max_tokens, stop, ignore_eos=bool(self.ignore_eos))
+        length, stop = self.max_tokens or self.max_completion_tokens, stop_list(self.stop)
+        return Parameters(sampling, length, stop, ignore_eos=bool(self.ignore_eos))
 
 
 class CompletionBody(CommonBody):
@@ -97,7 +104,6 @@ class CompletionBody(CommonBody):
     suffix: str | None = None
     echo: bool | None = None
     logprobs: int | bool | None = None
-    best_of: Count | None = None
 
     def translate(self) -> Parameters:
         if self.suffix:
@@ -105,7 +111,6 @@ class CompletionBody(CommonBody):
         refuse_unsupported(
             echo=self.echo,
             logprobs=self.logprobs is not None and self.logprobs is not False,
-            best_of=self.best_of not in (None, 1),
         )
         return super().translate()
 
@@ -137,7 +142,6 @@ class Message(Struct):
 
 class ChatBody(CommonBody):
     messages: Annotated[list[Message], Meta(min_length=1)]
-    max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: CountOrZero | None = None
     tools: Any = None
@@ -154,13 +158,10 @@ class ChatBody(CommonBody):
             functions=self.functions,
             chat_template_kwargs=self.chat_template_kwargs,
         )
-        if self.max_tokens and self.max_completion_tokens:
-            raise Invalid("give `max_tokens` or `max_completion_tokens`, not both.")
         if self.top_logprobs and not self.logprobs:
             raise Invalid("`top_logprobs` needs `logprobs` to be true.")
         return replace(
             super().translate(),
-            max_new_tokens=self.max_tokens or self.max_completion_tokens,
             top_n_tokens=self.top_logprobs or 0,
         )
 
@@ -183,7 +184,7 @@ async def completions(request: web.Request) -> web.StreamResponse:
     def fields(text: str, tokens: Sequence[Token]) -> Json:
         return {"text": text, "logprobs": None}
 
-    async with pipeline.generate([TextPrompt(t) for t in texts], body.translate()) as generation:
+    async with generating(request, [TextPrompt(t) for t in texts], body.translate()) as generation:
         envelope = _envelope("text_completion", "cmpl", pipeline.model().id)
         headers = compute_headers(request, sum(map(len, texts)))
         if body.stream:
@@ -196,13 +197,16 @@ async def completions(request: web.Request) -> web.StreamResponse:
 async def chat(request: web.Request) -> web.StreamResponse:
     pipeline, body = request.app[PIPELINE], await read_body(request, ChatBody)
     messages = [message.translate() for message in body.messages]
+    # TGI's clients expect the role in every chunk, but OpenAI's libraries would join them all.
+    repeats_role = "OpenAI/" not in request.headers.get("User-Agent", "")
 
     def fields(text: str, tokens: Sequence[Token]) -> Json:
         logprobs = {"content": [_logprob(token) for token in tokens]} if body.logprobs else None
-        message = {"role": "assistant", "content": text}
+        has_role = repeats_role or tokens[0].position == 0
+        message = {"role": "assistant", "content": text} if has_role else {"content": text}
         return {"delta" if body.stream else "message": message, "logprobs": logprobs}
 
-    async with pipeline.generate([ChatPrompt(messages)], body.translate()) as generation:
+    async with generating(request, [ChatPrompt(messages)], body.translate()) as generation:
         name = body.model if body.model and body.model != "tgi" else pipeline.model().id
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         envelope = _envelope(kind, "chatcmpl", name)

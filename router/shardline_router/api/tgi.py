@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
+from shardline_router.api.bodies import generating, read_body
 from shardline_router.api.fields import (
     Count,
     CountOrZero,
@@ -25,7 +26,6 @@ from shardline_router.api.http import (
     compute_headers,
     error_body,
     json_reply,
-    read_body,
     stream_events,
     timing_headers,
 )
@@ -132,7 +132,7 @@ async def _answer(
         raise Invalid("`decoder_input_details` cannot be used on a stream.")
     prompt = TextPrompt(body.inputs, options.truncate)
 
-    async with pipeline.generate([prompt], options.translate()) as generation:
+    async with generating(request, [prompt], options.translate()) as generation:
         full_text = options.return_full_text
         if full_text is None:
             full_text = as_pipeline and pipeline.model().pipeline_tag in (None, "text-generation")

@@ -12,7 +12,7 @@ from itertools import takewhile
 
 from tokenizers import Tokenizer
 
-WINDOW_CHARACTERS = 16384
+WINDOW_CHARACTERS = 4096
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Turn a prompt and its parameters into a request that the shard is sure to accept."""
 
 import asyncio
+from array import array
 from collections import deque
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +47,7 @@ class Preparer:
                 f"must be <= {model.max_total_tokens}. Shorten the prompt, or ask for {room} "
                 "tokens or fewer."
             )
-        return Request(ids, min(wanted, room), parameters)
+        return Request(array("I", ids), min(wanted, room), parameters)
 
     async def stretches(self, model: ServedModel, text: str) -> AsyncIterator[Stretch]:
         """One task for each, so that a long text takes turns with others, and can be abandoned."""

@@ -1,6 +1,7 @@
 """One open batch on one shard, over gRPC."""
 
 from collections.abc import Awaitable, Collection, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from grpc.aio import AioRpcError
@@ -52,6 +53,12 @@ class RemoteBatch:
     async def filter(self, request_ids: Collection[int]) -> None:
         call = pb.FilterRequest(batch_id=self._batch_id, drop_ids=request_ids)
         await self._await(self._stub.Filter(call, timeout=CALL_TIMEOUT_S))
+
+    async def close(self) -> None:
+        """Free whatever the shard still holds of this batch. It may well hold nothing."""
+        with suppress(AioRpcError):
+            call = pb.FilterRequest(batch_id=self._batch_id, close=True)
+            await self._stub.Filter(call, timeout=CALL_TIMEOUT_S)
 
     async def _await(self, call: Awaitable[ReplyT]) -> ReplyT:
         try:

@@ -43,7 +43,7 @@ class Fleet:
         await asyncio.gather(*map(self._keep_connected, self._config.shard))
 
     async def _keep_connected(self, address: str) -> None:
-        reported = None
+        reported, lost = None, None
         async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
             stub = ShardStub(channel)
             while True:
@@ -57,7 +57,9 @@ class Fleet:
                         log.info("Waiting for the shard at %s", address)
                     reported = why
                 else:
-                    await self._use(batch)
+                    if lost:  # the shard may only have stalled, and still hold those requests
+                        await lost.close()
+                    await self._use(lost := batch)
                 await asyncio.sleep(RETRY_S)
 
     def _why_not(self, address: str, error: grpc.aio.AioRpcError | ShardLost) -> str:

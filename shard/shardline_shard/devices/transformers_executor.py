@@ -20,6 +20,7 @@ from shardline_shard.sampling.answers import Answerer, predicting_positions
 log = logging.getLogger(__name__)
 
 BLOCK_SIZE = 16  # blocks only account for memory here
+CACHE_NAMES = ("cache", "past_key_values")  # the second is the older
 CAPABILITIES = Capabilities(chunks_prompts=False, reuses_prefixes=False, batch_invariant=False)
 
 
@@ -73,7 +74,8 @@ class TransformersExecutor:
         options = {name: value for name, value in offers.items() if name in self._arguments}
         new_ids = torch.tensor([token_ids[start if past.cache else 0 :]])
         output = self._model(input_ids=new_ids, **options, **past.cache)
-        past.cache = {name: output[name] for name in ("past_key_values", "cache") if name in output}
+        name = next((name for name in CACHE_NAMES if name in output), None)
+        past.cache = {name: output[name]} if name else {}
         logits: Tensor = output.logits[0]
         return logits
 

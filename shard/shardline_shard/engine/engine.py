@@ -53,7 +53,7 @@ class Engine:
 
     def submit(self, request: Request) -> Sequence:
         """Admit a request, or raise RequestError."""
-        self._check_fit(request)
+        self.check_fit(request)
         sequence = Sequence(request)
         reply = Reply(sequence, self.vocabulary)
         with self._changed:
@@ -114,6 +114,22 @@ class Engine:
     def counters(self) -> Counters:
         return Counters(self._num_steps, self._num_computed_tokens, self._scheduler.num_set_asides)
 
+    def check_fit(self, request: Request) -> None:
+        """Raise RequestError for a request that even an idle engine would refuse."""
+        length, limits = len(request.prompt_ids), self.limits
+        if length > limits.max_input_tokens:
+            raise RequestError(
+                ErrorCode.NEVER_FITS,
+                f"The prompt has {length} tokens, and the limit is {limits.max_input_tokens}.",
+            )
+        if length + request.max_new_tokens > limits.max_total_tokens:
+            raise RequestError(
+                ErrorCode.NEVER_FITS,
+                f"The prompt ({length} tokens) plus max_new_tokens ({request.max_new_tokens}) "
+                f"exceeds the limit of {limits.max_total_tokens} tokens. Shorten the prompt or "
+                f"set max_new_tokens to {limits.max_total_tokens - length} or less.",
+            )
+
     def _record(
         self, sequence: Sequence, chunk: Chunk, result: ChunkResult | RequestError
     ) -> Output | None:
@@ -131,18 +147,3 @@ class Engine:
             if output.end is not None:
                 self.cancel(sequence)
         return output
-
-    def _check_fit(self, request: Request) -> None:
-        length, limits = len(request.prompt_ids), self.limits
-        if length > limits.max_input_tokens:
-            raise RequestError(
-                ErrorCode.NEVER_FITS,
-                f"The prompt has {length} tokens, and the limit is {limits.max_input_tokens}.",
-            )
-        if length + request.max_new_tokens > limits.max_total_tokens:
-            raise RequestError(
-                ErrorCode.NEVER_FITS,
-                f"The prompt ({length} tokens) plus max_new_tokens ({request.max_new_tokens}) "
-                f"exceeds the limit of {limits.max_total_tokens} tokens. Shorten the prompt or "
-                f"set max_new_tokens to {limits.max_total_tokens - length} or less.",
-            )

@@ -57,11 +57,14 @@ class Lifecycle:
             post(self._enter, phase, detail)
 
         try:
+            gc.disable()  # collecting takes a fifth of the time of these imports, and frees little
             # Imported here, so that the shard answers calls during the seconds that torch takes.
             from shardline_shard.startup import load_model
 
             model = load_model(self.config, enter)
+            gc.collect()
             gc.freeze()  # or each full collection walks all of torch's objects, between two tokens
+            gc.enable()
             batches = Batches(model.engine, self.config.batch_lease)
             post(self._become_ready, Serving(model, batches))
             while True:

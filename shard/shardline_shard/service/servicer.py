@@ -1,6 +1,8 @@
 """The RPCs of shardline.v1.Shard. shard.proto says what each promises."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Any
@@ -22,6 +24,7 @@ TOKENIZER_CHUNK_BYTES = 2**20
 DEFAULT_WAIT_MS = 1000
 MAX_WAIT_MS = 10_000
 BUSY_RETRY_S = 0.05
+PATIENCE_S = 1  # after this, Prefill gives way to the Generate that is first in line
 
 _STATUS_CODES = {
     pb.ERROR_CODE_INVALID: StatusCode.INVALID_ARGUMENT,
@@ -33,6 +36,8 @@ _STATUS_CODES = {
 class Servicer(ShardServicer):
     def __init__(self, shard: Lifecycle) -> None:
         self._shard = shard
+        self._line = asyncio.Lock()  # of Generate calls that wait for room, first come first served
+        self._is_room_reserved = False
 
     async def Describe(
         self, request: pb.DescribeRequest, context: "ServicerContext[Any, Any]"
@@ -83,7 +88,7 @@ class Servicer(ShardServicer):
         is_new = not request.batch_id
         batch = serving.batches.open() if is_new else await self._batch(request.batch_id, context)
         admissions: list[pb.Admission] = []
-        is_full = False
+        is_full = self._is_room_reserved
         for message, outcome in zip(request.requests, read, strict=True):
             admissions.append(self._admit(batch, message, outcome, is_full=is_full))
             is_full |= admissions[-1].error.code == pb.ERROR_CODE_BUSY
@@ -125,15 +130,12 @@ class Servicer(ShardServicer):
         serving = await self._serving(context)
         try:
             read = await read_request(request, serving.model)
+            serving.model.engine.check_fit(read)  # before it stands in line
         except RequestError as error:
             await _abort(context, error_message(error))
         batch, cursor = serving.batches.open(), 0
         try:
-            while (admission := self._admit(batch, request, read)).HasField("error"):
-                if admission.error.code != pb.ERROR_CODE_BUSY:
-                    await _abort(context, admission.error)
-                batch.renew(BUSY_RETRY_S)
-                await asyncio.sleep(BUSY_RETRY_S)
+            await self._wait_for_room(batch, request, read, context)
             while True:
                 await self._batch(batch.id, context)  # a caller that stops reading loses its lease
                 outputs, cursor = await batch.collect(cursor, DEFAULT_WAIT_MS / 1000)
@@ -145,6 +147,21 @@ class Servicer(ShardServicer):
                         return
         finally:
             serving.batches.close(batch)
+
+    async def _wait_for_room(
+        self, batch: Batch, message: pb.Request, read: Request, context: "ServicerContext[Any, Any]"
+    ) -> None:
+        batch.renew(math.inf)
+        async with self._line:
+            deadline = time.monotonic() + PATIENCE_S
+            try:
+                while (admission := self._admit(batch, message, read)).HasField("error"):
+                    if admission.error.code != pb.ERROR_CODE_BUSY:
+                        await _abort(context, admission.error)
+                    self._is_room_reserved = time.monotonic() > deadline
+                    await asyncio.sleep(BUSY_RETRY_S)
+            finally:
+                self._is_room_reserved = False
 
     def _admit(
         self,
@@ -200,7 +217,7 @@ class Servicer(ShardServicer):
         if shard.serving:
             load = shard.serving.model.engine.load()
             status.num_requests, status.kv_tokens_used = load.num_requests, load.kv_tokens_used
-            if shard.phase is Phase.READY:
+            if shard.phase is Phase.READY and not self._is_room_reserved:
                 status.free_requests, status.free_tokens = load.free_requests, load.free_tokens
         return status
 

@@ -1,0 +1,147 @@
+"""Folders that hold only a LoRA adapter, against PEFT."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from shardline_shard.checkpoint import reader
+from shardline_shard.errors import Refusal
+from tests.support.engines import assert_matches, load
+from tests.support.models import Reference, edit_json, edit_tensors, save_tiny
+
+ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
+TIED = {"tie_word_embeddings": True}
+CASES = {
+    "plain": ({}, ATTENTION),
+    "all linear, rslora": ({}, {"target_modules": "all-linear", "use_rslora": True}),
+    "dora": ({}, {"target_modules": "all-linear", "use_dora": True}),
+    "patterns": (
+        {},
+        ATTENTION
+        | {
+            "rank_pattern": {"v_proj": 2},
+            "alpha_pattern": {"layers.1.self_attn.q_proj": 1, "_proj": 99},
+        },
+    ),
+    "one layer": ({}, ATTENTION | {"layers_to_transform": [1]}),
+    "biases": ({"attention_bias": True}, ATTENTION | {"bias": "all"}),
+    "lora_bias": ({"attention_bias": True}, ATTENTION | {"lora_bias": True}),
+    "embedding and head": ({}, {"target_modules": ["embed_tokens", "lm_head"]}),
+    "tied, embedding alone": (TIED, {"target_modules": ["embed_tokens"]}),
+    "tied, kept tied": (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "whole modules": ({}, ATTENTION | {"modules_to_save": ["lm_head", "input_layernorm"]}),
+    "tied, whole embedding": (TIED, ATTENTION | {"modules_to_save": ["embed_tokens"]}),
+    "tied, whole embedding, kept tied": (
+        TIED,
+        ATTENTION | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
+    "trainable tokens": ({}, ATTENTION | {"trainable_token_indices": list(range(0, 300, 2))}),
+    "tied, trainable tokens": (
+        TIED,
+        ATTENTION | {"trainable_token_indices": {"embed_tokens": list(range(0, 300, 2))}},
+    ),
+    "gpt2": (
+        {"model_type": "gpt2"},
+        {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True},
+    ),
+    "gpt2, dora": (
+        {"model_type": "gpt2"},
+        {"target_modules": ["c_proj"], "fan_in_fan_out": True, "use_dora": True},
+    ),
+    "phi3": ({"model_type": "phi3"}, {"target_modules": "all-linear"}),
+    "mixtral": ({"model_type": "mixtral"}, ATTENTION),
+    "on transformers": ({"model_type": "bloom"}, {"target_modules": "all-linear"}),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def trained(base, options, vocab_size=None):
+    model = Reference(base).model
+    if vocab_size:
+        model.resize_token_embeddings(vocab_size)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=6, **options)
+    model = peft.get_peft_model(model, config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+@pytest.fixture
+def adapter(tiny_model, tmp_path):
+    trained(tiny_model, ATTENTION).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_agrees_with_peft(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(reader, "STRETCH_VALUES", 1000)
+    shape, options = CASES[name]
+    model = trained(save_tiny(tmp_path / "base", **shape), options)
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = load(tmp_path / "adapter", skip_self_check=False, cache_dir=str(tmp_path))
+    assert_matches(model, loaded.engine)
+
+
+def test_a_resized_vocabulary_a_bin_file_and_the_adapters_own_tokenizer_are_used(tmp_path):
+    base, folder = save_tiny(tmp_path / "base", vocab_size=310), tmp_path / "adapter"
+    size = load(base).engine.vocabulary.tokenizer.get_vocab_size()
+    model = trained(base, ATTENTION, vocab_size=size)
+    model.save_pretrained(folder, safe_serialization=False, save_embedding_layers=True)
+    shutil.copy(base / "tokenizer.json", folder)
+    (folder / "chat_template.jinja").write_text("mine")
+    loaded = load(folder)
+    assert (loaded.vocab_size, loaded.chat_template) == (size, "mine")
+    assert_matches(model, loaded.engine)
+
+
+def test_a_trainers_full_state_with_the_adapter_unmerged_in_it_agrees(folder):
+    model = trained(folder, ATTENTION | {"modules_to_save": ["lm_head"]})
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model.peft_config["default"].save_pretrained(folder)
+    (folder / "model.safetensors").unlink()
+    save_file(state, folder / "model.safetensors")
+    assert_matches(model, load(folder).engine)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"peft_type": "IA3"},
+        {"task_type": "SEQ_CLS"},
+        {"init_lora_weights": "pissa"},
+        {"layer_replication": [[0, 2], [0, 2]]},
+        {"target_parameters": ["mlp.experts.down_proj"]},
+        {"alora_invocation_tokens": [5]},
+        {"invented_next_year": True},
+    ],
+    ids=str,
+)
+def test_an_option_that_a_merge_cannot_honour_is_refused_by_name(adapter, option):
+    edit_json(adapter / "adapter_config.json", **option)
+    with pytest.raises(Refusal, match=f"{next(iter(option))} = .* is not supported"):
+        load(adapter)
+
+
+def test_a_missing_base_is_named(adapter):
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="/scratch/run7/base")
+    with pytest.raises(Refusal, match="needs its base model. /scratch/run7/base"):
+        load(adapter)
+
+
+def test_the_wrong_base_is_refused(adapter, tmp_path):
+    other = save_tiny(tmp_path / "other", num_key_value_heads=1)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(other))
+    with pytest.raises(Refusal, match=r"v_proj is \[16, 48\], but the base model's is \[8, 48\]"):
+        load(adapter)
+
+
+@pytest.mark.parametrize("empty", [lambda t: {}, lambda t: {name: torch.empty(0) for name in t}])
+def test_an_adapter_that_was_saved_empty_is_refused(adapter, empty):
+    edit_tensors(adapter / "adapter_model.safetensors", empty)
+    with pytest.raises(Refusal, match=r"no tensors|missing or empty"):
+        load(adapter)

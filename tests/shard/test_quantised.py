@@ -1,0 +1,214 @@
+"""Quantised checkpoints, written by each format's own library, and --quantize int8."""
+
+import pytest
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+from shardline_shard.checkpoint import reader
+from shardline_shard.devices import int8
+from shardline_shard.errors import Refusal
+from tests.support import tokenizers
+from tests.support.engines import assert_matches, load
+from tests.support.models import Reference, edit_json, edit_tensors, save, save_tiny
+from tests.support.tools import packer
+
+GROUP = 32
+SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "STRETCH_VALUES", 1300)  # pieces that end inside packed words
+    return Reference(save_tiny(tmp_path, **SHAPE)).model
+
+
+def layer_matrices(model):
+    modules = model.model.named_modules(prefix="model")
+    return [(name, module) for name, module in modules if isinstance(module, torch.nn.Linear)]
+
+
+def store(folder, model, pack, **quantization_config):
+    """`pack` gives a module's stored tensors, and leaves it holding the weights they stand for."""
+
+    def change(tensors):
+        for name, module in layer_matrices(model):
+            del tensors[f"{name}.weight"]
+            tensors |= {f"{name}.{key}": value.contiguous() for key, value in pack(module).items()}
+
+    edit_tensors(folder / "model.safetensors", change)
+    edit_json(folder / "config.json", quantization_config=quantization_config or None)
+
+
+def random_grid(module, bits, groups):
+    """Give the module random weights that lie on a grid. Returns its scales and zeros."""
+    shape = (module.out_features, int(groups.max()) + 1)
+    scales = ((1 + torch.rand(shape)) / 2**bits / 2).half().float()
+    zeros = torch.randint(1, 2**bits, shape).float()
+    codes = torch.randint(0, 2**bits, module.weight.shape)
+    module.weight.data = (codes - zeros[:, groups]) * scales[:, groups]
+    return scales, zeros
+
+
+def test_awq(tmp_path, model):
+    linear = packer("awq.modules.linear.gemm").WQLinear_GEMM
+
+    def pack(module):
+        scales, zeros = random_grid(module, 4, torch.arange(module.in_features) // GROUP)
+        return linear.from_linear(module, 4, GROUP, scales=scales.T, zeros=zeros.T).state_dict()
+
+    store(tmp_path, model, pack, quant_method="awq", bits=4, group_size=GROUP, version="GEMM")
+    assert_matches(model, load(tmp_path).engine)
+
+
+def gptq_packer(bits, group_size, act_order):
+    linear = packer("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear
+
+    def pack(module):
+        inputs = module.in_features
+        groups = (torch.randperm if act_order else torch.arange)(inputs) // (
+            group_size % (inputs + 1)
+        )
+        packed = linear(bits, group_size, inputs, module.out_features, bias=True)  # as it once did
+        packed.pack(module, *random_grid(module, bits, groups), groups.int())
+        return packed.state_dict()
+
+    return pack
+
+
+@pytest.mark.parametrize(
+    ("bits", "group_size", "act_order"),
+    [
+        (4, GROUP, False),
+        (4, GROUP, True),
+        (4, -1, False),
+        (2, GROUP, False),
+        (3, GROUP, True),
+        (8, GROUP, False),
+    ],
+)
+def test_gptq(tmp_path, model, bits, group_size, act_order):
+    pack = gptq_packer(bits, group_size, act_order)
+    store(tmp_path, model, pack, quant_method="gptq", bits=bits, group_size=group_size)
+    loaded = load(tmp_path, skip_self_check=False, cache_dir=str(tmp_path))
+    assert loaded.self_check.value == "verified"
+    assert_matches(model, loaded.engine)
+
+
+def test_gptq_v2_with_its_settings_in_their_own_file(tmp_path, model):
+    def pack(module):
+        tensors = gptq_packer(4, GROUP, False)(module)
+        return tensors | {"qzeros": tensors["qzeros"] + 0x11111111}
+
+    store(tmp_path, model, pack)
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "checkpoint_format": "gptq_v2"}')
+    assert_matches(model, load(tmp_path).engine)
+
+
+@pytest.mark.parametrize("block", [None, (16, 32)])
+def test_fp8(tmp_path, model, block):
+    class Quantiser:
+        class quantization_config:
+            weight_block_size = block
+
+    def pack(module):
+        tensors = Fp8Quantize(Quantiser).convert({"m.weight": [module.weight.data]})
+        codes, scales = tensors["m.weight"], tensors["m.weight_scale_inv"]
+        module.weight.data = codes.float() * (
+            torch.kron(scales, torch.ones(block)) if block else scales
+        )
+        return {"weight": codes, "weight_scale_inv": scales, "input_scale": torch.tensor(1.0)}
+
+    store(tmp_path, model, pack, quant_method="fp8", weight_block_size=block)
+    assert_matches(model, load(tmp_path).engine)
+
+
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP}
+ACTIVATIONS = {"input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True}}
+COMPRESSED = {
+    "int4": [{"weights": INT4}],
+    "int4 with zeros": [{"weights": INT4 | {"symmetric": False}}],
+    "packed int8": [{"weights": {"num_bits": 8, "strategy": "channel"}}],
+    "int8 with activations": [{"weights": {"num_bits": 8, "strategy": "channel"}} | ACTIVATIONS],
+    "fp8": [{"weights": {"num_bits": 8, "type": "float", "strategy": "tensor"}}],
+    "fp8 blocks": [
+        {
+            "weights": {
+                "num_bits": 8,
+                "type": "float",
+                "strategy": "block",
+                "block_structure": [16, 32],
+            }
+        }
+    ],
+    "mixed": [
+        {"weights": INT4},
+        {"weights": INT4 | {"num_bits": 8}, "targets": ["re:.*down_proj"]},
+    ],
+}
+
+
+@pytest.mark.parametrize("name", COMPRESSED)
+def test_compressed_tensors(tmp_path, model, name):
+    groups = {f"group_{i}": {"targets": ["Linear"]} | g for i, g in enumerate(COMPRESSED[name])}
+    reference = Reference(tmp_path).model
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    for _, module in layer_matrices(model):
+        weights = module.quantization_scheme.weights
+        module.weight_scale.data.uniform_(0.7, 1.3).div_(2**weights.num_bits)
+        if not weights.symmetric:
+            module.weight_zero_point.data.random_(-3, 3)
+
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    save(folder := tmp_path / "compressed", model, tokenizers.byte_level())
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    for (_, plain), (_, widened) in zip(
+        layer_matrices(reference), layer_matrices(model), strict=True
+    ):
+        assert not torch.equal(plain.weight, widened.weight)
+        plain.weight.data = widened.weight.data
+    assert_matches(reference, load(folder).engine)
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "exl2"}, "exl2"),
+        ({"quant_method": "awq", "version": "gemv"}, r"awq \(gemv\)"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, r"gptq \(marlin\)"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, ".*nvfp4"),
+    ],
+)
+def test_any_other_format_is_refused_by_name(folder, config, named):
+    edit_json(folder / "config.json", quantization_config=config)
+    with pytest.raises(Refusal, match=f"quantised as {named}"):
+        load(folder)
+
+
+def test_a_quantised_module_that_lacks_a_part_is_refused(tmp_path, model):
+    store(tmp_path, model, lambda m: {"qweight": torch.zeros(8, 64).int()}, quant_method="gptq")
+    with pytest.raises(Refusal, match="lacks its 'scales'"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["kernels", "plain"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma2"])
+def test_int8_computes_the_rounded_weights(tmp_path, family, plain):
+    model = Reference(save_tiny(tmp_path, family)).model
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and not name.endswith("mlp.gate.weight"):  # routers are kept
+            rows = parameter.data.flatten(0, -2)
+            rounded = int8.widen(*int8.quantise(rows))
+            assert 0 < (rounded - rows).abs().max() <= rows.abs().max() / 250
+            rows.copy_(rounded)
+    assert_matches(model, load(tmp_path, quantize="int8", disable_custom_kernels=plain).engine)
+
+
+def test_tgis_names_for_int8_say_what_they_became(tiny_model):
+    model = load(tiny_model, quantize="eetq")
+    assert any("int8, in place of eetq" in decision.value for decision in model.decisions)
+    assert model.fingerprint == load(tiny_model, quantize="int8").fingerprint

@@ -1,0 +1,121 @@
+"""The check before ready: each fault blocks it, and no healthy model does."""
+
+import pytest
+import torch
+
+from shardline_shard.errors import Refusal
+from shardline_shard.selfcheck import verdict
+from tests.support import faults
+from tests.support.engines import load
+from tests.support.models import FAMILIES, SMOLLM2, edit_tensors, save_tiny
+
+PRECISIONS = [
+    {"dtype": "float32"},
+    {"dtype": "bfloat16"},
+    {"dtype": "float16"},
+    {"quantize": "int8"},
+]
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(model, **settings):
+        settings = {"skip_self_check": False, "cache_dir": str(tmp_path / "cache")} | settings
+        return load(model, **settings)
+
+    return start
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_healthy_family_is_verified_in_every_precision(start, tmp_path, family, seed):
+    save_tiny(tmp_path, family, seed=seed)
+    for precision in PRECISIONS:
+        model = start(tmp_path, disable_custom_kernels=seed == 2, **precision)
+        assert model.self_check.value == "verified"
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings", "message"),
+    [
+        (faults.wrong_rope_base, {}, r"rope differs from transformers' .* frequency 1 is"),
+        (faults.crossed_kv_slots, {}, r"in slot [12] of a batch differs .* Alone, all agree"),
+        (faults.transposed_weight, {}, r"probe .* differs from transformers by a mean KL"),
+        (
+            faults.corrupt_scales,
+            {"quantize": "int8"},
+            r"differs from transformers .* leave out --quantize",
+        ),
+    ],
+)
+@pytest.mark.parametrize("real", [False, True], ids=["tiny", "SmolLM2"])
+def test_a_fault_blocks_readiness_and_says_what_differed(
+    start, tiny_model, real, fault, settings, message
+):
+    with fault(), pytest.raises(Refusal, match=f"The self-check failed: .*{message}"):
+        start(SMOLLM2 if real else tiny_model, **settings)
+
+
+@pytest.mark.parametrize(
+    ("factor", "where"), [(3e4, "failed on probe 1 alone"), (1e6, "v_proj.weight holds")]
+)
+def test_a_float16_overflow_suggests_bfloat16(start, folder, factor, where):
+    name = "model.layers.1.self_attn.v_proj.weight"
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors[name].mul_(factor))
+    with pytest.raises(Refusal, match=f"{where}.*--dtype bfloat16"):
+        start(folder, dtype="float16")
+    assert start(folder, dtype="bfloat16").self_check.value == "verified"
+
+
+def test_the_second_start_uses_cached_scores_and_still_catches_a_fault(start, tiny_model):
+    assert "(computed)" in start(tiny_model).decisions[-1].value
+    assert "(cached)" in start(tiny_model).decisions[-1].value
+    with faults.wrong_rope_base(), pytest.raises(Refusal):
+        start(tiny_model)
+
+
+def test_stale_or_damaged_scores_are_rebuilt_and_convict_nobody(start, folder, tmp_path):
+    fingerprint = start(folder).fingerprint
+    # A change that the fingerprint's sample misses, and that leaves the probes' tokens as they were.
+    edit_tensors(folder / "model.safetensors", lambda t: t["lm_head.weight"][1:150].mul_(0.99))
+    model = start(folder)
+    assert model.fingerprint == fingerprint
+    assert "(computed)" in model.decisions[-1].value
+    for path in (tmp_path / "cache/self-check").iterdir():
+        path.write_bytes(b"junk")
+    assert "(computed)" in start(folder).decisions[-1].value
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(start, tiny_model):
+    assert start(tiny_model, cache_dir="/dev/null/cache").self_check.value == "verified"
+
+
+def test_without_a_reference_a_batch_must_still_agree_with_its_probes_alone(
+    start, tiny_model, monkeypatch
+):
+    monkeypatch.setattr(verdict, "Reference", None)
+    assert start(tiny_model).self_check.value == "consistent"
+    with faults.crossed_kv_slots(), pytest.raises(Refusal, match="differs from the same alone"):
+        start(tiny_model)
+
+
+def test_skipping_says_so(start, tiny_model):
+    with faults.transposed_weight():
+        assert start(tiny_model, skip_self_check=True).self_check.value == "skipped"
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"max_total_tokens": 2},
+        {"max_total_tokens": 64, "max_input_tokens": 4, "max_batch_size": 1},
+        {"max_batch_total_tokens": 32},
+    ],
+)
+def test_the_probes_fit_any_limits(start, tiny_model, limits):
+    assert start(tiny_model, **limits).self_check.value == "verified"
+
+
+def test_the_reference_leaves_torch_as_it_found_it(start, tiny_model):
+    start(tiny_model)
+    assert not torch.nn.Linear(1, 1).weight.is_meta

@@ -1,0 +1,36 @@
+import pytest
+
+from shardline_shard import startup
+from shardline_shard.devices import select
+from shardline_shard.errors import Refusal
+from tests.support.engines import load
+from tests.support.models import save_tiny
+
+
+def test_other_weights_or_precision_give_another_fingerprint(tmp_path, tiny_model):
+    models = [
+        load(tiny_model),
+        load(tiny_model, dtype="float16"),
+        load(tiny_model, quantize="int8"),
+        load(save_tiny(tmp_path, seed=1)),
+    ]
+    assert len({model.fingerprint for model in models}) == 4
+
+
+def test_weights_that_do_not_fit_are_refused_before_they_are_loaded(folder, monkeypatch):
+    monkeypatch.setattr(startup, "free_memory_bytes", lambda: 1000)
+    with pytest.raises(Refusal, match="The weights need"):
+        load(folder)
+
+
+def test_the_kv_cache_takes_half_of_the_free_memory(folder, monkeypatch):
+    monkeypatch.setattr(startup, "free_memory_bytes", lambda: 2**20)
+    bytes_per_token = 2 * 2 * 2 * 8 * 4  # layers, K and V, heads, head_dim, float32
+    limits = load(folder, disable_custom_kernels=True).engine.limits
+    assert limits.max_batch_total_tokens == 2**19 // bytes_per_token
+
+
+def test_without_compiled_kernels_plain_torch_runs_with_one_log_line(folder, monkeypatch, caplog):
+    monkeypatch.setattr(select, "library_path", lambda instruction_set: None)
+    assert "plain torch" in load(folder).device
+    assert sum("Running plain torch" in message for message in caplog.messages) == 1

@@ -1,0 +1,116 @@
+"""End tokens, added tokens, tokenizer formats and templates, as checkpoints store them."""
+
+import io
+import json
+
+import pytest
+import sentencepiece
+import transformers
+
+from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.record import Record
+from shardline_shard.checkpoint.tokenizer import read_text_format
+from shardline_shard.errors import Refusal
+from tests.support import tokenizers
+from tests.support.models import edit_json, save_tiny
+from tests.support.processes import Http
+from tests.support.streams import events
+
+SETTINGS = "tokenizer_config.json"
+SIZE = tokenizers.byte_level().get_vocab_size()
+
+
+def read(folder, record=None, **config):
+    return read_text_format([Folder(folder)], config, False, Record() if record is None else record)
+
+
+def test_every_files_end_tokens_count(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[9, None, 8])
+    edit_json(folder / SETTINGS, eos_token={"content": "<|end|>", "lstrip": False})
+    assert read(folder, eos_token_id=7).eos_ids == (tokenizers.END, 7, 8, 9)
+
+
+def test_a_tokenizer_class_that_no_library_knows_does_not_matter(folder):
+    edit_json(folder / SETTINGS, tokenizer_class="FromTheFuture")
+    assert read(folder).tokenizer.encode(" one").ids == tokenizers.byte_level().encode(" one").ids
+
+
+def test_truncation_left_on_is_switched_off(folder):
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    edit_json(folder / "tokenizer.json", truncation=truncation)
+    assert len(read(folder).tokenizer.encode(" one two three").ids) == 4
+
+
+def test_hundreds_of_added_tokens_keep_their_ids_and_take_one_line(folder):
+    added = {SIZE + n: {"content": f"<|reserved_{n}|>", "special": True} for n in range(300)}
+    edit_json(folder / SETTINGS, added_tokens_decoder=added)
+    tokenizer = read(folder, record := Record()).tokenizer
+    assert tokenizer.encode("<|reserved_0|><|reserved_299|>").ids[1:] == [SIZE, SIZE + 299]
+    assert len("\n".join(map(str, record))) < 500
+
+
+def test_an_added_token_whose_id_is_taken_is_refused(folder):
+    (folder / "added_tokens.json").write_text(json.dumps({"<tool>": 40}))
+    with pytest.raises(Refusal, match="'<tool>' as added token 40"):
+        read(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("chat_template.jinja", "mine"),
+        ("chat_template.json", '{"chat_template": "mine"}'),
+        (
+            SETTINGS,
+            '{"chat_template": [{"name": "tool_use", "template": "x"}, {"name": "default", "template": "mine"}]}',
+        ),
+    ],
+)
+def test_the_template_is_found_wherever_it_lives(folder, name, content):
+    (folder / name).write_text(content)
+    assert read(folder).chat_template == "mine"
+
+
+def test_only_tokenizer_model_and_a_jinja_template_serve_as_in_transformers(tmp_path):
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([tokenizers.TEXT]),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=340,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    save_tiny(tmp_path, vocab_size=340, eos_token_id=2)
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer.model").write_bytes(trained.getvalue())
+    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}[{{ messages[0].content }}]\n")
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>"}
+    (tmp_path / SETTINGS).write_text(json.dumps(settings))
+    reference = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    text, messages = "the lazy fox é", [{"role": "user", "content": "hello world"}]
+
+    with Http("serve", "--model-id", tmp_path) as server:
+        ids = [token["id"] for token in server.ready().post("/tokenize", {"inputs": text}).json()]
+        pieces = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+        assert ids == reference.encode(text) == pieces.encode(text, add_bos=True)
+
+        body = {"inputs": text, "parameters": {"max_new_tokens": 20, "ignore_eos": True}}
+        stream = events(server.post("/generate_stream", body))
+        joined = "".join(e["token"]["text"] for e in stream if not e["token"]["special"])
+        assert joined == server.post("/generate", body).json()["generated_text"]
+        assert server.post("/generate", {"inputs": "the " * 600}).status_code == 422
+
+        chat = server.post("/v1/chat/completions", {"messages": messages, "max_tokens": 1}).json()
+        expected = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert chat["usage"]["prompt_tokens"] == len(expected)
+
+
+def test_a_token_beyond_the_embedding_is_a_warning_and_then_a_422(folder):
+    edit_json(folder / SETTINGS, added_tokens_decoder={SIZE: {"content": "<pad>", "special": True}})
+    with Http("serve", "--model-id", folder) as server:
+        refused = server.ready().post("/generate", {"inputs": "one <pad>"})
+        assert (refused.status_code, "'<pad>'" in refused.json()["error"]) == (422, True)
+        assert server.generate("one", max_new_tokens=1)["details"]["generated_tokens"] == 1
+        assert "1 tokens lie beyond" in next(x for x in server.log.splitlines() if "WARNING" in x)

@@ -1,0 +1,58 @@
+"""Faults of the kinds that have turned into gibberish elsewhere, put into the production path."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+from shardline_shard.devices import int8
+from shardline_shard.devices.executor import DecoderExecutor
+from shardline_shard.model import decoder, weights
+
+
+def wrong_rope_base():
+    rotation = decoder.rotation
+    return patch.object(
+        decoder, "rotation", lambda r, plan: rotation(replace(r, theta=r.theta / 10), plan)
+    )
+
+
+def crossed_kv_slots():
+    """In a batch, two requests that are decoding get each other's KV."""
+    run = DecoderExecutor.run
+
+    def crossed(self, plan):
+        if len(plan) > 1 and all(
+            chunk.start >= len(chunk.request.prompt_ids) for chunk in plan[:2]
+        ):
+            pairs = zip(plan[:2], plan[1::-1], strict=True)
+            plan = [
+                replace(own, blocks=[other.blocks[0], *own.blocks[1:]]) for own, other in pairs
+            ] + plan[2:]
+        return run(self, plan)
+
+    return patch.object(DecoderExecutor, "run", crossed)
+
+
+def transposed_weight(name="1.attention_out"):
+    """One matrix, of one layer, is laid out the wrong way round."""
+    matrix = weights._Loader.matrix
+
+    def wrong(self, own_name):
+        if own_name != name:
+            return matrix(self, own_name)
+        values = self._whole(weight := self._table[name], "weight")
+        values = values if weight.transposed else values.T
+        shape = (weight.outputs, weight.inputs)
+        return self._ops.matrix([values.reshape(shape)], shape, self._bias(weight))
+
+    return patch.object(weights._Loader, "matrix", wrong)
+
+
+def corrupt_scales():
+    """Each row gets its neighbour's int8 scales."""
+    quantise = int8.quantise
+
+    def shifted(rows):
+        codes, scales = quantise(rows)
+        return codes, scales.roll(1, dims=0)
+
+    return patch.object(int8, "quantise", shifted)

@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 KERNELS := $(wildcard shard/shardline_shard/devices/cpu/kernels/*)
 
-.PHONY: serve test test-install lint format proto bench test-tools clean
+.PHONY: serve test test-install lint format proto bench bench-models test-tools clean
 
 serve: $(INSTALLED)
 	exec $(BIN)/shardline serve --model-id "$(MODEL)" --hostname 127.0.0.1 --port $(PORT) $(ARGS)
@@ -34,7 +34,11 @@ proto: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m tests.bench.race --model-id "$(MODEL)" $(if $(PEER),--peer "$(PEER)") $(ARGS)
 
-test-tools:
+# Loading memory, start-up times, int8 and the self-check's margins.
+bench-models: $(INSTALLED)
+	$(BIN)/python -m tests.bench.models $(ARGS)
+
+test-tools: $(INSTALLED)
 	tests/install_tools.sh
 
 clean:

@@ -16,7 +16,7 @@ from shardline_shard.checkpoint.record import Record, size_text
 from shardline_shard.config import ShardConfig
 from shardline_shard.devices import transformers_executor
 from shardline_shard.devices.executor import DecoderExecutor
-from shardline_shard.devices.host import free_memory_bytes
+from shardline_shard.devices.host import free_memory_bytes, return_freed_memory
 from shardline_shard.devices.select import select_ops, set_threads
 from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.limits import Limits, derive_limits
@@ -80,6 +80,7 @@ def load_model(config: ShardConfig, enter: Callable[[Phase, str], None]) -> Load
     tokenizer_json = text.tokenizer.to_str().encode()
     fingerprint = _fingerprint(config, checkpoint, reader.digest() + tokenizer_json)
     verdict = check(Subject(config, checkpoint, fingerprint, reader, engine, device.decoder))
+    return_freed_memory()
     source = "--skip-self-check" if config.skip_self_check else "the probes"
     record.note("self-check", f"{verdict.level.value}: {verdict.detail}", source)
     log.info("  %s", record[-1])
@@ -135,6 +136,7 @@ def _load_foreign(
 
 def _limits(config: ShardConfig, context_length: int, block_size: int, block_bytes: int) -> Limits:
     """Called once the weights are in memory, when what is left is known."""
+    return_freed_memory()
     affordable = int(free_memory_bytes() * KV_SHARE_OF_FREE_MEMORY) // block_bytes
     return derive_limits(config, context_length, block_size, affordable)
 

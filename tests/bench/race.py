@@ -3,18 +3,16 @@
 import argparse
 import asyncio
 import ipaddress
-import re
 import secrets
 import shlex
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from tests.bench.load import WORKLOADS, tokens_per_second
-from tests.support.processes import Http
+from tests.support.processes import Http, peak_megabytes
 
 
 def loopback_url(text):
@@ -24,11 +22,6 @@ def loopback_url(text):
     if parts.scheme != "http" or not ipaddress.ip_address(host).is_loopback:
         raise ValueError(text)
     return f"http://{parts.netloc.replace('localhost', host)}"
-
-
-def peak_megabytes(process):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024 / 1e6
 
 
 async def race(urls, model, workload, rounds):

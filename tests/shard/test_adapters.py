@@ -127,9 +127,16 @@ def test_an_option_that_a_merge_cannot_honour_is_refused_by_name(adapter, option
         load(adapter)
 
 
+def test_changing_one_end_of_a_tied_model_on_transformers_is_refused(tmp_path):
+    base = save_tiny(tmp_path / "base", "bloom")
+    trained(base, {"target_modules": ["word_embeddings"]}).save_pretrained(tmp_path)
+    with pytest.raises(Refusal, match="word_embeddings, which is tied"):
+        load(tmp_path)
+
+
 def test_a_missing_base_is_named(adapter):
     edit_json(adapter / "adapter_config.json", base_model_name_or_path="/scratch/run7/base")
-    with pytest.raises(Refusal, match="needs its base model. /scratch/run7/base"):
+    with pytest.raises(Refusal, match=r"needs its base model\. /scratch/run7/base"):
         load(adapter)
 
 

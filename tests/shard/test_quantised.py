@@ -10,8 +10,8 @@ from shardline_shard.checkpoint import reader
 from shardline_shard.devices import int8
 from shardline_shard.errors import Refusal
 from tests.support import tokenizers
-from tests.support.engines import assert_matches, load
-from tests.support.models import Reference, edit_json, edit_tensors, save, save_tiny
+from tests.support.engines import assert_matches, load, perplexity
+from tests.support.models import SMOLLM2, Reference, edit_json, edit_tensors, save, save_tiny
 from tests.support.tools import packer
 
 GROUP = 32
@@ -110,7 +110,7 @@ def test_gptq_v2_with_its_settings_in_their_own_file(tmp_path, model):
 def test_fp8(tmp_path, model, block):
     class Quantiser:
         class quantization_config:
-            weight_block_size = block
+            weight_block_size, scale_fmt = block, "float"
 
     def pack(module):
         tensors = Fp8Quantize(Quantiser).convert({"m.weight": [module.weight.data]})
@@ -206,6 +206,11 @@ def test_int8_computes_the_rounded_weights(tmp_path, family, plain):
             assert 0 < (rounded - rows).abs().max() <= rows.abs().max() / 250
             rows.copy_(rounded)
     assert_matches(model, load(tmp_path, quantize="int8", disable_custom_kernels=plain).engine)
+
+
+def test_int8_raises_smollm2s_perplexity_by_under_half_a_percent():
+    before, after = (perplexity(load(SMOLLM2, quantize=q).engine) for q in (None, "int8"))
+    assert before != after < 1.005 * before < 100
 
 
 def test_tgis_names_for_int8_say_what_they_became(tiny_model):

@@ -98,7 +98,8 @@ def test_phi3_is_rebuilt_with_its_long_factors_when_it_outgrows_the_short(tmp_pa
     ):
         ids = list(request.prompt_ids)
         for token in tokens:
-            reference.assert_greedy(ids, [token.id], [token.logprob])
+            logprob, token_id = reference.logprobs(ids)[-1].max(0)
+            assert (token.id, token.logprob) == (token_id, pytest.approx(logprob.item(), abs=2e-3))
             ids.append(token.id)
 
 

@@ -76,7 +76,7 @@ def test_the_second_start_uses_cached_scores_and_still_catches_a_fault(start, ti
 
 def test_stale_or_damaged_scores_are_rebuilt_and_convict_nobody(start, folder, tmp_path):
     fingerprint = start(folder).fingerprint
-    # A change that the fingerprint's sample misses, and that leaves the probes' tokens as they were.
+    # A change that the fingerprint's sample misses, too small to alter the probes' tokens.
     edit_tensors(folder / "model.safetensors", lambda t: t["lm_head.weight"][1:150].mul_(0.99))
     model = start(folder)
     assert model.fingerprint == fingerprint

@@ -62,7 +62,8 @@ def test_an_added_token_whose_id_is_taken_is_refused(folder):
         ("chat_template.json", '{"chat_template": "mine"}'),
         (
             SETTINGS,
-            '{"chat_template": [{"name": "tool_use", "template": "x"}, {"name": "default", "template": "mine"}]}',
+            '{"chat_template": [{"name": "tool_use", "template": "x"}, '
+            '{"name": "default", "template": "mine"}]}',
         ),
     ],
 )

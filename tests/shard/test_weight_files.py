@@ -183,7 +183,7 @@ FATAL = {
     "Mistral's own layout": [without(WEIGHTS), with_file("consolidated.safetensors")],
     "zero_to_fp32.py": [without(WEIGHTS), with_file("global_step200")],
     "such as checkpoint-500": [only("checkpoint-500")],
-    "this is a Hub cache": [only("snapshots")],
+    "This is a Hub cache": [only("snapshots")],
     "has no config.json": [without("config.json")],
     "config.json is not valid JSON": [cut_short("config.json")],
     "tokenizer.json cannot be read as a tokenizer": [cut_short("tokenizer.json")],

@@ -1,8 +1,10 @@
 """Engines in this process: on real models, and on a fake device that is easy to check."""
 
+import math
 import random
 import zlib
 from collections import defaultdict
+from pydoc_data.topics import topics
 
 from shardline_shard.config import ShardConfig
 from shardline_shard.engine.engine import Engine
@@ -55,6 +57,20 @@ def assert_matches(model, engine, prompts=None):
             assert len(tokens) == 16
             ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
             reference.assert_greedy(request.prompt_ids, ids, logprobs)
+
+
+def perplexity(engine, num_tokens=2048):
+    """Of the language reference that comes with Python, in stretches of 512 tokens."""
+    text = "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "types"))
+    ids = engine.vocabulary.tokenizer.encode(" ".join(text.split())).ids[:num_tokens]
+    assert len(ids) == num_tokens
+    for start in range(0, num_tokens, 512):
+        engine.submit(Request(tuple(ids[start : start + 512]), 1, prompt_logprobs=True))
+    outputs = (output for own in finish_all(engine).values() for output in own)
+    logprobs = [
+        t.logprob for output in outputs for t in output.prompt_tokens if t.logprob is not None
+    ]
+    return math.exp(-sum(logprobs) / len(logprobs))
 
 
 def tokens_of(outputs):

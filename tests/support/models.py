@@ -48,7 +48,7 @@ FAMILIES = {
 }
 
 
-def save_tiny(folder, model_type="llama", *, seed=0, dtype=torch.float32, **config):
+def save_tiny(folder, model_type="llama", *, seed=0, dtype=torch.float32, spread=0.2, **config):
     """A random model whose weights are spread widely enough that any wrong step would show."""
     tokenizer = tokenizers.byte_level()
     config = (
@@ -60,7 +60,7 @@ def save_tiny(folder, model_type="llama", *, seed=0, dtype=torch.float32, **conf
     )
     for name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in model_type
-        parameter.data.normal_(mean=1.0 if is_scale else 0.0, std=0.2)
+        parameter.data.normal_(mean=1.0 if is_scale else 0.0, std=spread)
     return save(folder, model.to(dtype), tokenizer)
 
 

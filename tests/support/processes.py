@@ -29,6 +29,11 @@ def wait_until(condition, timeout_s=30):
     return value
 
 
+def peak_megabytes(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024 / 1e6
+
+
 def clean_environment():
     """This process's environment, less any setting that it happens to hold."""
     ours = {*UNSUPPORTED, *(n for s in SETTINGS if s.has_flag for n in s.variable_names)}

@@ -23,7 +23,7 @@ REMEDY = "Merge it with PEFT's merge_and_unload, and serve the result."
 PASSIVE_OPTIONS = (
     "auto_mapping bias ensure_weight_tying eva_config exclude_modules fan_in_fan_out "
     "inference_mode layers_pattern layers_to_transform lora_bias lora_dropout "
-    "megatron_core modules_to_save peft_version qalora_group_size r rank_pattern "
+    "megatron_core peft_version qalora_group_size r rank_pattern "
     "runtime_config target_modules use_dora"
 ).split()
 # The other ways to start an adapter, such as PiSSA and LoftQ, change the base weights too.
@@ -43,6 +43,7 @@ class Options(msgspec.Struct):
     lora_alpha: float = 8
     alpha_pattern: dict[str, float] = {}
     use_rslora: bool = False
+    modules_to_save: list[str] = []
     init_lora_weights: bool | str = True
     trainable_token_indices: list[int] | dict[str, list[int]] = []
 
@@ -82,6 +83,16 @@ def is_lora_tensor(name: str) -> bool:
     return _LORA_TENSOR.fullmatch(name) is not None
 
 
+def refuse_untying(own: Mapping[str, Stored], options: Options) -> None:
+    """For a tied model whose two ends we cannot hold apart, as PEFT does when it changes one."""
+    changed = [name.partition(".lora_")[0] for name in own if ".lora_embedding_" in name]
+    changed += [name for name in options.modules_to_save if re.search("embed|wte|head", name)]
+    if changed:
+        raise Refusal(
+            f"The adapter changes {changed[0]}, which is tied in the base model. {REMEDY}"
+        )
+
+
 def merge(
     base: Mapping[str, Entry],
     own: Mapping[str, Stored],
@@ -106,7 +117,10 @@ def merge(
     for module, parts in modules.items():
         key = _key(tensors, f"{module}.weight", next(iter(parts.values())))
         if rows := parts.pop("trainable_tokens_delta", None):
-            tensors[key] = _patched(tensors[key], module, rows, options)
+            patched = _patched(tensors[key], module, rows, options)
+            tensors |= {
+                name: patched for name, each in tensors.items() if each is patched.base
+            }  # and a tied head
         if parts:
             layer_matrix = is_transposed and module != "lm_head"
             tensors[key] = merged = _merged(tensors[key], module, parts, options, layer_matrix)

@@ -157,13 +157,11 @@ def _read_tensors(
         value = "the adapter is not applied: the full weights beside it are taken to be merged"
         record.note("warning", value, adapter.CONFIG_FILE)
 
-    tensors = (
-        names.split_experts(quantised.gather(stored, scheme, record))
-        if family
-        else quantised.gather(stored, scheme, record)
-    )
+    tensors = quantised.gather(stored, scheme, record)
     if isinstance(model, ModelSpec):
-        tensors = matching.complete_tie(tensors, model, record)
+        tensors = matching.complete_tie(names.split_experts(tensors), model, record)
+    elif lora and getattr(model.config, "tie_word_embeddings", False):
+        adapter.refuse_untying(own, lora.options)
     if lora:
         tensors = adapter.merge(
             tensors, own, lora.options, record, is_transposed=bool(family and family.transposed)

@@ -52,6 +52,9 @@ class Reader:
             out[end : (end := end + len(rows))] = rows.to(self.dtype)
         return out
 
+    def row(self, name: str, index: int) -> Tensor:
+        return self._rows(self.tensors[name], index, index + 1)[0]
+
     def are_equal(self, name: str, other: str) -> bool:
         pairs = zip(self.stretches(name), self.stretches(other), strict=True)
         return all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs)

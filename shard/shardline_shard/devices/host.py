@@ -1,5 +1,6 @@
 """How much memory and how many cores this process really has, container limits included."""
 
+import ctypes
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,12 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
                 cache = sum(int(entries.get(entry, 0)) for entry in cache_entries)
                 free = min(free, int(limit[0]) - int(_words(group / usage_file)[0]) + cache)
     return max(0, free)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading has freed, some hundreds of megabytes, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def usable_cores(visible: int, root: Path = Path("/")) -> int:

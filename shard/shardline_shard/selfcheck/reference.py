@@ -1,7 +1,8 @@
 """Score token sequences with transformers' own layers, which share no code with our decoder.
 
 Each module's weights are read from disk as it is about to run, and dropped after, so the reference
-adds only one tensor to the memory that the shard holds.
+adds only one layer matrix to the memory that the shard holds. The embedding and the head, which can
+be far larger, are never held whole.
 """
 
 import math
@@ -48,6 +49,7 @@ class Reference:
             self._model = getattr(quiet_transformers(), family.architecture)(self._config).eval()
         finally:
             hook.remove()
+        self._model.lm_head = _Head(reader)
         for name, module in self._model.named_modules():
             if own := [key for key, _ in module.named_parameters(recurse=False)]:
                 module.register_forward_pre_hook(partial(self._fill, name, own))
@@ -82,11 +84,18 @@ class Reference:
         cos, sin = (table[0, 0].chunk(2)[0] for table in rotary(*arguments))
         return turn_of(cos, sin)
 
-    def _fill(self, module_name: str, keys: list[str], module: nn.Module, _: object) -> None:
+    def _fill(
+        self, module_name: str, keys: list[str], module: nn.Module, inputs: tuple[Tensor, ...]
+    ) -> None:
         for key in keys:
             name = usual_name(f"{module_name}.{key}", self._family)
             if module_name.endswith(".experts"):
                 setattr(module, key, _Experts(self._reader, name))
+            elif isinstance(module, nn.Embedding):
+                table = torch.empty(self._reader.tensors[name].shape)  # pages cost only if written
+                for row in inputs[0].unique().tolist():
+                    table[row] = self._reader.row(name, row).to(self._reader.dtype)
+                setattr(module, key, table)
             else:
                 setattr(module, key, self._reader.whole(name, torch.float32))
 
@@ -94,6 +103,16 @@ class Reference:
         for key in keys:
             delattr(module, key)
             setattr(module, key, torch.empty(0))  # some modules look at their children's dtype
+
+
+class _Head(nn.Module):
+    def __init__(self, reader: Reader) -> None:
+        super().__init__()
+        self._reader = reader
+
+    def forward(self, states: Tensor) -> Tensor:
+        stretches = self._reader.stretches("lm_head.weight")
+        return torch.cat([states @ rows.to(self._reader.dtype).float().T for rows in stretches], -1)
 
 
 class _Experts:

@@ -4,15 +4,12 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq, itemgetter
+from operator import itemgetter
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from shardline_shard.checkpoint.inspection import Checkpoint
 from shardline_shard.checkpoint.library import one_line
+from shardline_shard.checkpoint.matching import end_names
 from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.config import ShardConfig
 from shardline_shard.devices.host import free_memory_bytes
@@ -21,15 +18,14 @@ from shardline_shard.engine.plan import Chunk
 from shardline_shard.engine.request import Request
 from shardline_shard.errors import Refusal
 from shardline_shard.model.decoder import Decoder
+from shardline_shard.selfcheck.divergence import Yardstick
 from shardline_shard.selfcheck.probes import Probe, generate, probe_prompts, run_probes
-from shardline_shard.selfcheck.reference import Distributions, Reference, Turn, turn_of
+from shardline_shard.selfcheck.reference import Reference, Turn, turn_of
 from shardline_shard.selfcheck.store import Answers, Store
 from shardline_shard.state import SelfCheck
 
 log = logging.getLogger(__name__)
 
-# A probe's mean KL divergence, in nats. docs/models.md has the margins on both sides.
-LIMITS = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "int8": 5e-2}
 ROPE_TOLERANCE = 1e-3  # relative
 REMEDY = (
     "The shard would serve wrong text. Try --disable-custom-kernels or another --dtype{}; "
@@ -41,7 +37,6 @@ REMEDY = (
 class Verdict:
     level: SelfCheck
     detail: str
-    divergence: float = 0.0  # of the worst probe
 
 
 @dataclass(frozen=True)
@@ -65,11 +60,12 @@ def check(subject: Subject) -> Verdict:
         return Verdict(SelfCheck.SKIPPED, "only one token was generated")
 
     alone, together = run_probes(engine, prompts)
-    precision = "int8" if config.quantize else subject.checkpoint.dtype
-    limit, why_not = LIMITS[precision], "transformers itself runs this model"
+    has_experts = any(".experts." in name for name in subject.checkpoint.tensors)
+    yardstick = Yardstick("int8" if config.quantize else subject.checkpoint.dtype, has_experts)
+    why_not = "transformers itself runs this model"
     try:
         if subject.decoder:
-            return _verify(subject, subject.decoder, [*alone, *together], limit)
+            return _verify(subject, subject.decoder, [*alone, *together], yardstick)
     except _Differs as difference:
         raise _refusal(str(difference), config) from None
     except Refusal:
@@ -78,11 +74,14 @@ def check(subject: Subject) -> Verdict:
         why_not = f"transformers could not run as the reference ({one_line(error)})"
         log.warning("The self-check has no reference: %s.", why_not)
 
-    firsts = {probe.prompt_ids: probe for probe in alone}
-    worst, probe = max(((_drift(firsts[p.prompt_ids], p), p) for p in together), key=itemgetter(0))
-    if not worst <= limit:
-        raise _refusal(f"{probe.label} differs from the same alone {_by(worst, limit)}", config)
-    return Verdict(SelfCheck.CONSISTENT, f"a batch agrees with its probes alone; {why_not}", worst)
+    twins = {probe.prompt_ids: probe for probe in alone}
+    drifts = {p.label: yardstick.against_twin(p, twins[p.prompt_ids]) for p in together}
+    label, worst = max(drifts.items(), key=itemgetter(1))
+    if worst > yardstick.limit:
+        raise _refusal(
+            f"{label} differs from the same alone by {yardstick.describe(worst)}", config
+        )
+    return Verdict(SelfCheck.CONSISTENT, f"a batch agrees with its probes alone; {why_not}")
 
 
 class _Differs(Exception):
@@ -90,7 +89,7 @@ class _Differs(Exception):
 
 
 def _verify(
-    subject: Subject, decoder: Decoder[Any, Any, Any], probes: list[Probe], limit: float
+    subject: Subject, decoder: Decoder[Any, Any, Any], probes: list[Probe], yardstick: Yardstick
 ) -> Verdict:
     spec, longest = decoder.spec, subject.engine.limits.max_total_tokens
     counts = {probe.token_ids: len(probe.generated_ids) for probe in probes}
@@ -105,18 +104,19 @@ def _verify(
                     f"rope differs from transformers' in layer {layer}, at length {length}: {fault}"
                 )
         scores = dict(zip(counts, answers.scores, strict=True))
-        results = [
-            (_divergence(scores[probe.token_ids], probe.logprobs), probe) for probe in probes
-        ]
-        if failed := [each for each in results if not each[0] <= limit]:
-            worst, probe = max(failed, key=itemgetter(0))
-            only_batched = "" if any("alone" in p.label for _, p in failed) else " Alone, all agree"
-            raise _Differs(
-                f"{probe.label} differs from transformers {_by(worst, limit)}.{only_batched}"
+        results = {p.label: yardstick.against_reference(p, scores[p.token_ids]) for p in probes}
+        label, worst = max(results.items(), key=itemgetter(1))
+        if worst > yardstick.limit:
+            alone_agree = all(
+                d <= yardstick.limit for name, d in results.items() if "alone" in name
             )
-        worst = max(results, key=itemgetter(0))[0]
-        detail = f"KL divergence from transformers ({source}) is {worst:.1e}, under {limit:g}"
-        return Verdict(SelfCheck.VERIFIED, detail, worst)
+            note = ". Alone, all agree" if alone_agree else ""
+            raise _Differs(
+                f"{label} differs from transformers by {yardstick.describe(worst)}{note}"
+            )
+        return Verdict(
+            SelfCheck.VERIFIED, f"against transformers ({source}), {yardstick.describe(worst)}"
+        )
 
     raw = subject.checkpoint.config
     question = {"model": subject.fingerprint, "config": raw, "counts": counts, "places": places}
@@ -127,9 +127,10 @@ def _verify(
         except (_Differs, ValueError, RuntimeError):
             pass  # the fingerprint samples the weights, so only fresh scores can convict
 
-    largest = max(math.prod(entry.shape) for entry in subject.checkpoint.tensors.values())
+    tensors = subject.checkpoint.tensors
+    largest = max(math.prod(tensors[name].shape) for name in tensors.keys() - end_names(spec))
     if 4 * largest > free_memory_bytes():
-        raise MemoryError("too little memory is free for its largest tensor")
+        raise MemoryError("too little memory is free for a layer's matrix")
     reference = Reference({**raw, "vocab_size": spec.vocab_size}, spec.family, subject.reader)
     answers = Answers(
         reference.score(list(counts), list(counts.values())),
@@ -137,27 +138,6 @@ def _verify(
     )
     store.write(answers)
     return judge(answers, "computed")
-
-
-def _divergence(reference: Distributions, logprobs: Tensor) -> float:
-    """Mean KL divergence over the reference's likeliest tokens, with all the rest as one more."""
-    ours = logprobs.gather(1, torch.tensor(reference.ids))
-    p, q = (_with_rest(each.double().exp()) for each in (torch.tensor(reference.logprobs), ours))
-    return (p * (p.log() - q.log())).sum(dim=1).mean().item()
-
-
-def _with_rest(probabilities: Tensor) -> Tensor:
-    # The floor on the rest is above float32's rounding of the total.
-    rest = (1 - probabilities.sum(dim=1, keepdim=True)).clamp(min=1e-5)
-    return torch.cat([probabilities.clamp(min=1e-300), rest], dim=1)
-
-
-def _drift(first: Probe, second: Probe) -> float:
-    """Mean KL divergence up to the first token on which the two part ways."""
-    same = takewhile(bool, map(eq, first.generated_ids, second.generated_ids))
-    count = len(list(same)) + 1
-    p, q = first.logprobs[:count], second.logprobs[:count]
-    return (p.exp() * (p - q)).sum(dim=1).mean().item()
 
 
 def _own_turn(decoder: Decoder[Any, Any, Any], layer: int, length: int) -> Turn:
@@ -179,10 +159,6 @@ def _rope_faults(ours: Turn, theirs: Turn) -> Iterator[str]:
             yield f"{name} is {own:.4g}, not {other:.4g}"
 
 
-def _by(divergence: float, limit: float) -> str:
-    return f"by a mean KL divergence of {divergence:.2g}, where the limit is {limit:g}"
-
-
 def _refusal(difference: str, config: ShardConfig) -> Refusal:
     remedy = REMEDY.format(", or leave out --quantize" if config.quantize else "")
-    return Refusal(f"The self-check failed: {difference.rstrip('.')}. {remedy}")
+    return Refusal(f"The self-check failed: {difference}. {remedy}")

@@ -1,0 +1,156 @@
+"""Measure loading, int8 and the self-check. See docs/models.md."""
+
+import argparse
+import re
+import statistics
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+
+from shardline_shard.errors import Refusal
+from shardline_shard.selfcheck import verdict
+from tests.support import faults
+from tests.support.engines import load, perplexity
+from tests.support.models import FAMILIES, GPT2, SMOLLM2, save_tiny
+from tests.support.processes import Process, Shard, peak_megabytes
+
+LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "tie_word_embeddings": True,
+}
+PRECISIONS = {name: {"dtype": name} for name in ("float32", "float16", "bfloat16")}
+PRECISIONS["int8"] = {"dtype": "bfloat16", "quantize": "int8"}
+FAULTS = [faults.crossed_kv_slots, faults.transposed_weight, faults.corrupt_scales]
+NUM_SEEDS = 10
+
+
+def memory(scratch):
+    """A shard's memory on a 2.5 GB checkpoint, beyond that of one with a tiny model."""
+
+    def measure(folder, *flags, self_check):
+        with Shard(folder, *flags, self_check=self_check) as shard:
+            process = psutil.Process(shard.ready().popen.pid)
+            return process.memory_info().rss / 1e6, peak_megabytes(process)
+
+    big = save_tiny(scratch / "big", dtype=torch.bfloat16, spread=0.02, **LLAMA_1B)
+    tensors = load_file(big / "model.safetensors")
+    sizes = [tensor.nbytes / 1e6 for tensor in tensors.values()]
+    print(f"{sum(sizes):.0f} MB of weights; the largest tensor has {max(sizes):.0f} MB")
+    tiny = save_tiny(scratch / "tiny")
+    idle = {check: measure(tiny, self_check=check)[0] for check in (False, True)}
+    print(
+        f"A shard with a tiny model: {idle[False]:.0f} MB; {idle[True]:.0f} MB after a self-check"
+    )
+
+    def report(label, *flags, self_check=False):
+        held, peak = (mb - idle[self_check] for mb in measure(big, *flags, self_check=self_check))
+        print(f"{label}: holds {held:.0f} MB; the peak is {peak - held:.0f} MB more", flush=True)
+
+    report("safetensors")
+    report("safetensors, int8", "--quantize", "int8")
+    report("safetensors, with the self-check", self_check=True)
+    torch.save(tensors, big / "pytorch_model.bin")
+    (big / "model.safetensors").unlink()
+    report(".bin")
+    report(".bin, with the self-check", self_check=True)
+
+
+def times(scratch):
+    """Medians of three."""
+
+    def check(folder):
+        start = time.perf_counter()
+        with Process("check", folder) as process:
+            assert process.wait_for_exit() == 0, process.log
+        return time.perf_counter() - start
+
+    def ready(*flags, self_check):
+        start = time.perf_counter()
+        with Shard(smol, *flags, self_check=self_check) as shard:
+            shard.wait_for_log("Ready")
+            return time.perf_counter() - start
+
+    smol = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
+    old = save_tiny(scratch / "bin")
+    torch.save(load_file(old / "model.safetensors"), old / "pytorch_model.bin")
+    (old / "model.safetensors").unlink()
+    kept = ("--cache-dir", scratch / "cache")
+    ready(*kept, self_check=True)
+    bloom = save_tiny(scratch / "bloom", "bloom")
+    measures = {
+        "check, SmolLM2": lambda: check(smol),
+        "check, .bin": lambda: check(old),
+        "check, no family record": lambda: check(bloom),
+        "ready, self-check skipped": lambda: ready(self_check=False),
+        "ready, self-check cold": lambda: ready(self_check=True),
+        "ready, self-check cached": lambda: ready(*kept, self_check=True),
+    }
+    rounds = [[measure() for measure in measures.values()] for _ in range(3)]
+    for label, seconds in zip(measures, zip(*rounds, strict=True), strict=True):
+        print(f"{label}: {statistics.median(seconds):.1f} s")
+
+
+def int8(scratch):
+    before, after = (perplexity(load(SMOLLM2, quantize=q).engine, 4096) for q in (None, "int8"))
+    print(f"Perplexity: {before:.3f} in bfloat16, {after:.3f} in int8, {after / before - 1:+.2%}")
+
+
+def margins(scratch):
+    """Each divergence as a share of its limit: the largest when healthy, the least with a fault."""
+
+    def share(model, fault=nullcontext, **settings):
+        # Rope's own comparison is left out, to see what the probes show without it.
+        with fault(), patch.object(verdict, "_rope_faults", lambda *_: ()):
+            try:
+                loaded = load(model, skip_self_check=False, cache_dir=str(scratch), **settings)
+                message = loaded.decisions[-1].value
+            except Refusal as refusal:
+                message = str(refusal)
+        found = re.search(r"divergence of (\S+), where the limit is (\d+\.\d+)", message)
+        return float(found[1]) / float(found[2])
+
+    def tiny(family):
+        return [save_tiny(scratch / f"{family}{n}", family, seed=n) for n in range(NUM_SEEDS)]
+
+    mixtures = ["mixtral", "qwen3_moe"]
+    groups = {
+        "SmolLM2": [SMOLLM2],
+        "GPT-2": [GPT2],
+        "tiny, dense": [m for family in FAMILIES if family not in mixtures for m in tiny(family)],
+        "tiny, experts": [m for family in mixtures for m in tiny(family)],
+    }
+    print("| Models |", " | ".join([*PRECISIONS, *(fault.__name__ for fault in FAULTS)]), "|")
+    for label, models in groups.items():
+        cells = [max(share(m, **settings) for m in models) for settings in PRECISIONS.values()]
+        for fault in FAULTS:  # in int8, whose limit is the loosest
+            cells.append(min(share(m, fault, **PRECISIONS["int8"]) for m in models))
+        print(f"| {label} |", " | ".join(f"{cell:.2g}" for cell in cells), "|", flush=True)
+    print(f"A wrong rope base, SmolLM2 in bfloat16: {share(SMOLLM2, faults.wrong_rope_base):.2g}")
+
+
+def main():
+    parts = {part.__name__: part for part in (memory, times, int8, margins)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    transformers.logging.disable_progress_bar()
+    for name in parser.parse_args().only:
+        print(f"\n{name}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -111,8 +111,14 @@ class _Head(nn.Module):
         self._reader = reader
 
     def forward(self, states: Tensor) -> Tensor:
-        stretches = self._reader.stretches("lm_head.weight")
-        return torch.cat([states @ rows.to(self._reader.dtype).float().T for rows in stretches], -1)
+        # Filled in place: small results among large temporaries would fragment the heap.
+        size, end = self._reader.tensors["lm_head.weight"].shape[0], 0
+        logits = torch.empty(*states.shape[:-1], size)
+        for rows in self._reader.stretches("lm_head.weight"):
+            logits[..., end : (end := end + len(rows))] = (
+                states @ rows.to(self._reader.dtype).float().T
+            )
+        return logits
 
 
 class _Experts:

@@ -53,6 +53,10 @@ CASES = {
     ),
     "phi3": ({"model_type": "phi3"}, {"target_modules": "all-linear"}),
     "mixtral": ({"model_type": "mixtral"}, ATTENTION),
+    "on transformers, whole head": (
+        {"model_type": "gpt_neox", "intermediate_size": 50},
+        {"target_modules": ["dense"], "modules_to_save": ["lm_head"]},
+    ),
     "on transformers": ({"model_type": "bloom"}, {"target_modules": "all-linear"}),
 }
 
@@ -87,10 +91,21 @@ def test_it_agrees_with_peft(tmp_path, monkeypatch, name):
     assert_matches(model, loaded.engine)
 
 
-def test_a_resized_vocabulary_a_bin_file_and_the_adapters_own_tokenizer_are_used(tmp_path):
-    base, folder = save_tiny(tmp_path / "base", vocab_size=310), tmp_path / "adapter"
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ({}, ATTENTION),
+        ({}, ATTENTION | {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (TIED, ATTENTION | {"modules_to_save": ["lm_head"]}),
+        ({"model_type": "bloom"}, {"target_modules": ["dense"]}),
+    ],
+)
+def test_a_resized_vocabulary_a_bin_file_and_the_adapters_own_tokenizer_are_used(
+    tmp_path, shape, options
+):
+    base, folder = save_tiny(tmp_path / "base", vocab_size=310, **shape), tmp_path / "adapter"
     size = load(base).engine.vocabulary.tokenizer.get_vocab_size()
-    model = trained(base, ATTENTION, vocab_size=size)
+    model = trained(base, options, vocab_size=size)
     model.save_pretrained(folder, safe_serialization=False, save_embedding_layers=True)
     shutil.copy(base / "tokenizer.json", folder)
     (folder / "chat_template.jinja").write_text("mine")
@@ -132,6 +147,18 @@ def test_changing_one_end_of_a_tied_model_on_transformers_is_refused(tmp_path):
     trained(base, {"target_modules": ["word_embeddings"]}).save_pretrained(tmp_path)
     with pytest.raises(Refusal, match="word_embeddings, which is tied"):
         load(tmp_path)
+
+
+def test_what_fsdp_leaves_beside_an_adapter_is_not_taken_for_a_model(adapter):
+    (adapter / "pytorch_model_fsdp.bin").write_bytes(b"junk")
+    assert any(decision.topic == "adapter" for decision in load(adapter).decisions)
+
+
+def test_a_qlora_base_is_refused_with_the_way_to_name_another(adapter, folder):
+    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(folder))
+    with pytest.raises(Refusal, match=r"bitsandbytes.*set base_model_name_or_path"):
+        load(adapter)
 
 
 def test_a_missing_base_is_named(adapter):

@@ -69,6 +69,13 @@ def test_weights_that_transformers_would_make_up_are_refused(neox):
         load(neox)
 
 
+def test_raw_codes_are_not_taken_for_weights(neox):
+    name = "gpt_neox.layers.0.attention.dense.weight"
+    edit_tensors(neox / "model.safetensors", lambda t: t | {name: t[name].char()})
+    with pytest.raises(Refusal, match="is stored as int8"):
+        load(neox)
+
+
 @pytest.mark.parametrize("setting", [{"quantize": "int8"}, {"rope_factor": 2.0}])
 def test_settings_that_it_cannot_honour_are_refused(neox, setting):
     with pytest.raises(Refusal, match="run on transformers, which cannot take"):

@@ -62,6 +62,26 @@ def test_awq(tmp_path, model):
     assert_matches(model, load(tmp_path).engine)
 
 
+def test_awq_that_scales_the_activations(tmp_path):
+    model = Reference(save_tiny(tmp_path, "gpt_neox", **SHAPE)).model
+    linear, extra = packer("awq.modules.linear.gemm").WQLinear_GEMM, {}
+    for index, layer in enumerate(model.gpt_neox.layers):
+        module, at = layer.mlp.dense_4h_to_h, f"gpt_neox.layers.{index}.mlp"
+        scales, zeros = random_grid(module, 4, torch.arange(module.in_features) // GROUP)
+        packed = linear.from_linear(module, 4, GROUP, scales=scales.T, zeros=zeros.T).state_dict()
+        extra |= {
+            f"{at}.dense_4h_to_h.{k}": v.contiguous() for k, v in packed.items() if k != "bias"
+        }
+        extra[f"{at}.act.scales"] = divisors = 0.5 + torch.rand(module.in_features)
+        module.weight.data /= divisors
+    edit_tensors(
+        tmp_path / "model.safetensors",
+        lambda t: {n: v for n, v in t.items() if "4h_to_h.weight" not in n} | extra,
+    )
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "awq"})
+    assert_matches(model, load(tmp_path).engine)
+
+
 def gptq_packer(bits, group_size, act_order):
     linear = packer("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear
 
@@ -187,6 +207,16 @@ def test_any_other_format_is_refused_by_name(folder, config, named):
     edit_json(folder / "config.json", quantization_config=config)
     with pytest.raises(Refusal, match=f"quantised as {named}"):
         load(folder)
+
+
+def test_groups_that_point_past_the_scales_are_refused(tmp_path, model):
+    def pack(module):
+        tensors = gptq_packer(4, GROUP, False)(module)
+        return tensors | {"g_idx": tensors["g_idx"] + 9}
+
+    store(tmp_path, model, pack, quant_method="gptq")
+    with pytest.raises(Refusal, match=r"q_proj\.qweight do not fit it"):
+        load(tmp_path)
 
 
 def test_a_quantised_module_that_lacks_a_part_is_refused(tmp_path, model):

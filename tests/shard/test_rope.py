@@ -134,3 +134,11 @@ def test_the_flags_scale_rope_and_the_context(tmp_path, scaling):
 def test_the_flags_are_refused_for_a_model_without_rope(tmp_path):
     with pytest.raises(Refusal, match="gpt2 has none"):
         load(save_tiny(tmp_path, "gpt2"), rope_factor=2.0)
+
+
+def test_scaling_added_by_hand_to_a_newer_config_keeps_the_base(tmp_path):
+    rope = {"rope_type": "yarn", "rope_theta": 500.0, **ROPES["yarn"]}
+    reference = Reference(save_tiny(tmp_path, rope_parameters=rope)).model
+    by_hand = {"rope_scaling": {"type": "yarn", **ROPES["yarn"]}}
+    edit_json(tmp_path / "config.json", rope_parameters={"rope_theta": 500.0}, **by_hand)
+    assert_matches(reference, checked(tmp_path, tmp_path))

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from shardline_shard.errors import Refusal
-from shardline_shard.selfcheck import verdict
+from shardline_shard.selfcheck import reference, verdict
 from tests.support import faults
 from tests.support.engines import load
-from tests.support.models import FAMILIES, SMOLLM2, edit_tensors, save_tiny
+from tests.support.models import FAMILIES, SMOLLM2, edit_json, edit_tensors, save_tiny
 
 PRECISIONS = [
     {"dtype": "float32"},
@@ -97,6 +97,32 @@ def test_without_a_reference_a_batch_must_still_agree_with_its_probes_alone(
     assert start(tiny_model).self_check.value == "consistent"
     with faults.crossed_kv_slots(), pytest.raises(Refusal, match="differs from the same alone"):
         start(tiny_model)
+
+
+def test_a_reference_that_gives_nan_verifies_nothing(start, tiny_model, monkeypatch):
+    monkeypatch.setattr(reference._Head, "forward", lambda _, states: states * torch.nan)
+    assert start(tiny_model).self_check.value == "consistent"
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_one_wrong_expert_is_caught_in_float32(start, tmp_path, family):
+    save_tiny(tmp_path, family)
+    with faults.transposed_weight("0.1.mlp_out"), pytest.raises(Refusal, match="median KL"):
+        start(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"pad_token_id": 32000}),
+        ("gemma2", {"final_logit_softcapping": 30}),
+        ("mistral", {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("qwen2", {"use_sliding_window": False, "sliding_window": 0, "layer_types": None}),
+    ],
+)
+def test_harmless_oddities_in_a_config_are_still_verified(start, tmp_path, family, fields):
+    edit_json(save_tiny(tmp_path, family) / "config.json", **fields)
+    assert start(tmp_path).self_check.value == "verified"
 
 
 def test_skipping_says_so(start, tiny_model):

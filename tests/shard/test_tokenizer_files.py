@@ -6,6 +6,7 @@ import json
 import pytest
 import sentencepiece
 import transformers
+from tokenizers.processors import TemplateProcessing
 
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.record import Record
@@ -70,6 +71,26 @@ def test_an_added_token_whose_id_is_taken_is_refused(folder):
 def test_the_template_is_found_wherever_it_lives(folder, name, content):
     (folder / name).write_text(content)
     assert read(folder).chat_template == "mine"
+
+
+@pytest.mark.parametrize(
+    ("template", "is_broken"),
+    [("{% for x in %}", True), ("{% generation %}{%- endgeneration %}", False)],
+)
+def test_a_template_that_does_not_parse_is_a_warning(folder, template, is_broken):
+    (folder / "chat_template.jinja").write_text(template)
+    read(folder, record := Record())
+    assert [d.source for d in record if d.topic == "warning"] == ["chat_template.jinja"] * is_broken
+
+
+def test_a_tokenizer_that_appends_an_end_token_is_a_warning(folder):
+    tokenizer = tokenizers.byte_level()
+    tokenizer.post_processor = TemplateProcessing(
+        "$A </s>", special_tokens=[("</s>", tokenizers.EOS)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    read(folder, record := Record())
+    assert any("ends each raw prompt" in d.value for d in record if d.topic == "warning")
 
 
 def test_only_tokenizer_model_and_a_jinja_template_serve_as_in_transformers(tmp_path):

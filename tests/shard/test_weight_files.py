@@ -97,6 +97,7 @@ HARMLESS = {
     ],
     "scraps beside shards": [shard, lambda f: save_file({HEAD: torch.empty(0)}, f / WEIGHTS)],
     "a stale index": [stale_index],
+    "a stale index beside a bin": [as_bin(), stale_index],
     "a variant's name": [lambda f: (f / WEIGHTS).rename(f / "model.fp32.safetensors")],
     "torch.compile": [renamed(lambda n: f"_orig_mod.{n}")],
     "DDP, checkpointed layers": [
@@ -219,6 +220,9 @@ FATAL = {
     "rope type 'spiral'": [with_config(rope_parameters={"rope_type": "spiral"})],
     "needs 'factor'": [with_config(rope_scaling={"type": "linear"})],
     "hidden_size": [with_config(hidden_size="wide")],
+    "model.layers.1.* has no place for": [with_config(num_hidden_layers=1)],
+    "auto_map": [with_config(auto_map=["code"])],
+    "rope_parameters": [with_config(rope_parameters=["x"])],
     "tanhshrink": [with_config(hidden_act="tanhshrink")],
     "6 attention heads cannot share 4": [with_config(num_key_value_heads=4)],
     r"gate_proj.weight has shape \[100, 48\]": [with_config(intermediate_size=64)],

@@ -29,6 +29,8 @@ PASSIVE_OPTIONS = (
 # The other ways to start an adapter, such as PiSSA and LoftQ, change the base weights too.
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
+# The frozen twin of a module that was trained whole, and the parts that see images.
+_NOT_SERVED = re.compile(r"\.original_module\.|vision_tower\.|multi_modal_projector\.")
 _LORA_TENSOR = re.compile(
     r"(?P<module>.+?)\.(?P<role>lora_(?:embedding_)?[AB]|lora_magnitude_vector|"
     r"(?:token_adapter\.)?trainable_tokens_delta)(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
@@ -83,14 +85,17 @@ def is_lora_tensor(name: str) -> bool:
     return _LORA_TENSOR.fullmatch(name) is not None
 
 
-def refuse_untying(own: Mapping[str, Stored], options: Options) -> None:
+def keep_tied(own: Mapping[str, Stored], options: Options) -> dict[str, Stored]:
     """For a tied model whose two ends we cannot hold apart, as PEFT does when it changes one."""
-    changed = [name.partition(".lora_")[0] for name in own if ".lora_embedding_" in name]
+    changed = [
+        n.partition(".lora_")[0] for n in own if re.search(r"\.lora_embed|^lm_head\.lora_", n)
+    ]
     changed += [name for name in options.modules_to_save if re.search("embed|wte|head", name)]
     if changed:
         raise Refusal(
             f"The adapter changes {changed[0]}, which is tied in the base model. {REMEDY}"
         )
+    return {name: each for name, each in own.items() if not name.startswith("lm_head.")}  # a copy
 
 
 def merge(
@@ -105,6 +110,8 @@ def merge(
     tensors = dict(base)
     modules: dict[str, dict[str, Stored]] = {}
     for name, tensor in own.items():
+        if _NOT_SERVED.search(name):
+            continue
         if match := _LORA_TENSOR.fullmatch(name):
             role = match["role"].removeprefix("token_adapter.") + (match["bias"] or "")
             modules.setdefault(match["module"], {})[role] = tensor
@@ -132,8 +139,10 @@ def merge(
 
 
 def _key(tensors: Mapping[str, Entry], name: str, tensor: Stored) -> str:
-    """A base that was saved without its head lacks the first word of each name."""
-    if key := next((key for key in (name, name.partition(".")[2]) if key in tensors), None):
+    """A base that was saved without its head lacks the first word of each name, and GPT-NeoX
+    stores its head under an older one."""
+    spellings = (name, name.partition(".")[2], name.replace("lm_head.", "embed_out."))
+    if key := next((key for key in spellings if key in tensors), None):
         return key
     raise Refusal(
         f"{tensor.path}: {tensor.name} needs {name}, which the base model lacks. Check "

@@ -43,7 +43,8 @@ def dequantise(entry: Quantised, start: int, end: int, load: Callable[[Stored], 
     def spread(values: Tensor) -> Tensor:
         return values.reshape(len(values) if values.ndim else 1, -1).float()[blocks][:, groups]
 
-    return (codes.float() if zeros is None else codes.float() - spread(zeros)) * spread(scales)
+    rows = (codes.float() if zeros is None else codes.float() - spread(zeros)) * spread(scales)
+    return rows / load(entry.input_divisors) if entry.input_divisors else rows
 
 
 def _unpack(words: Tensor, bits: int, count: int) -> Tensor:

@@ -43,6 +43,7 @@ class Quantised:
     bits: int = 8
     block: tuple[int, int] = (1, 1)  # the outputs and inputs that share a scale
     zero_offset: int = 0  # added to each stored zero
+    input_divisors: Stored | None = None  # what the activation before it should be divided by
 
 
 @dataclass(frozen=True)

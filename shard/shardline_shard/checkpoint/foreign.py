@@ -1,6 +1,7 @@
 """Build a model that has no family record with transformers' own classes."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from shardline_shard.checkpoint.entries import Entry
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.library import library_config, one_line, quiet_transformers
+from shardline_shard.checkpoint.matching import check_tensor
 from shardline_shard.checkpoint.record import Record, some
 from shardline_shard.errors import Refusal
 
@@ -61,11 +63,21 @@ class ForeignModel:
         lengths = (getattr(text, name, None) for name in CONTEXT_FIELDS)
         return next((n for n in lengths if isinstance(n, int) and n > 0), DEFAULT_CONTEXT)
 
+    def follow_embedding(self, tensors: Mapping[str, Entry]) -> None:
+        """An adapter may have grown the vocabulary, which the base's config does not know."""
+        text = self.config.get_text_config()
+        tables = (e for name, e in tensors.items() if re.search(r"(embed\w*|wte)\.weight$", name))
+        text.vocab_size = max([text.vocab_size, *(table.shape[0] for table in tables)])
+
     def outline(
         self, tensors: Mapping[str, Entry], where: object, record: Record
     ) -> tuple[int, int]:
         """Load with empty tensors, to see that they fit. Gives the vocabulary, and the values."""
         import torch
+
+        for name, entry in tensors.items():
+            if name.endswith(".weight"):  # transformers would cast raw codes without a word
+                check_tensor(entry, entry.shape)
 
         def empty(name: str) -> Any:
             return torch.zeros(()).expand(tensors[name].shape)  # takes no memory

@@ -68,6 +68,8 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
         record.note(
             "dtype", dtype, "--dtype" if config.dtype else "the fastest for transformers on a CPU"
         )
+        if lora:
+            model.follow_embedding(tensors)
         vocab_size, num_values = model.outline(tensors, base, record)
         weight_bytes = num_values * FLOAT_BYTES[dtype]
     if config.quantize:
@@ -81,7 +83,9 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
 def _find_base(
     folder: Folder, config: ShardConfig, record: Record, download: bool
 ) -> tuple[Folder, Adapter | None]:
-    if adapter.CONFIG_FILE not in folder.names or has_weights(folder):
+    if adapter.CONFIG_FILE not in folder.names or (
+        has_weights(folder) and "config.json" in folder.names
+    ):
         return folder, None
     lora = Adapter.read(folder)
     name, revision = lora.options.base_model_name_or_path, lora.options.revision
@@ -91,9 +95,10 @@ def _find_base(
         if not name:
             raise Refusal("It names none.")
         base = locate(name, revision, config, record, download=download)
+        quantised.read_scheme(base, base.read_json("config.json"))  # as QLoRA's bases often are
     except Refusal as refusal:
         raise Refusal(
-            f"{folder} holds only an adapter, and needs its base model. {refusal} To use another, "
+            f"{folder} holds only an adapter, and needs its base model. {refusal} For another, "
             f"set base_model_name_or_path in {adapter.CONFIG_FILE}."
         ) from None
     record.note("base model", name + (f" at {base.sha}" if base.sha else ""), adapter.CONFIG_FILE)
@@ -161,7 +166,7 @@ def _read_tensors(
     if isinstance(model, ModelSpec):
         tensors = matching.complete_tie(names.split_experts(tensors), model, record)
     elif lora and getattr(model.config, "tie_word_embeddings", False):
-        adapter.refuse_untying(own, lora.options)
+        own = adapter.keep_tied(own, lora.options)
     if lora:
         tensors = adapter.merge(
             tensors, own, lora.options, record, is_transposed=bool(family and family.transposed)

@@ -92,9 +92,9 @@ def check_tensor(entry: Entry, shape: tuple[int, ...]) -> None:
 def _account_for(
     unused: Iterable[str], tensors: Mapping[str, Entry], spec: ModelSpec, record: Record
 ) -> None:
-    """A learned tensor in a layer that we run was part of the model, and cannot be dropped."""
+    """A learned tensor among the layers was part of the model, and cannot be dropped."""
     names = spec.family.names
-    layers = tuple(names.body + names.layer.format(index) for index in range(len(spec.layers)))
+    layers = names.body + names.layer.partition("{")[0]
     passed_over = []
     for name in unused:
         # Older quantisers gave every matrix a bias of zeros.

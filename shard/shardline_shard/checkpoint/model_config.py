@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -44,6 +44,14 @@ NULLABLE_FIELDS = {
 NOT_A_GENERATOR = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward")
 
 
+class _Tables(msgspec.Struct):
+    """Fields that are looked into before the family is known."""
+
+    auto_map: dict[str, Any] = {}
+    rope_scaling: dict[str, Any] = {}
+    rope_parameters: dict[str, Any] = {}
+
+
 class _Config(msgspec.Struct):
     """In Llama's words. The defaults are Llama's, or else leave a feature off."""
 
@@ -69,7 +77,7 @@ class _Config(msgspec.Struct):
     attn_logit_softcapping: Positive | None = None
     use_bidirectional_attention: bool = False
 
-    sliding_window: Count | None = None
+    sliding_window: Annotated[int, msgspec.Meta(ge=0)] | None = None
     use_sliding_window: bool = True
     max_window_layers: int = 0
     sliding_window_pattern: Count | None = None
@@ -91,6 +99,7 @@ class _Config(msgspec.Struct):
 def text_config(raw: Mapping[str, Any], path: object, record: Record) -> dict[str, Any]:
     """The config of the part that generates text. Refuses a model that has no such part."""
     architectures = convert(raw.get("architectures") or [], list[str], path)
+    convert(stated(raw), _Tables, path)
     if raw.get("is_encoder_decoder") or any(map(NOT_A_GENERATOR.search, architectures)):
         raise Refusal(
             f"{path}: {', '.join(architectures) or raw.get('model_type')} is not a causal language "
@@ -107,6 +116,7 @@ def text_config(raw: Mapping[str, Any], path: object, record: Record) -> dict[st
     if raw["model_type"] == "gemma3":
         record.note("repair", "only the text model is served, without images", "config.json")
         inner = convert(raw.get("text_config") or {}, dict[str, Any], path)
+        convert(stated(inner), _Tables, path)
         return (
             stated({"eos_token_id": raw.get("eos_token_id")})
             | inner
@@ -218,7 +228,7 @@ def _layer(config: _Config, index: int, head_dim: int, rope_index: Mapping[str, 
         head_dim=head_dim,
         scale=scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale,
         rope=rope_index.get(SLIDING if slides else FULL),
-        window=config.sliding_window if slides and config.use_sliding_window else None,
+        window=(config.sliding_window or None) if slides and config.use_sliding_window else None,
         soft_cap=config.attn_logit_softcapping,
     )
 

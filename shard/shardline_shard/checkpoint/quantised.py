@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -28,6 +29,8 @@ COMPANIONS = (
     "weight_zero_point weight_g_idx input_scale input_scale_ub input_zero_point output_scale "
     "k_scale v_scale kv_scale"
 ).split()
+
+AFTER_ACTIVATION = ("dense_4h_to_h", "down_proj", "fc_out", "c_proj")
 
 Parts = Mapping[str, Stored]  # one module's tensors, by the last word of their names
 
@@ -112,6 +115,9 @@ def gather(stored: Mapping[str, Stored], scheme: Scheme | None, record: Record) 
         if weight:
             tensors[f"{module}.weight"] = weight
             count += 1
+    for module, parts in modules.items():
+        if "scales" in parts and "qweight" not in parts:
+            _fold_activation_scales(tensors, module, parts["scales"])
     if count:
         value = f"{count} matrices stored as {scheme.quant_method} are widened as they load"
         record.note("quantisation", f"{value}; activations are not quantised", "config.json")
@@ -120,6 +126,16 @@ def gather(stored: Mapping[str, Stored], scheme: Scheme | None, record: Record) 
             "repair", f"no tensor is in fact stored as {scheme.quant_method}", "config.json"
         )
     return tensors
+
+
+def _fold_activation_scales(tensors: Tensors, activation: str, scales: Stored) -> None:
+    """AWQ divides some families' activations. The matrix that comes next can do that instead."""
+    mlp = activation.rpartition(".")[0]
+    for name in (f"{mlp}.{matrix}.weight" for matrix in AFTER_ACTIVATION):
+        if isinstance(entry := tensors.get(name), Quantised) and entry.shape[1:] == scales.shape:
+            tensors[name] = replace(entry, input_divisors=scales)
+            return
+    raise Refusal(f"{scales.path}: {scales.name} belongs to no quantised matrix. {REMEDY}")
 
 
 def _gptq(module: str, parts: Parts, scheme: Scheme) -> Quantised | None:

@@ -95,7 +95,13 @@ class Reader:
             case Expert():
                 return self._load(entry.origin)[entry.index, entry.first_row :][start:end]
             case Quantised():
-                return dequantise(entry, start, end, self._load)
+                try:
+                    return dequantise(entry, start, end, self._load)
+                except (IndexError, RuntimeError) as error:
+                    raise Refusal(
+                        f"{entry.origin.path}: the scales, zeros or groups of {entry.origin.name} "
+                        f"do not fit it ({error}). Quantise the model again."
+                    ) from None
             case Merged():
                 return self._merged_rows(entry, start, end)
             case Patched():

@@ -1,10 +1,12 @@
 """Read a checkpoint's tokenizer, end tokens and chat template."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import filter as matching
 from typing import Any
 
+import jinja2
 import msgspec
 from tokenizers import AddedToken, Tokenizer
 
@@ -83,6 +85,9 @@ def read_text_format(
     tokenizer.add_special_tokens([token for token in known if token not in plain])
 
     eos_ids = _read_eos_ids(folders, model_config, tokenizer, special_tokens, record)
+    if (last := tokenizer.encode("a").ids[-1:]) and last[0] in eos_ids:
+        value = "it ends each raw prompt with an end token, so replies may ignore the prompt"
+        record.note("warning", value, "the tokenizer's add_eos_token")
     return TextFormat(tokenizer, eos_ids, special_tokens, _read_chat_template(folders, record))
 
 
@@ -125,7 +130,7 @@ def _add_listed_tokens(tokenizer: Tokenizer, folder: Folder, record: Record) -> 
         if token_id != tokenizer.get_vocab_size():
             raise Refusal(
                 f"{folder} lists {token.content!r} as added token {token_id}, but its tokenizer "
-                f"has {tokenizer.id_to_token(token_id)!r} there. Save the whole tokenizer again."
+                f"has no room for it there. Save the whole tokenizer again."
             )
         tokenizer.add_tokens([AddedToken(**msgspec.structs.asdict(token))])
         added.append(token.content)
@@ -177,9 +182,21 @@ def _read_chat_template(folders: Sequence[Folder], record: Record) -> str | None
                 found = {each.name: each.template for each in found}
             if template := found.get("default") if isinstance(found, dict) else found:
                 record.note("chat template", f"{len(template)} characters", name)
+                _check_syntax(template, name, record)
                 return template
     record.note("chat template", "none, so only raw prompts are served", SETTINGS_FILE)
     return None
+
+
+def _check_syntax(template: str, file: str, record: Record) -> None:
+    """Only a warning, since raw prompts do not need the template."""
+    plain = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", template)  # transformers' own tag
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except jinja2.TemplateSyntaxError as error:
+        record.note(
+            "warning", f"chat will fail: line {error.lineno} of its template: {error}", file
+        )
 
 
 def _settings(folder: Folder, name: str) -> _Settings:

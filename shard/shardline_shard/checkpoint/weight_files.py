@@ -14,6 +14,7 @@ from shardline_shard.checkpoint.record import Record, some
 from shardline_shard.errors import Refusal
 
 FORMATS = (("model", "safetensors"), ("pytorch_model", "bin"))  # in order of preference
+BIN = "pytorch_model.bin"
 
 # What a folder may hold in place of a model, and what to do about it.
 HINTS = {
@@ -46,7 +47,8 @@ def hint(folder: Folder, otherwise: str) -> str:
 
 
 def has_weights(folder: Folder) -> bool:
-    return any(matching(folder.names, f"{stem}*.{suffix}*") for stem, suffix in FORMATS)
+    pattern = r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    return any(re.fullmatch(pattern, name) for name in folder.names)
 
 
 def read_stored(folder: Folder, record: Record) -> dict[str, Stored]:
@@ -88,6 +90,9 @@ def _read_indexed(folder: Folder, index: str, single: str, record: Record) -> di
             record.note(topic, f"{single} is read, and not the files that the index names", index)
             return _read_files(folder, [single], record)
         record.note("repair", "it holds only scraps, so the indexed files are read", single)
+    if absent == files and single != BIN and BIN in folder.names:
+        record.note("repair", f"none of the files that it names is there, so {BIN} is read", index)
+        return _read_files(folder, [BIN], record)
     if absent:
         raise Refusal(
             f"{index} names {some(absent)}, which {folder} lacks. Download or copy the model again."

@@ -1,5 +1,6 @@
 """Measure how far a probe is from what it should be, and say how far is too far."""
 
+import math
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
@@ -14,7 +15,7 @@ from shardline_shard.selfcheck.reference import Distributions
 LIMITS = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2, "int8": 5e-2}
 # The least rounding can send a token to another expert, which is no fault but moves that token a
 # long way. So a mixture of experts is judged by its median, and more loosely.
-EXPERTS_LIMIT = 0.12
+EXPERTS_LIMITS = {"float32": 1e-3, "float16": 5e-2, "bfloat16": 5e-2, "int8": 0.12}
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Yardstick:
 
     @property
     def limit(self) -> float:
-        return EXPERTS_LIMIT if self.has_experts else LIMITS[self.precision]
+        return (EXPERTS_LIMITS if self.has_experts else LIMITS)[self.precision]
 
     def against_reference(self, probe: Probe, reference: Distributions) -> float:
         """Over the reference's likeliest tokens, with all the rest as one more."""
@@ -41,7 +42,7 @@ class Yardstick:
         return f"a {statistic} KL divergence of {divergence:.2g}, where the limit is {self.limit:g}"
 
     def _divergence(self, expected: Tensor, got: Tensor) -> float:
-        by_token = (expected.exp() * (expected - got)).sum(dim=1).abs()
+        by_token = (expected.exp() * (expected - got)).sum(dim=1).abs().nan_to_num(nan=math.inf)
         return (by_token.median() if self.has_experts else by_token.mean()).item()
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from shardline_shard.checkpoint.library import library_config, quiet_transformers
 from shardline_shard.checkpoint.names import usual_name
 from shardline_shard.checkpoint.reader import Reader
-from shardline_shard.model.families import Family
+from shardline_shard.model.families import MISTRAL, Family
 
 TOP_TOKENS = 128  # of each distribution; all the others count as one
 
@@ -40,13 +40,19 @@ class Reference:
     def __init__(self, raw_config: dict[str, Any], family: Family, reader: Reader) -> None:
         self._family = family
         self._reader = reader
-        self._config = library_config(raw_config)
+        # transformers is stricter about these than the arithmetic needs.
+        caps = {k: float(v) for k, v in raw_config.items() if k.endswith("softcapping") and v}
+        fields = raw_config | caps | {"pad_token_id": None}
+        architecture = family.architecture
+        if family is MISTRAL and fields.get("layer_types"):  # as its AutoConfig would decide
+            fields["model_type"], architecture = "ministral", "MinistralForCausalLM"
+        self._config = library_config(fields)
         self._config._attn_implementation = self._config._experts_implementation = "eager"
         # Parameters are left without memory, while buffers such as rope's are really computed.
         register: Any = nn.modules.module.register_module_parameter_registration_hook
         hook = register(lambda module, name, value: nn.Parameter(value.to("meta"), False))
         try:
-            self._model = getattr(quiet_transformers(), family.architecture)(self._config).eval()
+            self._model = getattr(quiet_transformers(), architecture)(self._config).eval()
         finally:
             hook.remove()
         self._model.lm_head = _Head(reader)
@@ -65,6 +71,8 @@ class Reference:
         longest = max(map(len, sequences))
         batch = torch.tensor([[*ids, *[0] * (longest - len(ids))] for ids in sequences])
         logits = self._model(input_ids=batch, use_cache=False).logits
+        if not logits.isfinite().all():
+            raise FloatingPointError("its logits are not finite")
         scored = []
         for own, ids, count in zip(logits, sequences, counts, strict=True):
             logprobs = own[len(ids) - count - 1 : len(ids) - 1].log_softmax(dim=1)

@@ -50,6 +50,7 @@ COMMANDS = {
         chooses=(
             "listen",
             "batch_lease",
+            "step_timeout",
             "graceful_termination_timeout",
             "skip_self_check",
             "cache_dir",
@@ -62,6 +63,8 @@ COMMANDS = {
 def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
     """The command's name, and the settings that were given."""
     flags = vars(_parser().parse_args(argv))
+    if flags["command"] == "health":
+        return "health", {"address": flags["address"], "live": flags["live"]}
     command = COMMANDS[flags["command"]]
     for variable, harmless in UNSUPPORTED.items():
         flagged = flags[variable.lower()]
@@ -121,6 +124,9 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="true|false" if is_switch else "VALUE",
                 help=f"{setting.help} [{', '.join(setting.variable_names)}{shown}]",
             )
+    health = commands.add_parser("health", help="Exit with 0 if a shard is ready")
+    health.add_argument("address", type=values.address, help="host:port or unix:///path")
+    health.add_argument("--live", action="store_true", help="Ask only that it has not failed")
     return parser
 
 

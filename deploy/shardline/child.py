@@ -1,7 +1,7 @@
 """A process that `serve` starts. Its standard input is a socket to the supervisor.
 
-The config comes down that socket, so no secret is on a command line. The cause of a failure goes
-back up it. When the socket closes the supervisor is gone, and the child ends too.
+The config comes down that socket, so no secret is on a command line. Back up it go READY, when a
+shard is, and the cause of a failure. When the socket closes, the child ends too.
 """
 
 import os
@@ -12,6 +12,9 @@ import threading
 
 from shardline.logs import start_logging
 from shardline.roles import run_role
+
+
+READY = b"\0"
 
 
 def main() -> None:
@@ -26,7 +29,7 @@ def main() -> None:
             os._exit(1)
 
     threading.Thread(target=exit_with_supervisor, daemon=True).start()
-    run_role(config, lambda cause: lifeline.sendall(cause.encode(errors="replace")[:16384]))
+    run_role(config, lambda cause: lifeline.sendall(cause.encode(errors="replace")[:16384]), lambda: lifeline.sendall(READY))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,10 @@ def main() -> int:
     except UsageError as error:
         print(f"shardline: error: {error}", file=sys.stderr)
         return 2
+    if command == "health":
+        from shardline.health import probe  # here, so that `serve` itself loads no gRPC
+
+        return probe(given["address"], live=given["live"])
     if command == "check":
         return check(make_config(ShardConfig, given), as_json=given["json"])
     if command == "serve":

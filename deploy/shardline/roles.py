@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 SHARD_LIBRARIES = ("torch", "numpy", "safetensors", "huggingface_hub", "psutil", "transformers")
 
 
-def run_role(config: RouterConfig | ShardConfig, report_failure: Callable[[str], None]) -> NoReturn:
+def run_role(config: RouterConfig | ShardConfig, report_failure: Callable[[str], None], report_ready: Callable[[], None] = lambda: None) -> NoReturn:
     """Serve until SIGTERM or SIGINT, and end the process. Only this role's code is imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its errors in our own words
 
@@ -30,7 +30,7 @@ def run_role(config: RouterConfig | ShardConfig, report_failure: Callable[[str],
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         try:
-            await _entry_point(config)(stop)
+            await _entry_point(config, report_ready)(stop)
         except (Refusal, CannotStart) as error:
             report_failure(str(error))
         except BaseException as error:
@@ -51,7 +51,7 @@ def require_shard_libraries() -> None:
         )
 
 
-def _entry_point(config: RouterConfig | ShardConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
+def _entry_point(config: RouterConfig | ShardConfig, report_ready: Callable[[], None]) -> Callable[[asyncio.Event], Awaitable[None]]:
     if isinstance(config, RouterConfig):
         from shardline_router.app import run_router
 
@@ -59,7 +59,7 @@ def _entry_point(config: RouterConfig | ShardConfig) -> Callable[[asyncio.Event]
     require_shard_libraries()
     from shardline_shard.service.server import run_shard
 
-    return partial(run_shard, config)
+    return partial(run_shard, config, report_ready)
 
 
 def _exit(status: int) -> NoReturn:

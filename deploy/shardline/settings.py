@@ -130,6 +130,18 @@ SETTINGS = (
         ("SHARDLINE_BATCH_LEASE",),
     ),
     Setting(
+        "step_timeout",
+        values.number(least=0.1),
+        "Seconds after which a step that is still running fails its shard",
+        ("SHARDLINE_STEP_TIMEOUT",),
+    ),
+    Setting(
+        "resume_timeout",
+        values.number(),
+        "Seconds for which admitted requests wait while no shard is ready",
+        ("SHARDLINE_RESUME_TIMEOUT",),
+    ),
+    Setting(
         "graceful_termination_timeout",
         values.number(),
         "Seconds that running requests have to finish after SIGTERM",

@@ -1,4 +1,4 @@
-"""`shardline serve`: start a shard and a router, and stop both when one ends or we are told to."""
+"""`shardline serve`: start a shard and a router, restart the shard, and stop both in order."""
 
 import asyncio
 import logging
@@ -8,19 +8,23 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shardline.arguments import make_config
+from shardline.child import READY
 from shardline_router.config import RouterConfig
 from shardline_shard.config import ShardConfig
 
 log = logging.getLogger(__name__)
 
 EXIT_GRACE_S = 2  # beyond its drain, for a process to close its sockets and exit
+RESTART_DELAYS_S = (0, 1, 2, 4)  # after each failure in a row; one more ends the server
+STEADY_S = 60  # a shard that became ready, and ran for this long, begins the count again
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Child:
     role: str
     process: asyncio.subprocess.Process
     lifeline: socket.socket
+    started_at: float = field(default_factory=time.monotonic)
 
     @classmethod
     async def start(cls, role: str, config: RouterConfig | ShardConfig) -> "Child":
@@ -52,11 +57,19 @@ class Child:
         with suppress(ProcessLookupError):
             self.process.send_signal(number)
 
+    @property
+    def was_ready(self) -> bool:
+        return self._reported().startswith(READY)
+
+    def _reported(self) -> bytes:
+        with suppress(OSError):
+            return self.lifeline.recv(2**16, socket.MSG_DONTWAIT | socket.MSG_PEEK)
+        return b""
+
     def cause(self) -> str:
         """Why the process, which has ended, did so."""
-        with suppress(OSError):
-            if reported := self.lifeline.recv(2**16, socket.MSG_DONTWAIT):
-                return reported.decode(errors="replace")
+        if reported := self._reported().removeprefix(READY):
+            return reported.decode(errors="replace")
         status = self.process.returncode or 0
         if status == -signal.SIGKILL:
             return "it was killed (SIGKILL), which often means that memory ran out."
@@ -95,12 +108,7 @@ async def supervise(given: Mapping[str, Any]) -> int:
         children.append(await Child.start("router", router_config))
         children.append(await Child.start("shard", shard_config))
 
-        endings = [told_to_stop.wait(), *(child.process.wait() for child in children)]
-        waits = [asyncio.create_task(ending) for ending in endings]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        failed = None
-        if not told_to_stop.is_set():
-            failed = next(child for child in children if child.process.returncode is not None)
+        failed = await _keep_running(children, shard_config, told_to_stop)
 
         # The router drains first, so whatever the shard still holds after that has no client.
         router, shard = children
@@ -112,3 +120,25 @@ async def supervise(given: Mapping[str, Any]) -> int:
         return 1
     log.info("Stopped")
     return 0
+
+
+async def _keep_running(children: list[Child], config: ShardConfig, told_to_stop: asyncio.Event) -> Child | None:
+    """Until told to stop, or until a child fails for good; that one is returned."""
+    router, has_been_ready, delays = children[0], False, list(RESTART_DELAYS_S)
+    ending = [asyncio.create_task(each) for each in (told_to_stop.wait(), router.process.wait())]
+    while True:
+        shard = children[1]
+        exits = asyncio.create_task(shard.process.wait())
+        await asyncio.wait([*ending, exits], return_when=asyncio.FIRST_COMPLETED)
+        if any(task.done() for task in ending):
+            return None if told_to_stop.is_set() else router
+        has_been_ready |= shard.was_ready
+        if shard.was_ready and time.monotonic() - shard.started_at > STEADY_S:
+            delays = list(RESTART_DELAYS_S)
+        if not (has_been_ready and delays):
+            return shard
+        log.warning("Restarting the shard in %d s, after this: %s", delays[0], shard.cause())
+        done, _ = await asyncio.wait(ending, timeout=delays.pop(0), return_when=asyncio.FIRST_COMPLETED)
+        if not done:
+            shard.lifeline.close()
+            children[1] = await Child.start("shard", config)

@@ -20,4 +20,5 @@ class RouterConfig:
     max_client_batch_size: int = 4
     validation_workers: int = 2
 
+    resume_timeout: float = 120
     graceful_termination_timeout: float = 25

@@ -49,6 +49,7 @@ class Request(Struct, frozen=True):
     prompt_ids: Sequence[int]
     max_new_tokens: int
     parameters: Parameters
+    generated_ids: Sequence[int] = ()  # when it is resumed
 
 
 class Candidate(Struct, frozen=True, gc=False):

@@ -68,7 +68,7 @@ def _completion(events: Sequence[Event]) -> Completion:
 class Pipeline:
     def __init__(self, config: RouterConfig) -> None:
         self.config = config
-        self.dispatcher = Dispatcher()
+        self.dispatcher = Dispatcher(config.resume_timeout)
         self.fleet = Fleet(config, self.dispatcher)
         self.preparer = Preparer(config)
         self._num_admitted = 0
@@ -111,6 +111,8 @@ class Pipeline:
         began = time.monotonic()
         with self.admit(len(prompts)) as model:
             requests = [await self.preparer.prepare(model, p, parameters) for p in prompts]
+            if self.model().fingerprint != model.fingerprint:
+                raise Unavailable("the model has just been replaced. Try again.")
             generation = Generation(requests, self.dispatcher, began)
             try:
                 yield generation

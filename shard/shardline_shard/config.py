@@ -31,5 +31,6 @@ class ShardConfig:
     prefill_chunking: bool = True
 
     listen: str = "127.0.0.1:50051"
+    step_timeout: float = 300
     batch_lease: float = 60
     graceful_termination_timeout: float = 25

@@ -124,7 +124,7 @@ def test_a_draining_shard_finishes_its_own_and_takes_no_more(scripted_model):
 
 def test_a_router_may_start_first_and_outlives_its_shard(scripted_model, tmp_path):
     address = f"unix://{tmp_path}/shard"
-    with Http("router", "--shard", address) as router:
+    with Http("router", "--shard", address, "--resume-timeout", 0) as router:
         for _ in range(2):
             assert (router.get("/live").status_code, router.get("/health").status_code) == (
                 200,
@@ -135,7 +135,7 @@ def test_a_router_may_start_first_and_outlives_its_shard(scripted_model, tmp_pat
                 wait_until(lambda: router.get("/health").status_code == 200)
                 assert router.generate(" red")["generated_text"] == " green blue"
                 stream = router.post("/generate_stream", ENDLESS, stream=True)
-            assert "the shard was lost" in events(stream)[-1]["error"]
+            assert "no shard has been ready" in events(stream)[-1]["error"]
 
 
 def test_a_router_refuses_to_mix_models(scripted_shard, tiny_model, tmp_path):
@@ -150,11 +150,11 @@ def test_a_router_refuses_to_mix_models(scripted_shard, tiny_model, tmp_path):
 def test_a_frozen_shard_fails_its_requests_and_is_rid_of_them_when_it_thaws(scripted_model):
     with (
         Shard(scripted_model, "--max-batch-size", 1, "--batch-lease", 1000) as shard,
-        Http("router", "--shard", shard.address) as router,
+        Http("router", "--shard", shard.address, "--resume-timeout", 0) as router,
     ):
         stream = router.ready().post("/generate_stream", ENDLESS, stream=True)
         shard.popen.send_signal(signal.SIGSTOP)
-        assert "the shard was lost" in events(stream)[-1]["error"]
+        assert "no shard has been ready" in events(stream)[-1]["error"]
         assert router.get("/health").status_code == 503
         shard.popen.send_signal(signal.SIGCONT)
         wait_until(lambda: router.get("/health").status_code == 200)

@@ -3,9 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from shardline_router.errors import GenerationFailed, Invalid, Unavailable
-from shardline_router.generation import Parameters, Request, Sampling
+from shardline_router.errors import GenerationFailed, Invalid
+from shardline_router.generation import Candidate, Event, Parameters, Request, Sampling
 from shardline_router.scheduling.dispatcher import Dispatcher
+from shardline_router.scheduling.job import Job
 from shardline_router.scheduling.port import NotNow, Room, ShardLost
 
 
@@ -45,7 +46,7 @@ async def start():
     tasks = []
 
     async def start(*shards):
-        dispatcher, reports = Dispatcher(), []
+        dispatcher, reports = Dispatcher(resume_timeout_s=0.05), []
         tasks.extend(asyncio.create_task(dispatcher.use(shard)) for shard in shards)
         await settle()
 
@@ -95,9 +96,32 @@ async def test_requests_go_to_the_least_busy_shard(start):
     assert (first.calls, second.calls) == ([("prefill", [0, 2])], [("prefill", [1, 3])])
 
 
-async def test_losing_the_last_shard_leaves_nobody_waiting(start):
-    _, submit, reports = await start(shard := FakeShard(free_requests=1))
+async def test_without_a_shard_requests_wait_only_until_a_deadline(start):
+    dispatcher, submit, reports = await start(shard := FakeShard(free_requests=1))
     await submit(1, 1)
     shard.news.put_nowait(ShardLost())
     await settle()
-    assert [type(report) for report in reports] == [GenerationFailed, Unavailable]
+    assert (dispatcher.num_queued, reports) == (2, [])
+    await asyncio.sleep(0.1)
+    assert [type(report) for report in reports] == [GenerationFailed] * 2
+
+
+async def test_a_request_fails_at_its_second_lost_shard(start):
+    _, submit, reports = await start(*(shards := [FakeShard() for _ in range(3)]))
+    await submit(1)
+    for shard in shards[:2]:
+        assert (shard.calls, reports) == ([("prefill", [0])], [])
+        shard.news.put_nowait(ShardLost())
+        await settle()
+    assert "second shard was lost" in str(*reports)
+    assert shards[2].calls == []
+
+
+def test_prompt_logprobs_that_a_second_shard_repeats_are_reported_once():
+    reports, scored = [], [Candidate(i, "", -1.0, False) for i in range(9)]
+    job = Job(0, Request([1] * 9, 1, Parameters(Sampling(0), prompt_logprobs=True)), reports.append)
+    for stretches in ([scored[:5]], [scored[:2], scored[2:7], scored[7:]]):
+        assert job.resume().parameters.prompt_logprobs
+        for stretch in stretches:
+            job.receive(Event(prompt_tokens=stretch))
+    assert [token for event in reports for token in event.prompt_tokens] == scored

@@ -1,10 +1,13 @@
 """Turn a prompt and its parameters into a request that the shard is sure to accept."""
 
 import asyncio
+import secrets
 from array import array
 from collections import deque
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
 
 from shardline_router.config import RouterConfig
 from shardline_router.errors import Invalid
@@ -47,6 +50,9 @@ class Preparer:
                 f"must be <= {model.max_total_tokens}. Shorten the prompt, or ask for {room} "
                 "tokens or fewer."
             )
+        if parameters.sampling.seed is None:  # chosen here, so that any shard can resume the request
+            sampling = replace(parameters.sampling, seed=secrets.randbits(64))
+            parameters = replace(parameters, sampling=sampling)
         return Request(array("I", ids), min(wanted, room), parameters)
 
     async def stretches(self, model: ServedModel, text: str) -> AsyncIterator[Stretch]:

@@ -1,10 +1,11 @@
 """Queue and place requests in order of arrival, each on the least busy shard with room."""
 
+import asyncio
 import itertools
 import time
 from collections.abc import Callable
 
-from shardline_router.errors import GenerationFailed, RouterError, Unavailable
+from shardline_router.errors import GenerationFailed, RouterError
 from shardline_router.generation import Event, Request
 from shardline_router.scheduling.job import Job
 from shardline_router.scheduling.lane import Lane
@@ -12,7 +13,9 @@ from shardline_router.scheduling.port import ShardPort
 
 
 class Dispatcher:
-    def __init__(self) -> None:
+    def __init__(self, resume_timeout_s: float) -> None:
+        self._resume_timeout_s = resume_timeout_s
+        self._deadline: asyncio.TimerHandle | None = None  # set while jobs wait and no shard is ready
         self.lanes: list[Lane] = []
         self._queue: dict[int, Job] = {}  # oldest first
         self._ids = itertools.count()
@@ -56,19 +59,29 @@ class Dispatcher:
         finally:
             self.lanes.remove(lane)
             for job in lane.jobs.values():
-                job.report(GenerationFailed("the shard was lost. The server's log has the cause."))
-            self._place([])
+                job.num_shards_lost += 1
+                if job.num_shards_lost > 1:  # it may be the cause, and must not take down them all
+                    job.report(GenerationFailed("a second shard was lost while running it."))
+            self._place([job for job in lane.jobs.values() if job.num_shards_lost == 1])
 
     def _place(self, returned: list[Job]) -> None:
         if returned:
             self._queue = dict(sorted((self._queue | {job.id: job for job in returned}).items()))
         while self._queue:
             job = next(iter(self._queue.values()))
-            if not self.is_ready:
-                job.report(Unavailable("no shard is ready."))
-            elif lanes := [lane for lane in self.lanes if lane.has_room_for(job)]:
-                job.started_at = time.monotonic()
-                min(lanes, key=lambda lane: len(lane.jobs)).add(job)
-            else:
-                return
-            del self._queue[job.id]
+            if not (lanes := [lane for lane in self.lanes if lane.has_room_for(job)]):
+                break
+            job.started_at = job.started_at or time.monotonic()
+            min(lanes, key=lambda lane: len(lane.jobs)).add(self._queue.pop(job.id))
+
+        if self._queue and not self.is_ready:
+            loop = asyncio.get_running_loop()
+            self._deadline = self._deadline or loop.call_later(self._resume_timeout_s, self._give_up)
+        elif self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+
+    def _give_up(self) -> None:
+        queue, self._queue, self._deadline = self._queue, {}, None
+        for job in queue.values():
+            job.report(GenerationFailed(f"no shard has been ready for {self._resume_timeout_s:g} s."))

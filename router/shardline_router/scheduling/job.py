@@ -1,7 +1,9 @@
-"""A request on its way through the queue and a shard."""
+"""A request on its way through the queue and one shard or more."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from shardline_router.errors import RouterError
 from shardline_router.generation import Event, Request
@@ -12,4 +14,30 @@ class Job:
     id: int  # rises with the order of arrival
     request: Request
     report: Callable[[Event | RouterError], None]
-    started_at: float | None = None  # when it last left the queue, by time.monotonic
+    started_at: float | None = None  # when it first left the queue, by time.monotonic
+    num_shards_lost: int = 0
+    generated_ids: list[int] = field(default_factory=list)
+    _num_scored: int = 0  # prompt tokens that have been reported with their logprobs
+    _num_to_skip: int = 0  # of those, how many the present shard has yet to repeat
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.request.prompt_ids) + len(self.generated_ids)
+
+    def resume(self) -> Request:
+        """The request with which a shard goes on from wherever the last one stopped."""
+        self._num_to_skip = self._num_scored
+        if not self.generated_ids:
+            return self.request
+        parameters = replace(self.request.parameters, prompt_logprobs=False)
+        return replace(self.request, generated_ids=self.generated_ids, parameters=parameters)
+
+    def receive(self, event: Event) -> None:
+        if event.token:
+            self.generated_ids.append(event.token.id)
+        else:
+            new = event.prompt_tokens[self._num_to_skip :]
+            self._num_to_skip -= len(event.prompt_tokens) - len(new)
+            self._num_scored += len(new)
+            event = Event(prompt_tokens=new)
+        self.report(event)

@@ -4,16 +4,18 @@ Two loops run side by side, so that a new or abandoned request never waits behin
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from shardline_router.errors import RouterError
+from shardline_router.generation import Event
 from shardline_router.scheduling.job import Job
 from shardline_router.scheduling.port import NotNow, ShardPort
 
 # An idle lane still calls Decode: that renews the batch's lease, shows that the shard is alive, and
 # brings news of room that other callers have freed.
 IDLE_POLL_S = 0.25
+MAX_PREFILL_TOKENS = 10**6  # keeps a call within the size that a shard accepts
 
 
 class Lane:
@@ -29,7 +31,9 @@ class Lane:
 
     def has_room_for(self, job: Job) -> bool:
         joining, room = [job, *self._joining.values()], self.shard.room
-        num_tokens = sum(len(each.request.prompt_ids) for each in joining)
+        num_tokens = sum(each.num_tokens for each in joining)
+        if len(joining) > 1 and num_tokens > MAX_PREFILL_TOKENS:
+            return False
         return len(joining) <= room.free_requests and num_tokens <= room.free_tokens
 
     def add(self, job: Job) -> None:
@@ -61,30 +65,34 @@ class Lane:
             self._on_change(await self._prefill() if self._joining else [])
 
     async def _prefill(self) -> list[Job]:
-        requests = {job.id: job.request for job in self._joining.values()}
+        requests = {job.id: job.resume() for job in self._joining.values()}
         refusals = await self.shard.prefill(requests)
         self._has_work.set()
-        deferred = []
         for job_id in requests:
             self._joining.pop(job_id, None)
-            if job_id in refusals and (job := self.jobs.pop(job_id, None)):
-                refusal = refusals[job_id]
-                if isinstance(refusal, NotNow):
-                    deferred.append(job)
-                else:
-                    job.report(refusal)
-        return deferred
+        return self._deliver(refusals.items())
 
     async def _collect(self) -> None:
         while True:
             self._has_work.clear()
             news, has_more = await self.shard.decode()
-            for job_id, event in news:
-                if job := self.jobs.get(job_id):  # none if its client has left
-                    if isinstance(event, RouterError) or event.finish:
-                        del self.jobs[job_id]
-                    job.report(event)
-            self._on_change([])
+            self._on_change(self._deliver(news))
             if not has_more:
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._has_work.wait(), IDLE_POLL_S)
+
+    def _deliver(self, news: Iterable[tuple[int, Event | NotNow | RouterError]]) -> list[Job]:
+        """Returns the jobs that the shard has handed back."""
+        returned = []
+        for job_id, event in news:
+            if (job := self.jobs.get(job_id)) is None:  # its client has left
+                continue
+            if not isinstance(event, Event) or event.finish:
+                del self.jobs[job_id]
+            if isinstance(event, Event):
+                job.receive(event)
+            elif isinstance(event, NotNow):
+                returned.append(job)
+            else:
+                job.report(event)
+        return returned

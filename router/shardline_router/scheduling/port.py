@@ -36,7 +36,7 @@ class ShardPort(Protocol):
     async def prefill(self, requests: Mapping[int, Request]) -> Mapping[int, NotNow | RouterError]:
         """Add requests to the batch, and return those that were not accepted."""
 
-    async def decode(self) -> tuple[list[tuple[int, Event | RouterError]], bool]:
+    async def decode(self) -> tuple[list[tuple[int, Event | NotNow | RouterError]], bool]:
         """Wait for news, by request id. Also says whether any request is still unfinished."""
 
     async def filter(self, request_ids: Collection[int]) -> None:

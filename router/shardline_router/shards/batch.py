@@ -38,12 +38,12 @@ class RemoteBatch:
         reply = await self._await(self._stub.Prefill(call, timeout=CALL_TIMEOUT_S))
         self._batch_id = reply.batch_id
         return {
-            each.request_id: NotNow() if each.error.retryable else read_error(each.error)
+            each.request_id: read_error(each.error)
             for each in reply.admissions
             if each.HasField("error")
         }
 
-    async def decode(self) -> tuple[list[tuple[int, Event | RouterError]], bool]:
+    async def decode(self) -> tuple[list[tuple[int, Event | NotNow | RouterError]], bool]:
         call = pb.DecodeRequest(batch_id=self._batch_id, cursor=self._cursor)
         reply = await self._await(self._stub.Decode(call, timeout=CALL_TIMEOUT_S))
         self._cursor = reply.cursor

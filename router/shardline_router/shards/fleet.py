@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.shard_pb2_grpc import ShardStub
 from shardline_router.config import RouterConfig
-from shardline_router.errors import CannotStart
+from shardline_router.errors import CannotStart, GenerationFailed
 from shardline_router.model import ServedModel
 from shardline_router.prompt.encoder import Encoder
 from shardline_router.prompt.template import ChatTemplate
@@ -95,6 +95,8 @@ class Fleet:
             model = in_use or await self._learn_model(stub, warmup)
             batch = RemoteBatch(address, stub, warmup)
             await batch.prefill({})
+            if self.model and self.model.fingerprint != model.fingerprint:
+                self._dispatcher.fail_all(GenerationFailed("the shard came back with another model."))
             self.model = model
             return batch
 

@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import GenerationFailed, Invalid, RouterError
 from shardline_router.generation import Candidate, Event, Finish, FinishReason, Request, Token
+from shardline_router.scheduling.port import NotNow
 
 _REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{r.name}"): r for r in FinishReason}
 
@@ -16,6 +17,7 @@ def request_message(request_id: int, request: Request) -> pb.Request:
     return pb.Request(
         id=request_id,
         prompt_ids=request.prompt_ids,
+        generated_ids=request.generated_ids,
         max_new_tokens=request.max_new_tokens,
         sampling=pb.Sampling(**asdict(parameters.sampling)),
         stop=parameters.stop,
@@ -29,12 +31,14 @@ def request_message(request_id: int, request: Request) -> pb.Request:
     )
 
 
-def read_error(error: pb.Error) -> RouterError:
+def read_error(error: pb.Error) -> NotNow | RouterError:
+    if error.retryable:
+        return NotNow()
     is_callers_fault = error.code in (pb.ERROR_CODE_INVALID, pb.ERROR_CODE_NEVER_FITS)
     return (Invalid if is_callers_fault else GenerationFailed)(error.message)
 
 
-def read_output(output: pb.Output) -> Iterator[Event | RouterError]:
+def read_output(output: pb.Output) -> Iterator[Event | NotNow | RouterError]:
     if output.prompt_tokens:
         yield Event(prompt_tokens=[_candidate(token) for token in output.prompt_tokens])
     end, last = output.WhichOneof("end"), len(output.tokens) - 1

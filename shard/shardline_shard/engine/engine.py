@@ -6,6 +6,7 @@ for the device, which runs outside the lock.
 
 import logging
 import threading
+import time
 from dataclasses import dataclass
 
 from shardline_shard.engine.limits import Limits
@@ -44,6 +45,7 @@ class Engine:
         self.capabilities = capabilities
         self.limits = limits
         self.vocabulary = vocabulary
+        self.step_began_at: float | None = None  # while the device is running one
         self._executor = executor
         self._scheduler = Scheduler(limits, capabilities)
         self._replies: dict[Sequence, Reply] = {}
@@ -88,7 +90,9 @@ class Engine:
                     return []
                 self._changed.wait()
 
+        self.step_began_at = time.monotonic()
         results = self._executor.run(list(plan.values()))
+        self.step_began_at = None
 
         with self._changed:
             self._num_steps += 1

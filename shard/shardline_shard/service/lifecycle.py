@@ -5,9 +5,11 @@ import gc
 import logging
 import secrets
 import threading
+import time
 from dataclasses import dataclass
 
 from shardline_shard.config import ShardConfig
+from shardline_shard.engine.engine import Engine
 from shardline_shard.errors import ErrorCode, Refusal, RequestError
 from shardline_shard.service.batches import Batches
 from shardline_shard.state import LoadedModel, Phase
@@ -75,11 +77,26 @@ class Lifecycle:
 
     def _become_ready(self, serving: Serving) -> None:
         self.serving = serving
-        self._expiry = self._loop.create_task(serving.batches.expire_forever())
+        chores = (serving.batches.expire_forever(), self._watch_steps(serving.model.engine))
+        self._chores = [self._loop.create_task(chore) for chore in chores]
         limit = serving.model.engine.limits.max_total_tokens
         self._enter(Phase.READY, f"{serving.model.id}, up to {limit} tokens a request")
 
+    async def _watch_steps(self, engine: Engine) -> None:
+        """A device that hangs leaves the process alive and answering, so only progress tells."""
+        timeout_s = self.config.step_timeout
+        while (began := engine.step_began_at) is None or time.monotonic() - began < timeout_s:  # noqa: ASYNC110
+            await asyncio.sleep(min(1, timeout_s / 4))
+        self._fail(
+            Refusal(
+                f"One step has run for over {timeout_s:g} s, so the device is taken to be stuck. "
+                "If it is only slow, lower --max-batch-prefill-tokens or raise --step-timeout."
+            )
+        )
+
     def _fail(self, error: BaseException) -> None:
+        if self.failure.done():
+            return
         if not isinstance(error, Refusal):
             log.error("The engine stopped", exc_info=error)
         self.phase, self.detail = Phase.FAILED, str(error)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -26,7 +27,7 @@ OPTIONS = [
 ]
 
 
-async def run_shard(config: ShardConfig, stop: asyncio.Event) -> None:
+async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asyncio.Event) -> None:
     """Returns after `stop` and a drain. Raises what ended the shard, if anything else did."""
     shard = Lifecycle(config)
     server = grpc.aio.server(options=OPTIONS)
@@ -45,6 +46,8 @@ async def run_shard(config: ShardConfig, stop: asyncio.Event) -> None:
     async def follow_start() -> None:
         await shard.settled.wait()
         await report_health()
+        if shard.phase is Phase.READY:
+            on_ready()
 
     async def drain_when_told() -> None:
         await stop.wait()

@@ -13,7 +13,6 @@ import threading
 from shardline.logs import start_logging
 from shardline.roles import run_role
 
-
 READY = b"\0"
 
 
@@ -29,7 +28,11 @@ def main() -> None:
             os._exit(1)
 
     threading.Thread(target=exit_with_supervisor, daemon=True).start()
-    run_role(config, lambda cause: lifeline.sendall(cause.encode(errors="replace")[:16384]), lambda: lifeline.sendall(READY))
+    run_role(
+        config,
+        lambda cause: lifeline.sendall(cause.encode(errors="replace")[:16384]),
+        lambda: lifeline.sendall(READY),
+    )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 SHARD_LIBRARIES = ("torch", "numpy", "safetensors", "huggingface_hub", "psutil", "transformers")
 
 
-def run_role(config: RouterConfig | ShardConfig, report_failure: Callable[[str], None], report_ready: Callable[[], None] = lambda: None) -> NoReturn:
+def run_role(
+    config: RouterConfig | ShardConfig,
+    report_failure: Callable[[str], None],
+    report_ready: Callable[[], None] = lambda: None,
+) -> NoReturn:
     """Serve until SIGTERM or SIGINT, and end the process. Only this role's code is imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its errors in our own words
 
@@ -51,7 +55,9 @@ def require_shard_libraries() -> None:
         )
 
 
-def _entry_point(config: RouterConfig | ShardConfig, report_ready: Callable[[], None]) -> Callable[[asyncio.Event], Awaitable[None]]:
+def _entry_point(
+    config: RouterConfig | ShardConfig, report_ready: Callable[[], None]
+) -> Callable[[asyncio.Event], Awaitable[None]]:
     if isinstance(config, RouterConfig):
         from shardline_router.app import run_router
 

@@ -122,7 +122,9 @@ async def supervise(given: Mapping[str, Any]) -> int:
     return 0
 
 
-async def _keep_running(children: list[Child], config: ShardConfig, told_to_stop: asyncio.Event) -> Child | None:
+async def _keep_running(
+    children: list[Child], config: ShardConfig, told_to_stop: asyncio.Event
+) -> Child | None:
     """Until told to stop, or until a child fails for good; that one is returned."""
     router, has_been_ready, delays = children[0], False, list(RESTART_DELAYS_S)
     ending = [asyncio.create_task(each) for each in (told_to_stop.wait(), router.process.wait())]
@@ -138,7 +140,9 @@ async def _keep_running(children: list[Child], config: ShardConfig, told_to_stop
         if not (has_been_ready and delays):
             return shard
         log.warning("Restarting the shard in %d s, after this: %s", delays[0], shard.cause())
-        done, _ = await asyncio.wait(ending, timeout=delays.pop(0), return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(
+            ending, timeout=delays.pop(0), return_when=asyncio.FIRST_COMPLETED
+        )
         if not done:
             shard.lifeline.close()
             children[1] = await Child.start("shard", config)

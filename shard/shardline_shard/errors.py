@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 
 class Refusal(Exception):
-    """The shard cannot start, or go on. The message has the cause and the remedy, so no traceback."""
+    """The shard cannot start, or go on. The message names the cause and the remedy."""
 
 
 class ErrorCode(Enum):

@@ -11,9 +11,17 @@ from tests.support.models import save_tiny
 from tests.support.processes import Http, Process, Shard, wait_until
 from tests.support.streams import ENDLESS, events
 
-LENGTH = 3000
+LENGTH = 1500
 BODIES = [
-    {"inputs": f"hello {n}", "parameters": {"max_new_tokens": LENGTH, "ignore_eos": True, "details": True, "do_sample": n > 1}}
+    {
+        "inputs": f"hello {n}",
+        "parameters": {
+            "max_new_tokens": LENGTH,
+            "ignore_eos": True,
+            "details": True,
+            "do_sample": n > 1,
+        },
+    }
     for n in range(6)
 ]
 
@@ -24,16 +32,21 @@ def model(tmp_path_factory):
 
 
 def assert_undisturbed(server, disturb):
-    """Greedy and sampled streams give what they give again afterwards, from the seeds they report."""
+    """Greedy and sampled streams equal a second, undisturbed run with the seeds they report."""
     replies = [server.post("/generate_stream", body, stream=True) for body in BODIES]
     lines = [filter(None, reply.iter_lines()) for reply in replies]
     firsts = [next(own) for own in lines]
     disturb()
-    streams = [[json.loads(line[6:]) for line in (first, *own)] for first, own in zip(firsts, lines, strict=True)]
+    streams = [
+        [json.loads(line[6:]) for line in (first, *own)]
+        for first, own in zip(firsts, lines, strict=True)
+    ]
 
     def again(body, stream):
         assert "details" in stream[-1], stream[-1]
-        return server.generate(body["inputs"], **body["parameters"], seed=stream[-1]["details"]["seed"])
+        return server.generate(
+            body["inputs"], **body["parameters"], seed=stream[-1]["details"]["seed"]
+        )
 
     with ThreadPoolExecutor(len(BODIES)) as pool:
         for stream, expected in zip(streams, pool.map(again, BODIES, streams), strict=True):

@@ -15,7 +15,9 @@ from shardline_router.scheduling.port import ShardPort
 class Dispatcher:
     def __init__(self, resume_timeout_s: float) -> None:
         self._resume_timeout_s = resume_timeout_s
-        self._deadline: asyncio.TimerHandle | None = None  # set while jobs wait and no shard is ready
+        self._deadline: asyncio.TimerHandle | None = (
+            None  # set while jobs wait and no shard is ready
+        )
         self.lanes: list[Lane] = []
         self._queue: dict[int, Job] = {}  # oldest first
         self._ids = itertools.count()
@@ -76,7 +78,9 @@ class Dispatcher:
 
         if self._queue and not self.is_ready:
             loop = asyncio.get_running_loop()
-            self._deadline = self._deadline or loop.call_later(self._resume_timeout_s, self._give_up)
+            self._deadline = self._deadline or loop.call_later(
+                self._resume_timeout_s, self._give_up
+            )
         elif self._deadline:
             self._deadline.cancel()
             self._deadline = None
@@ -84,4 +88,6 @@ class Dispatcher:
     def _give_up(self) -> None:
         queue, self._queue, self._deadline = self._queue, {}, None
         for job in queue.values():
-            job.report(GenerationFailed(f"no shard has been ready for {self._resume_timeout_s:g} s."))
+            job.report(
+                GenerationFailed(f"no shard has been ready for {self._resume_timeout_s:g} s.")
+            )

@@ -96,7 +96,9 @@ class Fleet:
             batch = RemoteBatch(address, stub, warmup)
             await batch.prefill({})
             if self.model and self.model.fingerprint != model.fingerprint:
-                self._dispatcher.fail_all(GenerationFailed("the shard came back with another model."))
+                self._dispatcher.fail_all(
+                    GenerationFailed("the shard came back with another model.")
+                )
             self.model = model
             return batch
 

@@ -94,11 +94,8 @@ async def supervise(given: Mapping[str, Any]) -> int:
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
 
     # A socket's path must be short, and gRPC reads it as a URL.
-    parent = (
-        tempfile.gettempdir()
-        if re.fullmatch(r"[\w./-]{1,70}", tempfile.gettempdir(), re.A)
-        else "/tmp"
-    )
+    is_plain = re.fullmatch(r"[\w./-]{1,70}", tempfile.gettempdir(), re.ASCII)
+    parent = tempfile.gettempdir() if is_plain else "/tmp"
 
     # The folder is ours alone, so other users cannot reach the shard and two servers never collide.
     with tempfile.TemporaryDirectory(prefix="shardline-", dir=parent) as folder:

@@ -51,7 +51,7 @@ def test_the_wheel_serves_with_its_kernels(wheel, tmp_path, scripted_model):
 
 
 def test_a_git_install_serves_even_without_a_compiler(tmp_path, scripted_model):
-    requirement = f"shardline[shard] @ git+{ROOT.as_uri()}"
+    requirement = f"shardline[shard] @ git+file://localhost{ROOT}"  # older pips need the host
     installed = install(tmp_path, requirement, env=os.environ | {"CC": "false"})
     assert "plain torch" in served_device(installed, scripted_model)
 

@@ -73,7 +73,12 @@ def test_streams_go_on_with_the_same_tokens_on_another_shard(model, number):
 
 def test_serve_restarts_its_shard_and_streams_wait_for_it(model):
     with Http("serve", "--model-id", model) as server:
-        assert_undisturbed(server.ready(), server.children()["shard"].kill)
+
+        def disturb():
+            assert server.gauges()["tgi_batch_current_size"] > 0
+            server.children()["shard"].kill()
+
+        assert_undisturbed(server.ready(), disturb)
         assert "Restarting the shard in 0 s, after this: it was killed" in server.log
 
 

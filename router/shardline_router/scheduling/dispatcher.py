@@ -15,9 +15,7 @@ from shardline_router.scheduling.port import ShardPort
 class Dispatcher:
     def __init__(self, resume_timeout_s: float) -> None:
         self._resume_timeout_s = resume_timeout_s
-        self._deadline: asyncio.TimerHandle | None = (
-            None  # set while jobs wait and no shard is ready
-        )
+        self._deadline: asyncio.TimerHandle | None = None  # while jobs wait for a ready shard
         self.lanes: list[Lane] = []
         self._queue: dict[int, Job] = {}  # oldest first
         self._ids = itertools.count()

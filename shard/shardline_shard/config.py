@@ -34,3 +34,7 @@ class ShardConfig:
     step_timeout: float = 300
     batch_lease: float = 60
     graceful_termination_timeout: float = 25
+
+    @property
+    def has_rope_flags(self) -> bool:
+        return self.rope_scaling is not None or self.rope_factor != 1

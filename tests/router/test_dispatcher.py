@@ -13,8 +13,6 @@ from shardline_router.scheduling.port import NotNow, Room, ShardLost
 class FakeShard:
     """Answers as the test tells it to, and records what it is asked."""
 
-    address = "fake"
-
     def __init__(self, free_requests=9):
         self.room = Room(True, free_requests, 100, 0, 100)
         self.calls, self.refusals, self.news = [], {}, asyncio.Queue()

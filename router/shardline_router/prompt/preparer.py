@@ -50,9 +50,8 @@ class Preparer:
                 f"must be <= {model.max_total_tokens}. Shorten the prompt, or ask for {room} "
                 "tokens or fewer."
             )
-        if (
-            parameters.sampling.seed is None
-        ):  # chosen here, so that any shard can resume the request
+        # Chosen here, so that any shard can resume the request.
+        if parameters.sampling.seed is None:
             sampling = replace(parameters.sampling, seed=secrets.randbits(64))
             parameters = replace(parameters, sampling=sampling)
         return Request(array("I", ids), min(wanted, room), parameters)

@@ -30,7 +30,6 @@ class NotNow:
 class ShardPort(Protocol):
     """One open batch on one shard. Each call may raise ShardLost, and refreshes `room`."""
 
-    address: str
     room: Room
 
     async def prefill(self, requests: Mapping[int, Request]) -> Mapping[int, NotNow | RouterError]:

@@ -47,15 +47,10 @@ class Quantised:
 
 
 @dataclass(frozen=True)
-class Merged:
-    """base + scale x up @ down, and then each output scaled to its `magnitude` if there is one."""
+class _Changed:
+    """Another entry with some of its values changed."""
 
     base: "Entry"
-    down: Stored  # [rank, inputs]
-    up: Stored | None  # [outputs, rank]; without it, `down` is a bias to add
-    scale: float
-    transposed: bool = False  # the base is stored [inputs, outputs]
-    magnitude: Stored | None = None
 
     @property
     def shape(self) -> Shape:
@@ -67,20 +62,22 @@ class Merged:
 
 
 @dataclass(frozen=True)
-class Patched:
+class Merged(_Changed):
+    """base + scale x up @ down, and then each output scaled to its `magnitude` if there is one."""
+
+    down: Stored  # [rank, inputs]
+    up: Stored | None  # [outputs, rank]; without it, `down` is a bias to add
+    scale: float
+    transposed: bool = False  # the base is stored [inputs, outputs]
+    magnitude: Stored | None = None
+
+
+@dataclass(frozen=True)
+class Patched(_Changed):
     """A matrix with some of its rows replaced."""
 
-    base: "Entry"
     row_ids: tuple[int, ...]
     rows: Stored
-
-    @property
-    def shape(self) -> Shape:
-        return self.base.shape
-
-    @property
-    def origin(self) -> Stored:
-        return self.base.origin
 
 
 Entry = Stored | Expert | Quantised | Merged | Patched

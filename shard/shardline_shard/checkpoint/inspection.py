@@ -108,20 +108,19 @@ def _find_base(
 def _read_model(
     raw: Mapping[str, Any], folder: Folder, config: ShardConfig, record: Record
 ) -> ModelSpec | ForeignModel:
-    has_rope_flags = config.rope_scaling is not None or config.rope_factor != 1
     if family := find_family(raw):
-        if has_rope_flags and family.names.positions:
+        if config.has_rope_flags and family.names.positions:
             raise Refusal(
                 f"--rope-scaling and --rope-factor need rope, and {family.model_type} has none."
             )
         record.note("family", family.model_type, "config.json")
-        source = "--rope-scaling, --rope-factor" if has_rope_flags else "config.json"
+        source = "--rope-scaling, --rope-factor" if config.has_rope_flags else "config.json"
         return read_spec(raw, family, folder.path / "config.json", record, source)
 
     model = ForeignModel.find(raw, folder, config.trust_remote_code)
     for flag, is_set in (
         ("--quantize", config.quantize),
-        ("--rope-scaling or --rope-factor", has_rope_flags),
+        ("--rope-scaling or --rope-factor", config.has_rope_flags),
     ):
         if is_set:
             raise Refusal(

@@ -38,7 +38,7 @@ class _Parameters(msgspec.Struct):
 
 def with_rope_flags(raw: Mapping[str, Any], config: ShardConfig) -> dict[str, Any]:
     """config.json as it would be with --rope-scaling and --rope-factor written into it."""
-    if config.rope_scaling is None and config.rope_factor == 1:
+    if not config.has_rope_flags:
         return dict(raw)
     scaling = {"rope_type": config.rope_scaling or "linear", "factor": config.rope_factor}
     parameters = raw.get("rope_parameters") or {}

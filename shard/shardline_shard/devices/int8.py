@@ -7,10 +7,6 @@ from torch.nn import functional as F
 from shardline_shard.model.layout import INT8_GROUP
 
 
-def num_groups(inputs: int) -> int:
-    return -(-inputs // INT8_GROUP)
-
-
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
     """[rows, inputs] -> int8 [rows, inputs], and float32 scales [rows, groups]."""
     inputs = rows.shape[1]

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from shardline_shard.devices import int8
 from shardline_shard.devices.ops import Norm
 from shardline_shard.engine.plan import Chunk
+from shardline_shard.model.layout import num_groups
 from shardline_shard.model.spec import Activation, Attention
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -73,7 +74,7 @@ class PlainOps:
     ) -> Matrix:
         is_int8 = self._quantise and not delicate
         weight = torch.empty(shape, dtype=torch.int8 if is_int8 else self._dtype)
-        scales = torch.empty(shape[0], int8.num_groups(shape[1])) if is_int8 else None
+        scales = torch.empty(shape[0], num_groups(shape[1])) if is_int8 else None
         end = 0
         for part in parts:
             rows = slice(end, end := end + len(part))

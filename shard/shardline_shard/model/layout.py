@@ -1,12 +1,15 @@
 """The one table of a model's weights: which stored tensors make each, and in what shape."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from shardline_shard.model.spec import LayerSpec, ModelSpec
 
 INT8_GROUP = 64  # inputs that share one float32 scale, as in the CPU kernels
+
+
+def num_groups(inputs: int) -> int:
+    return -(-inputs // INT8_GROUP)
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Weight:
         if self.inputs is None:
             row = 4
         elif int8 and not self.delicate:
-            row = self.inputs + 4 * math.ceil(self.inputs / INT8_GROUP)
+            row = self.inputs + 4 * num_groups(self.inputs)
         else:
             row = self.inputs * value_bytes
         return self.outputs * (row + 4 * self.has_bias)

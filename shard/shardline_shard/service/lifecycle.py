@@ -59,7 +59,7 @@ class Lifecycle:
             post(self._enter, phase, detail)
 
         try:
-            gc.disable()  # collecting takes a fifth of the time of these imports, and frees little
+            gc.disable()  # collecting only slows these imports, and frees little
             # Imported here, so that the shard answers calls during the seconds that torch takes.
             from shardline_shard.startup import load_model
 

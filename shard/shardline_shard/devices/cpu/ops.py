@@ -25,6 +25,7 @@ from shardline_shard.devices.cpu.panels import Panels
 from shardline_shard.devices.ops import Norm
 from shardline_shard.engine.limits import blocks_for
 from shardline_shard.engine.plan import Chunk
+from shardline_shard.model.layout import num_groups
 from shardline_shard.model.spec import Activation, Attention
 
 
@@ -92,7 +93,7 @@ class CpuOps:
         dtype = torch.int8 if self._quantise and not delicate else self._dtype
         values, scales = Panels(self._arena, shape, dtype, width), None
         if dtype == torch.int8:
-            scales = Panels(self._arena, (outputs, int8.num_groups(inputs)), torch.float32, width)
+            scales = Panels(self._arena, (outputs, num_groups(inputs)), torch.float32, width)
 
         start = 0
         for part in parts:

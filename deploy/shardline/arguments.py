@@ -39,17 +39,22 @@ class Command:
 
 COMMANDS = {
     "serve": Command(
-        "Start a shard and a router on this host, and supervise them",
+        "Start shards and a router on this host, and supervise them",
         (ShardConfig, RouterConfig),
         chooses=("listen", "shard"),
     ),
-    "shard": Command("Serve one copy of a model over gRPC", (ShardConfig,)),
+    "shard": Command("Serve one copy of a model over gRPC", (ShardConfig,), chooses=("replicas",)),
     "check": Command(
         "Say whether a checkpoint will start with these settings, without loading it",
         (ShardConfig,),
         chooses=(
             "listen",
             "batch_lease",
+            "replicas",
+            "node_rank",
+            "master_addr",
+            "master_port",
+            "start_timeout",
             "step_timeout",
             "graceful_termination_timeout",
             "skip_self_check",
@@ -85,6 +90,7 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dic
         elif command.fields[setting.name].default is MISSING:
             raise UsageError(f"Give {setting.flag}, or set {setting.variable_names[-1]}.")
     _check_lengths(given)
+    _check_ranks(flags["command"], given)
     return flags["command"], given
 
 
@@ -146,6 +152,9 @@ def _read(setting: Setting, flagged: list[str] | None, environment: Mapping[str,
         # Docker and Kubernetes put the container's name in HOSTNAME.
         if source == "HOSTNAME":
             return None
+        # Kubernetes sets NAME_PORT to a URL for each Service in the namespace.
+        if source.endswith("_PORT") and "://" in texts[0]:
+            return None
         raise UsageError(f"{source} is {','.join(texts)!r}, but must be {error}.") from None
     return parsed if setting.repeats else parsed[-1]
 
@@ -160,3 +169,25 @@ def _check_lengths(given: Mapping[str, Any]) -> None:
         raise UsageError(
             f"--max-total-tokens ({total}) must not exceed --max-batch-total-tokens ({capacity})."
         )
+
+
+def _check_ranks(command: str, given: Mapping[str, Any]) -> None:
+    nodes, node = given.get("num_nodes", 1), given.get("node_rank", 0)
+    ranks, sharded = given.get("num_shard", nodes), given.get("sharded")
+    if sharded is False and ranks > 1:
+        raise UsageError(f"--sharded is false, but {ranks} ranks are asked for. Keep one.")
+    if sharded and ranks == 1:
+        raise UsageError("--sharded is true, which needs a --num-shard of 2 or more.")
+    if ranks % nodes:
+        raise UsageError(
+            f"--num-shard ({ranks}) counts the ranks of all hosts, so it must be a multiple of "
+            f"--num-nodes ({nodes})."
+        )
+    if node >= nodes:
+        raise UsageError(f"--node-rank ({node}) must be less than --num-nodes ({nodes}).")
+    if nodes == 1 and given.keys() & {"master_addr", "master_port"}:
+        log.info("The master address has nothing to do: without --num-nodes, ranks use loopback.")
+    if nodes > 1 and command != "check" and not {"master_addr", "node_rank"} <= given.keys():
+        raise UsageError(f"--num-nodes is {nodes}, so give --node-rank and --master-addr too.")
+    if nodes > 1 and given.get("replicas", 1) > 1:
+        raise UsageError("A shard that spans hosts has them to itself. Leave out --replicas.")

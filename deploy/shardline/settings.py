@@ -112,6 +112,21 @@ SETTINGS = (
     Setting("max_top_n_tokens", values.count(0, 256), "The most for top_n_tokens and top_logprobs"),
     Setting("max_client_batch_size", values.count(), "Prompts in one call to /v1/completions"),
     Setting("validation_workers", values.count(), "Threads that tokenise"),
+    # Devices and hosts
+    Setting("num_shard", values.count(1, 1024), "Ranks that split one copy of the model"),
+    Setting("sharded", values.boolean, "Whether the model is split; it must agree with the ranks"),
+    Setting(
+        "replicas",
+        values.count(1, 1024),
+        "Shards, each a whole copy of the model on its own cores",
+        ("SHARDLINE_REPLICAS",),
+    ),
+    Setting(
+        "num_nodes", values.count(1, 1024), "Hosts that one shard spans", ("SHARDLINE_NUM_NODES",)
+    ),
+    Setting("node_rank", values.count(0, 1023), "Which of them this is", ("SHARDLINE_NODE_RANK",)),
+    Setting("master_addr", values.text, "The name or address of node 0"),
+    Setting("master_port", values.count(1, 65535), "Where node 0 waits for the others"),
     # Processes
     Setting(
         "listen", values.address, "The shard's host:port or unix:///path", ("SHARDLINE_LISTEN",)
@@ -128,6 +143,12 @@ SETTINGS = (
         values.number(least=1),
         "Seconds for which a shard keeps the requests of a silent caller",
         ("SHARDLINE_BATCH_LEASE",),
+    ),
+    Setting(
+        "start_timeout",
+        values.number(least=1),
+        "Seconds after which a phase of start-up that has not ended fails its shard",
+        ("SHARDLINE_START_TIMEOUT",),
     ),
     Setting(
         "step_timeout",
@@ -164,8 +185,6 @@ UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "API_KEY": (),
     "KV_CACHE_DTYPE": (),
     "LORA_ADAPTERS": (),
-    "NUM_SHARD": ("1",),
-    "SHARDED": ("false",),
     "TOKENIZER_CONFIG_PATH": (),
     "WEIGHTS_CACHE_OVERRIDE": (),
 }

@@ -30,10 +30,32 @@ class ShardConfig:
     prefix_caching: bool = True
     prefill_chunking: bool = True
 
+    num_shard: int | None = None
+    sharded: bool | None = None
+    replicas: int = 1  # the shards that share this host, this one among them
+    num_nodes: int = 1
+    node_rank: int = 0
+    master_addr: str | None = None
+    master_port: int = 29500
+
     listen: str = "127.0.0.1:50051"
+    start_timeout: float = 3600
     step_timeout: float = 300
     batch_lease: float = 60
     graceful_termination_timeout: float = 25
+
+    @property
+    def num_ranks(self) -> int:
+        return self.num_shard or self.num_nodes
+
+    def ranks_of(self, node: int) -> range:
+        count = self.num_ranks // self.num_nodes
+        return range(node * count, (node + 1) * count)
+
+    @property
+    def num_host_processes(self) -> int:
+        """The ranks, of all replicas, that divide this host's cores and memory."""
+        return self.replicas * len(self.ranks_of(self.node_rank))
 
     @property
     def has_rope_flags(self) -> bool:

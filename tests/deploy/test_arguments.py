@@ -33,8 +33,9 @@ def test_every_setting_reaches_a_process_and_every_field_has_a_setting():
         ([], {"HOSTNAME": "my-pod-7d9f"}, {}),
         (["--hostname", "localhost"], {}, {"hostname": "127.0.0.1"}),
         ([], {"HF_TOKEN": "a", "HUGGINGFACE_TOKEN": "b"}, {"hub_token": "a"}),
-        (["--num-shard=1", "--enable-prefill-logprobs", "--max-waiting-tokens", "7"], {}, {}),
-        ([], {"NUM_SHARD": "1", "SHARDED": "false"}, {}),
+        (["--enable-prefill-logprobs", "--max-waiting-tokens", "7"], {}, {}),
+        ([], {"NUM_SHARD": "2", "SHARDED": "true"}, {"num_shard": 2, "sharded": True}),
+        ([], {"RANK": "3", "WORLD_SIZE": "4", "MASTER_PORT": "tcp://10.0.0.7:80"}, {}),
     ],
 )
 def test_flags_and_variables_read_as_tgis_do(flags, variables, expected):
@@ -44,7 +45,12 @@ def test_flags_and_variables_read_as_tgis_do(flags, variables, expected):
 @pytest.mark.parametrize(
     ("flags", "variables", "message"),
     [
-        (["--num-shard", "2"], {}, "--num-shard is set"),
+        (["--num-shard=2", "--sharded=false"], {}, "--sharded is false"),
+        (["--num-shard=1", "--sharded=true"], {}, "2 or more"),
+        (["--num-shard=3", "--num-nodes=2"], {}, "must be a multiple"),
+        (["--node-rank=1"], {}, "must be less than --num-nodes"),
+        (["--num-nodes=2", "--master-addr=a"], {}, "give --node-rank and --master-addr"),
+        (["--num-nodes=2", "--master-addr=a", "--node-rank=0", "--replicas=2"], {}, "Leave out"),
         (["--model-id", ""], {}, "not empty"),
         (["--quantize", "fp8"], {}, "one of int8"),
         (["--port", "http"], {}, "--port is 'http', but must be a whole number"),

@@ -1,37 +1,43 @@
 """A process that `serve` starts. Its standard input is a socket to the supervisor.
 
-The config comes down that socket, so no secret is on a command line. Back up it go READY, when a
-shard is, and the cause of a failure. When the socket closes, the child ends too.
+Its orders come down that socket, so no secret is on a command line. Back up it go a pulse, READY
+when a shard is, and the cause of a failure. The kernel ends the child when the supervisor ends.
 """
 
 import os
 import pickle
 import socket
 import sys
-import threading
+from dataclasses import dataclass
 
 from shardline.logs import start_logging
 from shardline.roles import run_role
+from shardline_router.config import RouterConfig
+from shardline_shard.config import ShardConfig
+from shardline_shard.ranks.processes import die_with_parent
 
-READY = b"\0"
+PULSE, READY = b"\0", b"\1"
+
+
+@dataclass(frozen=True)
+class Orders:
+    name: str  # for `ps` and the log
+    config: RouterConfig | ShardConfig
+    cores: set[int] | None = None
 
 
 def main() -> None:
     start_logging(sys.argv[1])
     lifeline = socket.socket(fileno=0)
-    config = pickle.load(lifeline.makefile("rb"))
-
-    def exit_with_supervisor() -> None:
-        try:
-            lifeline.recv(1)
-        finally:
-            os._exit(1)
-
-    threading.Thread(target=exit_with_supervisor, daemon=True).start()
+    orders, supervisor_id = pickle.load(lifeline.makefile("rb"))
+    die_with_parent(supervisor_id)
+    if orders.cores:
+        os.sched_setaffinity(0, orders.cores)
     run_role(
-        config,
-        lambda cause: lifeline.sendall(cause.encode(errors="replace")[:16384]),
-        lambda: lifeline.sendall(READY),
+        orders.config,
+        report_failure=lambda cause: lifeline.sendall(cause.encode(errors="replace")[:16384]),
+        report_ready=lambda: lifeline.sendall(READY),
+        report_alive=lambda: lifeline.sendall(PULSE),
     )
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import sys
+from typing import Any
 
 from shardline.arguments import COMMANDS, UsageError, make_config, parse
 from shardline.check import check
@@ -19,10 +20,13 @@ log = logging.getLogger(__name__)
 def main() -> int:
     start_logging(next((word for word in sys.argv[1:] if word in COMMANDS), ""))
     try:
-        command, given = parse(sys.argv[1:], os.environ)
+        return _run(*parse(sys.argv[1:], os.environ))
     except UsageError as error:
         print(f"shardline: error: {error}", file=sys.stderr)
         return 2
+
+
+def _run(command: str, given: dict[str, Any]) -> int:
     if command == "health":
         from shardline.health import probe  # here, so that `serve` itself loads no gRPC
 

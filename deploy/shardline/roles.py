@@ -18,6 +18,7 @@ from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 
+PULSE_S = 1
 SHARD_LIBRARIES = ("torch", "numpy", "safetensors", "huggingface_hub", "psutil", "transformers")
 
 
@@ -25,11 +26,17 @@ def run_role(
     config: RouterConfig | ShardConfig,
     report_failure: Callable[[str], None],
     report_ready: Callable[[], None] = lambda: None,
+    report_alive: Callable[[], None] = lambda: None,
 ) -> NoReturn:
     """Serve until SIGTERM or SIGINT, and end the process. Only this role's code is imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its errors in our own words
 
+    def pulse() -> None:
+        report_alive()
+        asyncio.get_running_loop().call_later(PULSE_S, pulse)
+
     async def main() -> NoReturn:
+        pulse()
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -63,6 +70,10 @@ def _entry_point(
 
         return partial(run_router, config)
     require_shard_libraries()
+    if config.node_rank:
+        from shardline_shard.ranks.node import run_node
+
+        return partial(run_node, config, report_ready)
     from shardline_shard.service.server import run_shard
 
     return partial(run_shard, config, report_ready)

@@ -58,5 +58,10 @@ class ShardConfig:
         return self.replicas * len(self.ranks_of(self.node_rank))
 
     @property
+    def start_silence_s(self) -> float:
+        """Importing large libraries from a cold disk can silence a healthy process for minutes."""
+        return self.start_timeout / 10
+
+    @property
     def has_rope_flags(self) -> bool:
         return self.rope_scaling is not None or self.rope_factor != 1

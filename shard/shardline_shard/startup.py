@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.checkpoint.record import Record, size_text
 from shardline_shard.config import ShardConfig
 from shardline_shard.devices import transformers_executor
-from shardline_shard.devices.executor import DecoderExecutor
+from shardline_shard.devices.executor import DecoderExecutor, follow
 from shardline_shard.devices.host import free_memory_bytes, return_freed_memory
 from shardline_shard.devices.select import select_ops, set_threads
 from shardline_shard.engine.engine import Engine
@@ -25,6 +26,8 @@ from shardline_shard.errors import Refusal
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.model.weights import Weights
+from shardline_shard.ranks.group import Group
+from shardline_shard.ranks.messages import Step
 from shardline_shard.sampling.answers import Answerer
 from shardline_shard.sampling.text import Vocabulary
 from shardline_shard.selfcheck.verdict import Subject, check
@@ -39,47 +42,39 @@ KV_SHARE_OF_FREE_MEMORY = 0.5
 @dataclass(frozen=True)
 class _Device:
     name: str
-    executor: Executor
     capabilities: Capabilities
     limits: Limits
-    block_bytes: int
-    decoder: Decoder[Any, Any, Any] | None = None
+    block_bytes: int  # on each rank
 
 
-def load_model(config: ShardConfig, enter: Callable[[Phase, str], None]) -> LoadedModel:
+def load_model(
+    config: ShardConfig, enter: Callable[[Phase, str], None], group: Group
+) -> LoadedModel:
     """Call this on the thread that will step the engine. `enter` is told of each phase."""
     enter(Phase.DOWNLOADING, f"finding {config.model_id}")
     record = Record()
-    checkpoint = inspect(config, record, download=True)
+    checkpoint, reader, fingerprint = _find(config, group, record)
     for decision in record:
         log.log(logging.WARNING if decision.topic == "warning" else logging.INFO, "  %s", decision)
 
-    size, text = size_text(checkpoint.weight_bytes), checkpoint.text
-    enter(Phase.LOADING, f"{size} of weights")
-    if checkpoint.weight_bytes > (free := free_memory_bytes()):
-        raise Refusal(
-            f"The weights need {size}, but {size_text(free)} of memory is free. Give the shard "
-            "more memory, or use a smaller --dtype or --quantize int8."
-        )
-    threads = set_threads()
-    reader = Reader(checkpoint.tensors, getattr(torch, checkpoint.dtype))
+    enter(Phase.LOADING, f"{size_text(checkpoint.weight_bytes * config.num_ranks)} of weights")
+    threads, text = set_threads(config), checkpoint.text
     answerer = Answerer(checkpoint.vocab_size, text.tokenizer.get_vocab().values())
     if isinstance(model := checkpoint.model, ModelSpec):
-        device = _load_decoder(config, model, reader, answerer)
+        decoder, device = _load_decoder(config, model, reader, group)
+        executor: Executor = DecoderExecutor(decoder, answerer)
     else:
-        device = _load_foreign(config, model, reader, answerer)
-    limits, device_name = device.limits, f"cpu ({device.name}, {threads} threads)"
-    vocabulary = Vocabulary(text.tokenizer, text.eos_ids)
-    engine = Engine(device.executor, device.capabilities, limits, vocabulary)
+        decoder, (executor, device) = None, _load_foreign(config, model, reader, answerer)
+    ranks = f"{config.num_ranks} ranks of " * (config.num_ranks > 1)
+    limits, device_name = device.limits, f"cpu ({device.name}, {ranks}{threads} threads)"
+    engine = Engine(executor, device.capabilities, limits, Vocabulary(text.tokenizer, text.eos_ids))
 
-    kv_size = size_text(limits.num_blocks * device.block_bytes)
+    kv_size = size_text(limits.num_blocks * device.block_bytes * config.num_ranks)
     enter(
         Phase.CHECKING,
         f"on {device_name}, with KV for {limits.max_batch_total_tokens} tokens (up to {kv_size})",
     )
-    tokenizer_json = text.tokenizer.to_str().encode()
-    fingerprint = _fingerprint(config, checkpoint, reader.digest() + tokenizer_json)
-    verdict = check(Subject(config, checkpoint, fingerprint, reader, engine, device.decoder))
+    verdict = check(Subject(config, checkpoint, fingerprint, reader, engine, decoder))
     return_freed_memory()
     source = "--skip-self-check" if config.skip_self_check else "the probes"
     record.note("self-check", f"{verdict.level.value}: {verdict.detail}", source)
@@ -87,7 +82,7 @@ def load_model(config: ShardConfig, enter: Callable[[Phase, str], None]) -> Load
 
     return LoadedModel(
         engine=engine,
-        tokenizer_json=tokenizer_json,
+        tokenizer_json=text.tokenizer.to_str().encode(),
         id=config.model_id,
         sha=checkpoint.folder.sha,
         pipeline_tag=checkpoint.folder.pipeline_tag,
@@ -103,42 +98,85 @@ def load_model(config: ShardConfig, enter: Callable[[Phase, str], None]) -> Load
     )
 
 
+def load_share(config: ShardConfig, group: Group) -> Callable[[Step], None]:
+    """What `load_model` is to rank 0, for each other rank. Returns what runs a step."""
+    checkpoint, reader, _ = _find(config, group, Record())
+    assert isinstance(checkpoint.model, ModelSpec)
+    set_threads(config)
+    return partial(follow, _load_decoder(config, checkpoint.model, reader, group)[0])
+
+
+def _find(config: ShardConfig, group: Group, record: Record) -> tuple[Checkpoint, Reader, str]:
+    """The checkpoint, a reader of it and its fingerprint, which all ranks agree on."""
+    own_ranks = config.ranks_of(config.node_rank)
+    downloads = group.share.rank == own_ranks[0]  # for its whole host, while the others wait
+    if not downloads:
+        group.exchange(0)
+    checkpoint = inspect(config, record, download=True)
+    if downloads:
+        needed = checkpoint.weight_bytes * len(own_ranks)
+        if needed > (free := free_memory_bytes()):
+            raise Refusal(
+                f"The weights need {size_text(needed)}, but {size_text(free)} of memory is free. "
+                "Give the shard more memory, or use a smaller --dtype or --quantize int8."
+            )
+        group.exchange(0)
+
+    reader = Reader(checkpoint.tensors, getattr(torch, checkpoint.dtype))
+    tokenizer_json = checkpoint.text.tokenizer.to_str().encode()
+    fingerprint = _fingerprint(config, checkpoint, reader.digest() + tokenizer_json)
+    _require_agreement(group, int(fingerprint[:15], 16), "model, --dtype or --quantize")
+    return checkpoint, reader, fingerprint
+
+
+def _require_agreement(group: Group, number: int, what: str) -> None:
+    first, *others = group.exchange(number)
+    for rank, other in enumerate(others, 1):
+        if other != first and group.share.rank == 0:
+            raise Refusal(f"Rank {rank} has another {what} than rank 0. Make all hosts alike.")
+    group.exchange(0)  # nobody goes on without rank 0's word
+
+
 def _load_decoder(
-    config: ShardConfig, spec: ModelSpec, reader: Reader, answerer: Answerer
-) -> _Device:
-    if not spec.tied_head and reader.are_equal(*end_names(spec)):
+    config: ShardConfig, spec: ModelSpec, reader: Reader, group: Group
+) -> tuple[Decoder[Any, Any, Any], _Device]:
+    share = group.share
+    if not spec.tied_head and reader.are_equal(*end_names(spec), share.of(spec.vocab_size).stored):
         spec = replace(spec, tied_head=True)  # stored twice, but held once
     ops = select_ops(config, reader.dtype)
-    weights = Weights(spec, ops, reader)
+    _require_agreement(group, ops.block_size, "set of CPU kernels (see ATEN_CPU_CAPABILITY)")
+    weights = Weights(spec, ops, reader, share)
     reader.close()
-    block_bytes = sum(ops.block_bytes(layer.attention) for layer in spec.layers)
-    limits = _limits(config, spec.context_length, ops.block_size, block_bytes)
-    decoder = Decoder(spec, ops, weights, limits.num_blocks)
+    block_bytes = sum(ops.block_bytes(share.attention(layer.attention)) for layer in spec.layers)
+    affordable = _affordable_blocks(config, group, block_bytes)
+    # Rank 0 hands out the blocks, so its settings decide how many there are.
+    limits = derive_limits(config, spec.context_length, ops.block_size, affordable)
+    decoder = Decoder(spec, ops, weights, group.exchange(limits.num_blocks)[0], group)
     capabilities = Capabilities(
         config.prefill_chunking, config.prefix_caching, ops.batch_invariant, spec.kv_variant
     )
-    executor = DecoderExecutor(decoder, answerer)
-    return _Device(ops.name, executor, capabilities, limits, block_bytes, decoder)
+    return decoder, _Device(ops.name, capabilities, limits, block_bytes)
 
 
 def _load_foreign(
     config: ShardConfig, model: ForeignModel, reader: Reader, answerer: Answerer
-) -> _Device:
+) -> tuple[Executor, _Device]:
     loaded = model.load(reader.tensors, lambda name: reader.whole(name, reader.dtype), reader.dtype)
     reader.close()
     executor = transformers_executor.TransformersExecutor(loaded, answerer)
-    block_bytes = executor.block_bytes()
-    limits = _limits(config, model.context_length, transformers_executor.BLOCK_SIZE, block_bytes)
-    return _Device(
-        "transformers", executor, transformers_executor.CAPABILITIES, limits, block_bytes
+    block_size, block_bytes = transformers_executor.BLOCK_SIZE, executor.block_bytes()
+    affordable = _affordable_blocks(config, Group(), block_bytes)
+    limits = derive_limits(config, model.context_length, block_size, affordable)
+    return executor, _Device(
+        "transformers", transformers_executor.CAPABILITIES, limits, block_bytes
     )
 
 
-def _limits(config: ShardConfig, context_length: int, block_size: int, block_bytes: int) -> Limits:
-    """Called once the weights are in memory, when what is left is known."""
+def _affordable_blocks(config: ShardConfig, group: Group, block_bytes: int) -> int:
     return_freed_memory()
-    affordable = int(free_memory_bytes() * KV_SHARE_OF_FREE_MEMORY) // block_bytes
-    return derive_limits(config, context_length, block_size, affordable)
+    group.exchange(0)  # what is left is known once all ranks hold their weights
+    own_bytes = int(free_memory_bytes() * KV_SHARE_OF_FREE_MEMORY) // config.num_host_processes
+    return min(group.exchange(own_bytes // block_bytes))
 
 
 def _fingerprint(config: ShardConfig, checkpoint: Checkpoint, content: bytes) -> str:

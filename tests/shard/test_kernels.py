@@ -11,7 +11,7 @@ from shardline_shard.devices.cpu.library import library_path, load_library, supp
 from shardline_shard.devices.cpu.ops import CpuOps
 from shardline_shard.devices.ops import Norm
 from shardline_shard.devices.plain import PlainOps
-from shardline_shard.engine.plan import Chunk
+from shardline_shard.engine.plan import Span
 from shardline_shard.model.spec import Activation, Attention
 from tests.support.tools import ROOT, simde_include_folder
 
@@ -104,7 +104,7 @@ def attend(ops, shape, norms, rotations, sequences, steps):
     order = random.Random(0).sample(range(num_blocks), num_blocks)
     outputs = [[] for _ in sequences]
     for step in steps:
-        plan = [Chunk(None, (), a, b, order[8 * i : 8 * i + 8], range(0)) for i, a, b in step]
+        plan = [Span([0] * (b - a), a, order[8 * i : 8 * i + 8], b, b) for i, a, b in step]
         qkv = torch.cat([sequences[i][a:b] for i, a, b in step])
         own = None if rotations is None else torch.cat([rotations[:, a:b] for _, a, b in step], 1)
         out = ops.attention(qkv, cache, ops.step(plan, own))

@@ -11,6 +11,7 @@ from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.limits import Limits
 from shardline_shard.engine.plan import Capabilities, Choice, ChunkResult
 from shardline_shard.engine.request import Request
+from shardline_shard.ranks.group import Group
 from shardline_shard.sampling.text import Vocabulary
 from shardline_shard.startup import load_model
 from tests.support import tokenizers
@@ -21,7 +22,7 @@ VOCABULARY = Vocabulary(tokenizers.byte_level(), [tokenizers.EOS])
 
 def load(model, **settings):
     settings = {"skip_self_check": True} | settings
-    return load_model(ShardConfig(str(model), **settings), lambda phase, detail: None)
+    return load_model(ShardConfig(str(model), **settings), lambda phase, detail: None, Group())
 
 
 def finish_all(engine, outputs=None):

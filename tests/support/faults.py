@@ -3,6 +3,8 @@
 from dataclasses import replace
 from unittest.mock import patch
 
+import torch
+
 from shardline_shard.devices import int8
 from shardline_shard.devices.executor import DecoderExecutor
 from shardline_shard.model import decoder, weights
@@ -39,10 +41,8 @@ def transposed_weight(name="1.attention_out"):
     def wrong(self, own_name):
         if own_name != name:
             return matrix(self, own_name)
-        values = self._whole(weight := self._table[name], "weight")
-        values = values if weight.transposed else values.T
-        shape = (weight.outputs, weight.inputs)
-        return self._ops.matrix([values.reshape(shape)], shape, self._bias(weight))
+        values = torch.cat([*self._rows(weight := self._table[name])]).T
+        return self._ops.matrix([values.reshape(weight.shape)], weight.shape, self._bias(weight))
 
     return patch.object(weights._Loader, "matrix", wrong)
 

@@ -29,6 +29,16 @@ def wait_until(condition, timeout_s=30):
     return value
 
 
+def have_ended(processes):
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(has_ended, processes.values()))
+
+
 def peak_megabytes(process):
     status = Path(f"/proc/{process.pid}/status").read_text()
     return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024 / 1e6
@@ -85,10 +95,14 @@ class Process:
         return self._log_path.read_text()
 
     def children(self):
-        """The processes that `serve` started, by role."""
+        """The processes that it started, and that they did, by role."""
         if self.popen.poll() is not None:
             return {}
-        return {child.cmdline()[-1]: child for child in psutil.Process(self.popen.pid).children()}
+        found = {}
+        for child in psutil.Process(self.popen.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess, IndexError):  # it has just ended
+                found[child.cmdline()[-1]] = child
+        return found
 
     def wait_for_log(self, pattern):
         def found():
@@ -153,3 +167,10 @@ class Shard(Process):
 
     def describe(self):
         return self.stub.Describe(pb.DescribeRequest(), wait_for_ready=True, timeout=30)
+
+
+def failure_of(process, children):
+    """The last line of a process that fails, and leaves none of these running."""
+    assert process.wait_for_exit() == 1
+    wait_until(lambda: have_ended(children))
+    return process.log.splitlines()[-1]

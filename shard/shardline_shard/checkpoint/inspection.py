@@ -25,6 +25,7 @@ from shardline_shard.engine.limits import check_lengths
 from shardline_shard.errors import Refusal
 from shardline_shard.model.layout import weight_table
 from shardline_shard.model.spec import ModelSpec
+from shardline_shard.model.split import Share
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Checkpoint:
     text: TextFormat
     vocab_size: int
     dtype: str
-    weight_bytes: int  # once loaded
+    weight_bytes: int  # on each rank, once loaded
 
 
 def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoint:
@@ -59,7 +60,7 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     if isinstance(model, ModelSpec):
         model, tensors = matching.match(tensors, model, base, record)
         dtype, vocab_size = _choose_dtype(config, tensors, record), model.vocab_size
-        weights = weight_table(model).values()
+        weights = weight_table(model, Share(0, config.num_ranks)).values()
         weight_bytes = sum(
             w.loaded_bytes(FLOAT_BYTES[dtype], bool(config.quantize)) for w in weights
         )
@@ -75,7 +76,11 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     if config.quantize:
         standing_in = "" if config.quantize == "int8" else f", in place of {config.quantize}"
         record.note("quantisation", f"weights are held as int8{standing_in}", "--quantize")
-    record.note("size", f"{size_text(weight_bytes)} of weights once loaded", "the tensors' shapes")
+    where = f" on each of {config.num_ranks} ranks" * (config.num_ranks > 1)
+    size = f"{size_text(weight_bytes)} of weights once loaded{where}"
+    record.note("size", size, "the tensors' shapes")
+    if isinstance(model, ModelSpec) and config.num_ranks > 1:
+        record.note("split", _describe_split(model, config.num_ranks), "--num-shard")
     _compare_vocabularies(text, vocab_size, record)
     return Checkpoint(folder, raw, model, tensors, text, vocab_size, dtype, weight_bytes)
 
@@ -120,6 +125,7 @@ def _read_model(
     model = ForeignModel.find(raw, folder, config.trust_remote_code)
     for flag, is_set in (
         ("--quantize", config.quantize),
+        ("a --num-shard above 1; use --replicas", config.num_ranks > 1),
         ("--rope-scaling or --rope-factor", config.has_rope_flags),
     ):
         if is_set:
@@ -181,6 +187,16 @@ def _choose_dtype(config: ShardConfig, tensors: Tensors, record: Record) -> str:
     dtype = config.dtype or max(sizes, key=sizes.__getitem__, default="float32")
     record.note("dtype", dtype, "--dtype" if config.dtype else "as most of the weights are stored")
     return dtype
+
+
+def _describe_split(spec: ModelSpec, num_ranks: int) -> str:
+    share, layer = Share(0, num_ranks), spec.layers[-1]
+    whole, own = layer.attention, share.attention(layer.attention)
+    return (
+        f"each rank has {own.heads} of {whole.heads} query heads, {own.kv_heads} of "
+        f"{whole.kv_heads} KV heads, {share.of(layer.mlp_size).size} of the MLP's {layer.mlp_size} "
+        f"columns and {share.of(spec.vocab_size).size} of {spec.vocab_size} tokens, with padding"
+    )
 
 
 def _compare_vocabularies(text: TextFormat, vocab_size: int, record: Record) -> None:

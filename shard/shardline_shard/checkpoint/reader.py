@@ -14,6 +14,7 @@ from shardline_shard.checkpoint.entries import Entry, Expert, Merged, Patched, Q
 from shardline_shard.checkpoint.headers import unpickle
 from shardline_shard.errors import Refusal
 
+ALL = slice(None)
 STRETCH_VALUES = 2**21
 # Files are mapped, and their pages count as our memory until they are closed.
 VALUES_BETWEEN_CLOSES = 2**25
@@ -27,18 +28,20 @@ class Reader:
         self._open_files: dict[Path, Callable[[str], Tensor]] = {}
         self._num_values_read = 0
 
-    def stretches(self, name: str) -> Iterator[Tensor]:
-        """The named tensor, a few rows at a time. Refuses values that are not finite."""
+    def stretches(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Iterator[Tensor]:
+        """The named tensor or a part of it, a few rows at a time. Refuses non-finite values."""
         entry = self.tensors[name]
         if not entry.shape:
             yield self._load(entry.origin)
             return
+        first, end, _ = rows.indices(entry.shape[0])
         step = max(1, STRETCH_VALUES // max(1, math.prod(entry.shape[1:])))
-        for start in range(0, entry.shape[0], step):
-            rows = self._rows(entry, start, min(start + step, entry.shape[0]))
-            self._check(rows, name)
-            yield rows
-            self._num_values_read += rows.numel()
+        for start in range(first, end, step):
+            values = self._rows(entry, start, min(start + step, end))
+            self._num_values_read += values.numel()
+            if (values := values[..., columns]).numel():
+                self._check(values, name)
+                yield values
             if self._num_values_read > VALUES_BETWEEN_CLOSES:
                 self.close()
 
@@ -55,8 +58,8 @@ class Reader:
     def row(self, name: str, index: int) -> Tensor:
         return self._rows(self.tensors[name], index, index + 1)[0]
 
-    def are_equal(self, name: str, other: str) -> bool:
-        pairs = zip(self.stretches(name), self.stretches(other), strict=True)
+    def are_equal(self, name: str, other: str, rows: slice) -> bool:
+        pairs = zip(self.stretches(name, rows), self.stretches(other, rows), strict=True)
         return all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs)
 
     def digest(self) -> bytes:

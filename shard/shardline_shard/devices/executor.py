@@ -1,13 +1,15 @@
 """Run a step plan on our own decoder, and sample on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardline_shard.engine.plan import Chunk, ChunkResult
 from shardline_shard.errors import RequestError
 from shardline_shard.model.decoder import Decoder
+from shardline_shard.ranks.messages import Step
 from shardline_shard.sampling.answers import Answerer, predicting_positions
 
 LOGIT_ROWS = 48  # logits are wide, so only this many rows of them exist at a time
@@ -20,11 +22,23 @@ class DecoderExecutor:
 
     @torch.inference_mode()
     def run(self, plan: Sequence[Chunk]) -> list[ChunkResult | RequestError]:
-        rows, first_row = [], 0
+        step, first_row = Step([chunk.span for chunk in plan], []), 0
         for chunk in plan:
-            rows += [first_row + p - chunk.start for p in predicting_positions(chunk)]
+            step.rows += [first_row + p - chunk.start for p in predicting_positions(chunk)]
             first_row += chunk.end - chunk.start
-        states = self._decoder.forward(plan, rows)
-        stretches = (self._decoder.logits(s).numpy() for s in states.split(LOGIT_ROWS))
-        logits = (row for stretch in stretches for row in stretch)
+        self._decoder.group.announce(step)
+        logits = (row for stretch in _logits(self._decoder, step) for row in stretch.numpy())
         return [self._answerer.answer(chunk, logits) for chunk in plan]
+
+
+@torch.inference_mode()
+def follow(decoder: Decoder[Any, Any, Any], step: Step) -> None:
+    """Play the part of a rank other than 0."""
+    for _ in _logits(decoder, step):
+        pass
+
+
+def _logits(decoder: Decoder[Any, Any, Any], step: Step) -> Iterator[Tensor]:
+    states = decoder.forward(step.spans, step.rows)
+    starts = range(0, len(states), LOGIT_ROWS)
+    return (decoder.logits(states[start : start + LOGIT_ROWS]) for start in starts)

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from shardline_shard.engine.plan import Chunk
+from shardline_shard.engine.plan import Span
 from shardline_shard.model.spec import Activation, Attention
 
 MatrixT = TypeVar("MatrixT")
@@ -53,7 +53,7 @@ class Ops(Protocol[MatrixT, CacheT, StepT]):
     ) -> CacheT:
         """One layer's KV cache. `head_norms` apply to each query and key head, before rope."""
 
-    def step(self, plan: Sequence[Chunk], rotations: Tensor | None) -> StepT:
+    def step(self, plan: Sequence[Span], rotations: Tensor | None) -> StepT:
         """Work out, once for all layers, where the plan's tokens read and write KV.
 
         `rotations` is [ropes, tokens, cosine and sine, dim / 2]. The result is valid until

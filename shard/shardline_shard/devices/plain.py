@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from shardline_shard.devices import int8
 from shardline_shard.devices.ops import Norm
-from shardline_shard.engine.plan import Chunk
+from shardline_shard.engine.plan import Span
 from shardline_shard.model.layout import num_groups
 from shardline_shard.model.spec import Activation, Attention
 
@@ -49,8 +49,8 @@ class Cache:
 
 @dataclass(frozen=True)
 class Step:
-    positions: list[Tensor]  # for each chunk, of the tokens it computes
-    contexts: list[Tensor]  # for each chunk, the slots of all its tokens so far
+    positions: list[Tensor]  # for each span, of the tokens it computes
+    contexts: list[Tensor]  # for each span, the slots of all its tokens so far
     slots: Tensor  # [tokens]
     rotations: Tensor | None
 
@@ -94,12 +94,12 @@ class PlainOps:
         keys, values = torch.empty(size, dtype=self._dtype)
         return Cache(keys, values, attention, head_norms)
 
-    def step(self, plan: Sequence[Chunk], rotations: Tensor | None) -> Step:
+    def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         positions, contexts, offsets = [], [], torch.arange(self.block_size)
-        for chunk in plan:
-            slots = torch.tensor(chunk.blocks)[:, None] * self.block_size + offsets
-            contexts.append(slots.flatten()[: chunk.end])
-            positions.append(torch.arange(chunk.start, chunk.end))
+        for span in plan:
+            slots = torch.tensor(span.blocks)[:, None] * self.block_size + offsets
+            contexts.append(slots.flatten()[: span.end])
+            positions.append(torch.arange(span.start, span.end))
         written = torch.cat([slots[new] for slots, new in zip(contexts, positions, strict=True)])
         return Step(positions, contexts, written, rotations)
 
@@ -142,8 +142,8 @@ class PlainOps:
         cache.values[step.slots] = value.to(self._dtype)
 
         queries = query.split([len(positions) for positions in step.positions])
-        chunks = zip(queries, step.positions, step.contexts, strict=True)
-        return torch.cat([_attend(cache, *chunk) for chunk in chunks])
+        spans = zip(queries, step.positions, step.contexts, strict=True)
+        return torch.cat([_attend(cache, *span) for span in spans])
 
 
 def _normalise(x: Tensor, norm: Norm) -> Tensor:

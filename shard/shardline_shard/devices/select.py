@@ -1,6 +1,7 @@
 """Choose the ops for this machine."""
 
 import logging
+import os
 from typing import Any
 
 import torch
@@ -15,9 +16,12 @@ from shardline_shard.devices.plain import PlainOps
 log = logging.getLogger(__name__)
 
 
-def set_threads() -> int:
+def set_threads(config: ShardConfig) -> int:
     """Call this on the thread that will run the steps: torch keeps a thread count for each."""
-    torch.set_num_threads(usable_cores(torch.get_num_threads()))
+    ranks = len(config.ranks_of(config.node_rank))
+    own_cores = len(os.sched_getaffinity(0))  # a replica's, which its ranks divide
+    cores = usable_cores(own_cores * config.replicas) // config.replicas
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), cores) // ranks))
     return torch.get_num_threads()
 
 

@@ -9,6 +9,21 @@ from shardline_shard.errors import RequestError
 
 
 @dataclass(frozen=True, slots=True)
+class Span:
+    """All that a forward pass needs of a chunk, and so all that the other ranks are sent."""
+
+    token_ids: Sequence[int]  # only those to compute
+    start: int
+    blocks: Sequence[int]
+    prompt_length: int
+    length: int  # of the prompt and all that has been generated
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """One request's share of a step: compute `token_ids[start:end]`.
 
@@ -26,6 +41,11 @@ class Chunk:
     def samples(self) -> bool:
         """Whether a new token follows this chunk."""
         return self.end == len(self.token_ids)
+
+    @property
+    def span(self) -> Span:
+        lengths = len(self.request.prompt_ids), len(self.token_ids)
+        return Span(self.token_ids[self.start : self.end], self.start, self.blocks, *lengths)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from shardline_shard.devices.ops import CacheT, MatrixT, Norm, Ops, StepT
-from shardline_shard.engine.plan import Chunk
+from shardline_shard.engine.plan import Span
 from shardline_shard.model.rope import rotation
 from shardline_shard.model.spec import Activation, ModelSpec
+from shardline_shard.model.split import WHOLE
 from shardline_shard.model.weights import Layer, Mlp, Weights
+from shardline_shard.ranks.group import Group
 
 
 class Decoder(Generic[MatrixT, CacheT, StepT]):
@@ -20,40 +22,52 @@ class Decoder(Generic[MatrixT, CacheT, StepT]):
         ops: Ops[MatrixT, CacheT, StepT],
         weights: Weights[MatrixT],
         num_blocks: int,
+        group: Group,
     ) -> None:
         self.spec = spec
+        self.group = group
         self._ops = ops
         self._weights = weights
         self._caches = [
-            ops.cache(layer.spec.attention, num_blocks, layer.head_norms)
+            ops.cache(group.share.attention(layer.spec.attention), num_blocks, layer.head_norms)
             for layer in weights.layers
         ]
-        # Which experts run depends on the tokens, so such a pass cannot be recorded.
-        self._is_replayable = not any(layer.experts for layer in spec.layers)
+        # Neither a collective nor the choice of experts is an op that could be recorded.
+        has_experts = any(layer.experts for layer in spec.layers)
+        self._is_replayable = group.share == WHOLE and not has_experts
 
-    def forward(self, plan: Sequence[Chunk], rows: Sequence[int]) -> Tensor:
+    def forward(self, plan: Sequence[Span], rows: Sequence[int]) -> Tensor:
         """Compute the plan's tokens, packed end to end, and return the final states of `rows`."""
         ops, weights = self._ops, self._weights
         step = ops.step(plan, self.rotations(plan))
-        token_ids = [i for chunk in plan for i in chunk.token_ids[chunk.start : chunk.end]]
-        x = ops.embed(weights.embedding, token_ids) * self.spec.embedding_scale  # [tokens, hidden]
+        token_ids = [i for span in plan for i in span.token_ids]
+        x = self._embed(token_ids) * self.spec.embedding_scale  # [tokens, hidden]
         if weights.positions is not None:
             x += ops.embed(weights.positions, [p for c in plan for p in range(c.start, c.end)])
         if len(rows) == len(token_ids) and self._is_replayable:
             return ops.replay(self._run_layers, x, step)
         return self._run_layers(x, step, torch.tensor(rows, dtype=torch.long))
 
-    def rotations(self, plan: Sequence[Chunk]) -> Tensor | None:
+    def rotations(self, plan: Sequence[Span]) -> Tensor | None:
         """[ropes, tokens, cosine and sine, dim / 2]"""
         ropes = self.spec.ropes
         return torch.stack([rotation(rope, plan) for rope in ropes]) if ropes else None
 
     def logits(self, states: Tensor) -> Tensor:
-        """[rows, hidden] -> [rows, vocabulary]"""
+        """[rows, hidden] -> on rank 0, [rows, vocabulary] with no padding"""
         logits = self._ops.linear(states / self.spec.logit_divisor, self._weights.head)
         if cap := self.spec.logit_cap:
-            return self._ops.activate(logits / cap, Activation.TANH, gated=False) * cap
-        return logits
+            logits = self._ops.activate(logits / cap, Activation.TANH, gated=False) * cap
+        return self.group.gather(logits)[:, : self.spec.vocab_size]
+
+    def _embed(self, token_ids: list[int]) -> Tensor:
+        table, share = self._weights.embedding, self.group.share
+        if share == WHOLE:
+            return self._ops.embed(table, token_ids)
+        own = share.of(self.spec.vocab_size)
+        x = self._ops.embed(table, [i % own.size for i in token_ids])
+        x[[i // own.size != share.rank for i in token_ids]] = 0
+        return self.group.all_reduce(x)
 
     def _run_layers(self, residual: Tensor, step: StepT, rows: Tensor | None = None) -> Tensor:
         ops, layers, update = self._ops, self._weights.layers, None
@@ -63,15 +77,16 @@ class Decoder(Generic[MatrixT, CacheT, StepT]):
             if rows is not None and layer is layers[-1]:
                 # The other tokens were needed only for their KV, which is now complete.
                 residual, x = residual[rows], x[rows]
-            update = self._normed(ops.linear(x, layer.attention_out), layer.attention_out_norm)
+            update = self._summed(ops.linear(x, layer.attention_out), layer.attention_out_norm)
 
             residual, x = ops.add_norm(residual, update, layer.mlp_norm)
             x = self._mix_experts(x, layer) if layer.spec.experts else self._mlp(x, layer.mlps[0])
-            update = self._normed(x, layer.mlp_out_norm)
+            update = self._summed(x, layer.mlp_out_norm)
 
         return ops.add_norm(residual, update, self._weights.final_norm)[1]
 
-    def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
+    def _summed(self, x: Tensor, norm: Norm | None) -> Tensor:
+        x = self.group.all_reduce(x)
         return x if norm is None else self._ops.add_norm(x, None, norm)[1]
 
     def _mlp(self, x: Tensor, mlp: Mlp[MatrixT]) -> Tensor:

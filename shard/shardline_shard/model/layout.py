@@ -1,9 +1,10 @@
-"""The one table of a model's weights: which stored tensors make each, and in what shape."""
+"""The one table of a model's weights: which stored tensors make each, and what a rank holds."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from shardline_shard.model.spec import LayerSpec, ModelSpec
+from shardline_shard.model.split import WHOLE, Run, Share
 
 INT8_GROUP = 64  # inputs that share one float32 scale, as in the CPU kernels
 
@@ -16,18 +17,22 @@ def num_groups(inputs: int) -> int:
 class Weight:
     """A matrix of [outputs, inputs] or, without `inputs`, a norm's vector."""
 
-    parts: Mapping[str, int]  # the checkpoint modules that are stacked, and each one's outputs
+    modules: Mapping[str, int]  # of the checkpoint, and each one's outputs
+    rows: tuple[tuple[str, Run], ...]  # the outputs that the rank stacks
     inputs: int | None = None
+    columns: Run | None = None  # the rank's inputs, if the ranks each compute a part of every sum
     has_bias: bool = False
     transposed: bool = False
     delicate: bool = False  # small, and too sensitive to quantise
 
     @property
-    def outputs(self) -> int:
-        return sum(self.parts.values())
+    def shape(self) -> tuple[int, int]:
+        """Of the matrix that the rank holds."""
+        inputs = self.columns.size if self.columns else self.inputs
+        return sum(run.size for _, run in self.rows), inputs or 1
 
     def stored_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        for module, outputs in self.parts.items():
+        for module, outputs in self.modules.items():
             shape = (outputs,) if self.inputs is None else (outputs, self.inputs)
             yield f"{module}.weight", shape[::-1] if self.transposed else shape
             if self.has_bias:
@@ -35,42 +40,62 @@ class Weight:
 
     def loaded_bytes(self, value_bytes: int, int8: bool) -> int:
         """Vectors are always held in float32."""
+        outputs, inputs = self.shape
         if self.inputs is None:
             row = 4
         elif int8 and not self.delicate:
-            row = self.inputs + 4 * num_groups(self.inputs)
+            row = inputs + 4 * num_groups(inputs)
         else:
-            row = self.inputs * value_bytes
-        return self.outputs * (row + 4 * self.has_bias)
+            row = inputs * value_bytes
+        return outputs * (row + 4 * self.has_bias)
 
 
-def weight_table(spec: ModelSpec) -> dict[str, Weight]:
+def weight_table(spec: ModelSpec, share: Share = WHOLE) -> dict[str, Weight]:
     """Keyed by the decoder's names: "embedding", "3.qkv", "3.0.mlp_in" and so on."""
     names, hidden = spec.family.names, spec.hidden_size
-    table = {"embedding": Weight({names.body + names.embedding: spec.vocab_size}, hidden)}
+
+    def by_token(module: str) -> Weight:
+        return Weight({module: spec.vocab_size}, ((module, share.of(spec.vocab_size)),), hidden)
+
+    table = {"embedding": by_token(names.body + names.embedding)}
     if names.positions:
-        positions = {names.body + names.positions: spec.context_length}
-        table["positions"] = Weight(positions, hidden, delicate=True)
+        table["positions"] = _copied(names.body + names.positions, spec.context_length, hidden)
     for index, layer in enumerate(spec.layers):
-        weights = _layer_weights(spec, layer, names.body + names.layer.format(index))
+        weights = _layer_weights(spec, layer, share, names.body + names.layer.format(index))
         table |= {f"{index}.{role}": weight for role, weight in weights}
-    final_norm = {names.body + names.final_norm: hidden}
-    table["final_norm"] = Weight(final_norm, has_bias=spec.family.layer_norm)
+    table["final_norm"] = _copied(
+        names.body + names.final_norm, hidden, bias=spec.family.layer_norm
+    )
     if not spec.tied_head:
-        table["head"] = Weight({names.head: spec.vocab_size}, hidden)
+        table["head"] = by_token(names.head)
     return table
 
 
-def _layer_weights(spec: ModelSpec, layer: LayerSpec, at: str) -> Iterator[tuple[str, Weight]]:
-    family, names, hidden = spec.family, spec.family.names, spec.hidden_size
-    head_dim = layer.attention.head_dim
-    query, kv = layer.attention.heads * head_dim, layer.attention.kv_heads * head_dim
+def _copied(module: str, outputs: int, inputs: int | None = None, *, bias: bool = False) -> Weight:
+    """A small weight, which every rank holds whole."""
+    rows = ((module, Run.whole(outputs)),)
+    return Weight({module: outputs}, rows, inputs, has_bias=bias, delicate=True)
 
-    def matrix(modules: list[str], outputs: list[int], inputs: int, has_bias: bool) -> Weight:
+
+def _layer_weights(
+    spec: ModelSpec, layer: LayerSpec, share: Share, at: str
+) -> Iterator[tuple[str, Weight]]:
+    family, names, hidden = spec.family, spec.family.names, spec.hidden_size
+    attention, head_dim = layer.attention, layer.attention.head_dim
+
+    def widening(modules: list[str], parts: list[tuple[int, Run]], bias: bool) -> Weight:
+        """Each part is its stored outputs, and the rank's run of them."""
         if len(modules) == 1:  # stored already fused
-            outputs = [sum(outputs)]
-        parts = {at + module: count for module, count in zip(modules, outputs, strict=True)}
-        return Weight(parts, inputs, has_bias, family.transposed)
+            modules = modules * len(parts)
+        outputs, rows = dict.fromkeys((at + module for module in modules), 0), []
+        for module, (count, run) in zip(modules, parts, strict=True):
+            rows.append((at + module, run.after(outputs[at + module])))
+            outputs[at + module] += count
+        return Weight(outputs, tuple(rows), hidden, None, bias, family.transposed)
+
+    def narrowing(module: str, inputs: int, columns: Run, bias: bool) -> Weight:
+        rows = ((at + module, Run.whole(hidden)),)
+        return Weight({at + module: hidden}, rows, inputs, columns, bias, family.transposed)
 
     for role, module, width in (
         ("attention_norm", names.attention_norm, hidden),
@@ -81,16 +106,20 @@ def _layer_weights(spec: ModelSpec, layer: LayerSpec, at: str) -> Iterator[tuple
         ("mlp_out_norm", names.mlp_out_norm, hidden),
     ):
         if module:
-            yield role, Weight({at + module: width}, has_bias=family.layer_norm)
-    yield "qkv", matrix([*names.qkv], [query, kv, kv], hidden, spec.qkv_bias)
-    yield "attention_out", matrix([names.attention_out], [hidden], query, spec.attention_out_bias)
+            yield role, _copied(at + module, width, bias=family.layer_norm)
+
+    query_heads, kv_heads = share.heads(attention)
+    query = attention.heads * head_dim, query_heads.times(head_dim)
+    kv = attention.kv_heads * head_dim, kv_heads.times(head_dim)
+    yield "qkv", widening([*names.qkv], [query, kv, kv], spec.qkv_bias)
+    yield "attention_out", narrowing(names.attention_out, *query, spec.attention_out_bias)
 
     mlps = [names.mlp]
     if layer.experts:
-        yield "router", Weight({at + names.router: layer.experts.count}, hidden, delicate=True)
+        yield "router", _copied(at + names.router, layer.experts.count, hidden)
         mlps = [names.expert.format(index) for index in range(layer.experts.count)]
-    widths = [layer.mlp_size] * (2 if family.gated_mlp else 1)
+    inner = layer.mlp_size, share.of(layer.mlp_size)
     for index, mlp in enumerate(mlps):
         modules = [mlp + name for name in names.mlp_in]
-        yield f"{index}.mlp_in", matrix(modules, widths, hidden, spec.mlp_bias)
-        yield f"{index}.mlp_out", matrix([mlp + names.mlp_out], [hidden], widths[0], spec.mlp_bias)
+        yield f"{index}.mlp_in", widening(modules, [inner] * (1 + family.gated_mlp), spec.mlp_bias)
+        yield f"{index}.mlp_out", narrowing(mlp + names.mlp_out, *inner, spec.mlp_bias)

@@ -7,18 +7,18 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from shardline_shard.engine.plan import Chunk
+from shardline_shard.engine.plan import Span
 from shardline_shard.model.spec import Rope
 
 
-def rotation(rope: Rope, plan: Sequence[Chunk]) -> Tensor:
+def rotation(rope: Rope, plan: Sequence[Span]) -> Tensor:
     """[tokens, cosine and sine, dim / 2] for the plan's tokens."""
     positions: list[int] = []
     scaled_for: list[int] = []
-    for chunk in plan:
-        lengths = len(chunk.request.prompt_ids), len(chunk.token_ids)
-        positions += range(chunk.start, chunk.end)
-        scaled_for += [rope.scaled_for(p, *lengths) for p in range(chunk.start, chunk.end)]
+    for span in plan:
+        lengths = span.prompt_length, span.length
+        positions += range(span.start, span.end)
+        scaled_for += [rope.scaled_for(p, *lengths) for p in range(span.start, span.end)]
     by_length = {length: frequencies(rope, length) for length in set(scaled_for)}
     angles = torch.tensor(positions)[:, None] * torch.stack([by_length[n] for n in scaled_for])
     # In float64 and then rounded, because float32's last bit varies with the shape of the tensor.

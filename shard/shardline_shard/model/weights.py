@@ -1,4 +1,4 @@
-"""A model's weights on a device, loaded a stretch at a time as the layout table says."""
+"""A rank's weights on a device, loaded a stretch at a time as the layout table says."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,15 +6,17 @@ from typing import Any, Generic, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from shardline_shard.devices.ops import MatrixT, Norm, Ops
 from shardline_shard.model.layout import Weight, weight_table
 from shardline_shard.model.spec import LayerSpec, ModelSpec
+from shardline_shard.model.split import Run, Share
 
 
 class TensorSource(Protocol):
-    def stretches(self, name: str) -> Iterator[Tensor]:
-        """The named tensor, a few rows at a time."""
+    def stretches(self, name: str, rows: slice, columns: slice) -> Iterator[Tensor]:
+        """A part of the named tensor, a few rows at a time."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,10 @@ class Layer(Generic[MatrixT]):
 
 
 class Weights(Generic[MatrixT]):
-    def __init__(self, spec: ModelSpec, ops: Ops[MatrixT, Any, Any], source: TensorSource) -> None:
-        loader = _Loader(spec, ops, source)
+    def __init__(
+        self, spec: ModelSpec, ops: Ops[MatrixT, Any, Any], source: TensorSource, share: Share
+    ) -> None:
+        loader = _Loader(spec, ops, source, share)
         self.embedding = loader.matrix("embedding")
         self.positions = None if spec.ropes else loader.matrix("positions")
         self.layers = [loader.layer(f"{index}.", each) for index, each in enumerate(spec.layers)]
@@ -48,11 +52,14 @@ class Weights(Generic[MatrixT]):
 
 
 class _Loader(Generic[MatrixT]):
-    def __init__(self, spec: ModelSpec, ops: Ops[MatrixT, Any, Any], source: TensorSource) -> None:
+    def __init__(
+        self, spec: ModelSpec, ops: Ops[MatrixT, Any, Any], source: TensorSource, share: Share
+    ) -> None:
+        self._share = share
         self._spec = spec
         self._ops = ops
         self._source = source
-        self._table = weight_table(spec)
+        self._table = weight_table(spec, share)
 
     def layer(self, at: str, spec: LayerSpec) -> Layer[MatrixT]:
         def optional_norm(role: str) -> Norm | None:
@@ -77,25 +84,37 @@ class _Loader(Generic[MatrixT]):
 
     def norm(self, name: str) -> Norm:
         spec, weight = self._spec, self._table[name]
-        scale = self._whole(weight, "weight") + spec.family.norm_offset
+        scale = self._vector(weight, "weight") + spec.family.norm_offset
         centred = spec.family.layer_norm
         return Norm(scale, self._bias(weight), spec.norm_eps, centred, spec.update_scale)
 
     def matrix(self, name: str) -> MatrixT:
         weight = self._table[name]
-        assert weight.inputs is not None
-        rows = self._stretches(weight, "weight")
-        if weight.transposed:
-            rows = iter([self._whole(weight, "weight").T])
-        shape = (weight.outputs, weight.inputs)
-        return self._ops.matrix(rows, shape, self._bias(weight), delicate=weight.delicate)
+        rows, bias = self._rows(weight), self._bias(weight)
+        return self._ops.matrix(rows, weight.shape, bias, delicate=weight.delicate)
+
+    def _rows(self, weight: Weight) -> Iterator[Tensor]:
+        columns = weight.columns or Run.whole(weight.shape[1])
+        for module, run in weight.rows:
+            name, num_read = f"{module}.weight", 0
+            if not weight.transposed:
+                stretches = self._source.stretches(name, run.stored, columns.stored)
+            else:
+                parts = [*self._source.stretches(name, columns.stored, run.stored)]
+                stretches = iter([torch.cat(parts).T] if parts else [])
+            for rows in stretches:
+                num_read += len(rows)
+                yield F.pad(rows, (0, columns.padding)) if columns.padding else rows
+            if num_read < run.size:
+                yield torch.zeros(run.size - num_read, columns.size)
 
     def _bias(self, weight: Weight) -> Tensor | None:
-        return self._whole(weight, "bias") if weight.has_bias else None
+        is_added_elsewhere = weight.columns and self._share.rank  # the ranks' results are summed
+        return self._vector(weight, "bias") if weight.has_bias and not is_added_elsewhere else None
 
-    def _whole(self, weight: Weight, suffix: str) -> Tensor:
-        return torch.cat([stretch.float() for stretch in self._stretches(weight, suffix)])
-
-    def _stretches(self, weight: Weight, suffix: str) -> Iterator[Tensor]:
-        for module in weight.parts:
-            yield from self._source.stretches(f"{module}.{suffix}")
+    def _vector(self, weight: Weight, suffix: str) -> Tensor:
+        parts: list[Tensor] = []
+        for module, run in weight.rows:
+            parts += self._source.stretches(f"{module}.{suffix}", run.stored, slice(None))
+            parts.append(torch.zeros(run.padding))
+        return torch.cat([part.float() for part in parts])

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Collection, Iterator
-from itertools import islice
 
 import numpy as np
 
-from shardline_shard.engine.plan import Chunk, ChunkResult
+from shardline_shard.engine.plan import Choice, Chunk, ChunkResult
 from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.sampling import sampler
 
@@ -26,23 +25,22 @@ class Answerer:
 
     def answer(self, chunk: Chunk, logits: Iterator[sampler.Scores]) -> ChunkResult | RequestError:
         """Takes one row of `logits` for each of the chunk's predicting positions, come what may."""
-        own = islice(logits, len(chunk.scored) + chunk.samples)
-        try:
-            logprobs = [sampler.score(next(own), chunk.token_ids[p]) for p in chunk.scored]
-            if not chunk.samples:
-                return ChunkResult(logprobs)
-            row = next(own)
-            if chunk.request.on_logits:
-                chunk.request.on_logits(row)
-            choice = sampler.choose(row, chunk.request, chunk.token_ids, self._choosable)
-            return ChunkResult(logprobs, choice)
-        except RequestError as error:
-            return error
-        except Exception as error:
-            log.exception("Could not choose a request's token")
-            return RequestError(
-                ErrorCode.INTERNAL, f"The shard could not choose a token: {error!r}"
-            )
-        finally:
-            for _ in own:
-                pass
+        logprobs: list[float] = []
+        choice: Choice | None = None
+        error: RequestError | None = None
+        for position in predicting_positions(chunk):
+            row = next(logits)  # a fault here is the device's, and not this request's
+            try:
+                if position + 1 in chunk.scored:
+                    logprobs.append(sampler.score(row, chunk.token_ids[position + 1]))
+                elif error is None:
+                    if chunk.request.on_logits:
+                        chunk.request.on_logits(row)
+                    choice = sampler.choose(row, chunk.request, chunk.token_ids, self._choosable)
+            except RequestError as own:
+                error = own
+            except Exception as other:
+                log.exception("Could not choose a request's token")
+                message = f"The shard could not choose a token: {other!r}"
+                error = RequestError(ErrorCode.INTERNAL, message)
+        return error or ChunkResult(logprobs, choice)

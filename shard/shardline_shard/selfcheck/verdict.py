@@ -14,8 +14,7 @@ from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.config import ShardConfig
 from shardline_shard.devices.host import free_memory_bytes
 from shardline_shard.engine.engine import Engine
-from shardline_shard.engine.plan import Chunk
-from shardline_shard.engine.request import Request
+from shardline_shard.engine.plan import Span
 from shardline_shard.errors import Refusal
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.selfcheck.divergence import Yardstick
@@ -141,8 +140,7 @@ def _verify(
 
 
 def _own_turn(decoder: Decoder[Any, Any, Any], layer: int, length: int) -> Turn:
-    prompt = (0,) * length
-    rotations = decoder.rotations([Chunk(Request(prompt, 1), prompt, 1, 2, (), range(0))])
+    rotations = decoder.rotations([Span([0], 1, (), length, length)])
     assert rotations is not None
     return turn_of(*rotations[decoder.spec.layers[layer].attention.rope, 0])
 

@@ -9,8 +9,8 @@ import time
 from dataclasses import dataclass
 
 from shardline_shard.config import ShardConfig
-from shardline_shard.engine.engine import Engine
 from shardline_shard.errors import ErrorCode, Refusal, RequestError
+from shardline_shard.ranks.leader import Leader
 from shardline_shard.service.batches import Batches
 from shardline_shard.state import LoadedModel, Phase
 
@@ -28,19 +28,37 @@ class Serving:
 class Lifecycle:
     """Owns the engine thread. Its attributes change only on the event loop's thread."""
 
-    def __init__(self, config: ShardConfig) -> None:
+    def __init__(self, config: ShardConfig, stop: asyncio.Event) -> None:
+        """It sets `stop` if another of the shard's nodes is told to stop."""
         self.config = config
         self.boot_id = secrets.token_hex(8)
         self.phase = Phase.STARTING
         self.detail = "importing torch"
         self.serving: Serving | None = None
         self.settled = asyncio.Event()  # start-up is over, one way or another
+        self._stop = stop
+        self._phase_began_at = time.monotonic()
+        self._leader: Leader | None = None
+        self._is_closed = False
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
 
     def start(self) -> None:
         self._enter(self.phase, self.detail)
+        if self.config.num_ranks > 1:
+            post = self._loop.call_soon_threadsafe
+            self._leader = Leader(
+                self.config, lambda error: post(self._fail, error), lambda: post(self._stop.set)
+            )
+        self._chores = [self._loop.create_task(self._watch_progress())]
         threading.Thread(target=self._run_engine, name="engine", daemon=True).start()
+
+    def close(self) -> None:
+        """End the other ranks."""
+        cause = self.detail if self.failure.done() else None
+        self._is_closed = True
+        if self._leader:
+            self._leader.close(cause)
 
     async def drain(self) -> None:
         timeout_s = self.config.graceful_termination_timeout
@@ -61,12 +79,16 @@ class Lifecycle:
         try:
             gc.disable()  # collecting only slows these imports, and frees little
             # Imported here, so that the shard answers calls during the seconds that torch takes.
+            from shardline_shard.ranks.group import Group, lead
             from shardline_shard.startup import load_model
 
-            model = load_model(self.config, enter)
+            group = lead(self.config, self._leader) if self._leader else Group()
+            model = load_model(self.config, enter, group)
             gc.collect()
             gc.freeze()  # or each full collection walks all of torch's objects, between two tokens
             gc.enable()
+            if self._leader:
+                self._leader.declare_ready()
             batches = Batches(model.engine, self.config.batch_lease)
             post(self._become_ready, Serving(model, batches))
             while True:
@@ -77,25 +99,34 @@ class Lifecycle:
 
     def _become_ready(self, serving: Serving) -> None:
         self.serving = serving
-        chores = (serving.batches.expire_forever(), self._watch_steps(serving.model.engine))
-        self._chores = [self._loop.create_task(chore) for chore in chores]
+        self._chores.append(self._loop.create_task(serving.batches.expire_forever()))
         limit = serving.model.engine.limits.max_total_tokens
         self._enter(Phase.READY, f"{serving.model.id}, up to {limit} tokens a request")
 
-    async def _watch_steps(self, engine: Engine) -> None:
-        """A device that hangs leaves the process alive and answering, so only progress tells."""
-        timeout_s = self.config.step_timeout
-        while (began := engine.step_began_at) is None or time.monotonic() - began < timeout_s:  # noqa: ASYNC110
-            await asyncio.sleep(min(1, timeout_s / 4))
-        self._fail(
-            Refusal(
-                f"One step has run for over {timeout_s:g} s, so the device is taken to be stuck. "
-                "If it is only slow, lower --max-batch-prefill-tokens or raise --step-timeout."
+    async def _watch_progress(self) -> None:
+        """A disk or a device that hangs leaves the process answering, so only progress tells."""
+        while not (fault := self._overdue(time.monotonic())):  # noqa: ASYNC110
+            await asyncio.sleep(min(0.5, self.config.step_timeout / 4))
+        self._fail(Refusal(f"{self._leader.laggards()} {fault}" if self._leader else fault))
+
+    def _overdue(self, now: float) -> str | None:
+        config = self.config
+        if self.serving is None:
+            if now - self._phase_began_at > config.start_timeout:
+                return (
+                    f"Start-up has been {self.phase.name.lower()} ({self.detail}) for over "
+                    f"{config.start_timeout:g} s. If it is only slow, raise --start-timeout."
+                )
+        elif now - (self.serving.model.engine.step_began_at or now) > config.step_timeout:
+            return (
+                f"One step has run for over {config.step_timeout:g} s, so the device is taken to "
+                "be stuck. If it is only slow, lower --max-batch-prefill-tokens or raise "
+                "--step-timeout."
             )
-        )
+        return None
 
     def _fail(self, error: BaseException) -> None:
-        if self.failure.done():
+        if self.failure.done() or self._is_closed:
             return
         if not isinstance(error, Refusal):
             log.error("The engine stopped", exc_info=error)
@@ -104,8 +135,8 @@ class Lifecycle:
         self.failure.set_result(error)
 
     def _enter(self, phase: Phase, detail: str) -> None:
-        if self.phase is not Phase.DRAINING:
-            self.phase, self.detail = phase, detail
+        if self.phase not in (Phase.DRAINING, Phase.FAILED):
+            self.phase, self.detail, self._phase_began_at = phase, detail, time.monotonic()
             log.info("%s: %s", phase.name.replace("_", " ").capitalize(), detail)
         if phase in (Phase.READY, Phase.DRAINING):
             self.settled.set()

@@ -29,7 +29,7 @@ OPTIONS = [
 
 async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asyncio.Event) -> None:
     """Returns after `stop` and a drain. Raises what ended the shard, if anything else did."""
-    shard = Lifecycle(config)
+    shard = Lifecycle(config, stop)
     server = grpc.aio.server(options=OPTIONS)
     shard_pb2_grpc.add_ShardServicer_to_server(Servicer(shard), server)
     checks = health.aio.HealthServicer()
@@ -63,6 +63,7 @@ async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asy
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     await following
     await server.stop(CLOSE_GRACE_S)
+    shard.close()
     if shard.failure.done():
         raise shard.failure.result()
 

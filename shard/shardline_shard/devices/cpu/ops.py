@@ -24,7 +24,7 @@ from shardline_shard.devices.cpu.memory import Arena, zeroed_pages
 from shardline_shard.devices.cpu.panels import Panels
 from shardline_shard.devices.ops import Norm
 from shardline_shard.engine.limits import blocks_for
-from shardline_shard.engine.plan import Chunk
+from shardline_shard.engine.plan import Span
 from shardline_shard.model.layout import num_groups
 from shardline_shard.model.spec import Activation, Attention
 
@@ -140,26 +140,26 @@ class CpuOps:
             struct.query_norm, struct.key_norm = map(_norm_struct, head_norms)
         return Cache(struct, keys, values, head_norms)
 
-    def step(self, plan: Sequence[Chunk], rotations: Tensor | None) -> Step:
-        spans, blocks, row = array("i"), array("i"), 0
-        for chunk in plan:
+    def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
+        tiles, blocks, row = array("i"), array("i"), 0
+        for span in plan:
             # This many tokens fill whole tiles, however many query heads share a KV head.
-            for position in range(chunk.start, chunk.end, self._tile_rows):
-                count = min(self._tile_rows, chunk.end - position)
-                spans.extend((row, count, position, len(blocks)))
+            for position in range(span.start, span.end, self._tile_rows):
+                count = min(self._tile_rows, span.end - position)
+                tiles.extend((row, count, position, len(blocks)))
                 row += count
-            blocks.extend(chunk.blocks)
+            blocks.extend(span.blocks)
 
         # An odd number of panels, so that the rows of scores do not compete for one cache set.
-        stride = (blocks_for(max(c.end for c in plan), self.block_size) | 1) * self.block_size
+        stride = (blocks_for(max(span.end for span in plan), self.block_size) | 1) * self.block_size
         scores = torch.empty(self._threads, self._tile_rows, stride)
         step = self._step
-        step.spans, step.num_spans = spans.buffer_info()[0], len(spans) // 4
+        step.spans, step.num_spans = tiles.buffer_info()[0], len(tiles) // 4
         step.blocks = blocks.buffer_info()[0]
         step.rotations, step.tokens = _address(rotations), row
         step.rotated_pairs = 0 if rotations is None else rotations.shape[3]
         step.scores, step.score_stride = scores.data_ptr(), stride
-        return spans, blocks, scores, rotations
+        return tiles, blocks, scores, rotations
 
     def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
         return self._caller.replay(lambda own_x: function(own_x, step), x, key=function)

@@ -1,0 +1,1 @@
+"""The processes that split one model: how they meet, step together and fail together."""

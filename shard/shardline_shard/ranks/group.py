@@ -1,0 +1,147 @@
+"""The collectives of a split model, over torch.distributed."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import psutil
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from shardline_shard.config import ShardConfig
+from shardline_shard.errors import Refusal
+from shardline_shard.model.split import WHOLE, Share
+from shardline_shard.ranks.leader import Leader
+from shardline_shard.ranks.messages import Meet, Step
+from shardline_shard.ranks.place import Place
+
+NO_TIMEOUT = timedelta(days=7)  # rank 0 keeps the deadlines, since it can tell whom they wait for
+BLAME_WAIT_S = 3  # for the rank that caused a failed collective to be named first
+
+
+class Group:
+    """A group of one, whose collectives have nothing to do."""
+
+    share = WHOLE
+
+    def announce(self, step: Step) -> None:
+        """Hand a step from rank 0 to the others."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over the ranks, the same on each."""
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """On rank 0, each rank's columns side by side. The others get their own."""
+        return x
+
+    def exchange(self, number: int) -> list[int]:
+        """Each rank's number, once all have come this far."""
+        return [number]
+
+
+class SplitGroup(Group):
+    def __init__(self, place: Place, num_ranks: int, leader: Leader | None) -> None:
+        self.share = Share(place.rank, num_ranks)
+        self._leader = leader
+        self.place = place
+
+    def announce(self, step: Step) -> None:
+        assert self._leader is not None
+        self._leader.send(step)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        # Gloo's own sum adds in an order that depends on a value's place in the tensor, and so on
+        # the batch. Here it is always the order of the ranks.
+        total, *others = self._all_gather(x).unbind()
+        for part in others:
+            total += part
+        return total
+
+    def gather(self, x: Tensor) -> Tensor:
+        is_first = self.share.rank == 0
+        parts = [torch.empty_like(x) for _ in range(self.share.num_ranks)] if is_first else None
+        with _together(self.place):
+            dist.gather(x, parts, dst=0)
+        return torch.cat(parts, dim=1) if parts else x
+
+    def exchange(self, number: int) -> list[int]:
+        return [int(each) for each in self._all_gather(torch.tensor([number]))]
+
+    def _all_gather(self, x: Tensor) -> Tensor:
+        # One round of messages, where Gloo's all-gather takes one for each rank.
+        copies = x.expand(self.share.num_ranks, *x.shape).contiguous()
+        with _together(self.place):
+            dist.all_to_all_single(parts := torch.empty_like(copies), copies)
+        return parts
+
+
+def lead(config: ShardConfig, leader: Leader) -> Group:
+    """Open the store, tell the other ranks where it is, and join them."""
+    host = leader.wait_for_nodes()
+    # Left to itself, the store would listen on every interface.
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family, backlog=config.num_ranks)
+    meet = Meet(host, listener.getsockname()[1], host)
+    store = TCPStore(
+        host,
+        meet.port,
+        is_master=True,
+        timeout=NO_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    leader.send(meet)
+    return _form(config, SplitGroup(leader.place, config.num_ranks, leader), meet, store)
+
+
+def join(config: ShardConfig, place: Place, meet: Meet) -> Group:
+    store = TCPStore(meet.host, meet.port, timeout=NO_TIMEOUT)
+    return _form(config, SplitGroup(place, config.num_ranks, None), meet, store)
+
+
+def _form(config: ShardConfig, group: SplitGroup, meet: Meet, store: TCPStore) -> Group:
+    if config.num_nodes == 1 or "GLOO_SOCKET_IFNAME" not in os.environ:
+        os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(meet.own_address)
+    rank, count = group.share.rank, group.share.num_ranks
+    with _together(group.place):
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=count, timeout=NO_TIMEOUT
+        )
+    check_sums(group, dist.get_world_size())
+    return group
+
+
+def check_sums(group: Group, world_size: int) -> None:
+    """Some runtimes leave each process in a world of its own, and sum nothing without an error."""
+    rank, count = group.share.rank, group.share.num_ranks
+    total = group.all_reduce(torch.tensor([[rank + 1.0]])).item()
+    if (world_size, total) != (count, expected := count * (count + 1) // 2):
+        raise Refusal(
+            f"The ranks are not connected as they should be: {count} were started and the world "
+            f"has {world_size}, and an all-reduce that should give {expected} gave {total:g}."
+        )
+
+
+@contextmanager
+def _together(place: Place) -> Iterator[None]:
+    place.progress += 1
+    try:
+        yield
+    except RuntimeError as error:
+        time.sleep(BLAME_WAIT_S)
+        cause = str(error).partition("\n")[0]
+        raise Refusal(f"Rank {place.rank} lost contact with another rank: {cause}") from None
+    place.progress += 1
+
+
+def _interface_of(address: str) -> str:
+    """Left to itself, Gloo would bind whatever the host's name resolves to."""
+    interfaces = psutil.net_if_addrs().items()
+    own = (name for name, held in interfaces if any(each.address == address for each in held))
+    return next(own, "lo")  # which answers for all of 127.0.0.0/8

@@ -1,0 +1,77 @@
+"""Split a model over threads of this process, which is far quicker to start than over processes."""
+
+import os
+import queue
+import sys
+import threading
+from contextlib import contextmanager, suppress
+
+import torch
+
+from shardline_shard.config import ShardConfig
+from shardline_shard.model.split import Share
+from shardline_shard.ranks.group import SplitGroup
+from shardline_shard.startup import load_model, load_share
+
+
+class ThreadGroup(SplitGroup):
+    def __init__(self, rank, table, barrier, inboxes):
+        self.share = Share(rank, len(table))
+        self._table, self._barrier, self._inboxes = table, barrier, inboxes
+
+    def announce(self, step):
+        for inbox in self._inboxes[1:]:
+            inbox.put(step)
+
+    def gather(self, x):
+        return torch.cat([*self._all_gather(x)], dim=1)
+
+    def _all_gather(self, x):
+        self._table[self.share.rank] = x
+        self._barrier.wait()
+        parts = torch.stack(self._table)
+        self._barrier.wait()
+        return parts
+
+
+@contextmanager
+def split_engine(model, num_ranks, **settings):
+    config = ShardConfig(str(model), **{"skip_self_check": True, "num_shard": num_ranks} | settings)
+    barrier = threading.Barrier(num_ranks, timeout=60)
+    table, inboxes = [None] * num_ranks, [queue.SimpleQueue() for _ in range(num_ranks)]
+    groups = [ThreadGroup(rank, table, barrier, inboxes) for rank in range(num_ranks)]
+
+    def follow(rank):
+        with suppress(threading.BrokenBarrierError):
+            run_step = load_share(config, groups[rank])
+            while step := inboxes[rank].get():
+                run_step(step)
+
+    followers = [threading.Thread(target=follow, args=(rank,)) for rank in range(1, num_ranks)]
+    threads = torch.get_num_threads()
+    for follower in followers:
+        follower.start()
+    try:
+        yield load_model(config, lambda phase, detail: None, groups[0]).engine
+    finally:
+        barrier.abort()
+        groups[0].announce(None)
+        for follower in followers:
+            follower.join()
+        torch.set_num_threads(threads)
+
+
+def faulty_rank(folder, rank, function, fault):
+    """Variables under which one rank runs the statement `fault` before a function of start-up."""
+    module = "ranks.group" if function == "join" else "startup"
+    (folder / "sitecustomize.py").write_text(f"""
+import os, sys, time
+if sys.orig_argv[-1] == "rank-{rank}":
+    import shardline_shard.{module} as module
+    real = module.{function}
+    def faulty(*args):
+        {fault}
+        return real(*args)
+    module.{function} = faulty
+""")
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}

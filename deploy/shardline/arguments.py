@@ -37,11 +37,25 @@ class Command:
         return [setting for setting in SETTINGS if setting.name in self.fields]
 
 
+SHARD_TLS = ("tls_cert", "tls_key", "tls_client_ca")
+CALLER_TLS = ("shard_tls_ca", "shard_tls_cert", "shard_tls_key", "shard_tls_name")
+HEALTH_SETTINGS = [setting for setting in SETTINGS if setting.name in CALLER_TLS]
+# The first of each pair does nothing without the second.
+TLS_NEEDS = (
+    ("tls_cert", "tls_key"),
+    ("tls_key", "tls_cert"),
+    ("tls_client_ca", "tls_cert"),
+    ("shard_tls_cert", "shard_tls_key"),
+    ("shard_tls_key", "shard_tls_cert"),
+    ("shard_tls_cert", "shard_tls_ca"),
+    ("shard_tls_name", "shard_tls_ca"),
+)
+
 COMMANDS = {
     "serve": Command(
         "Start shards and a router on this host, and supervise them",
         (ShardConfig, RouterConfig),
-        chooses=("listen", "shard"),
+        chooses=("listen", "shard", "max_requests_per_caller", *SHARD_TLS, *CALLER_TLS),
     ),
     "shard": Command("Serve one copy of a model over gRPC", (ShardConfig,), chooses=("replicas",)),
     "check": Command(
@@ -59,6 +73,8 @@ COMMANDS = {
             "graceful_termination_timeout",
             "skip_self_check",
             "cache_dir",
+            "max_requests_per_caller",
+            *SHARD_TLS,
         ),
     ),
     "router": Command("Serve HTTP in front of shards, which may start later", (RouterConfig,)),
@@ -69,13 +85,20 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dic
     """The command's name, and the settings that were given."""
     flags = vars(_parser().parse_args(argv))
     if flags["command"] == "health":
-        return "health", {"address": flags["address"], "live": flags["live"]}
+        read = {s.name: _read(s, flags[s.name], environment) for s in HEALTH_SETTINGS}
+        tls = {name: value for name, value in read.items() if value is not None}
+        _check_tls(tls)
+        return "health", {"shard": (flags["address"],), "live": flags["live"], **tls}
     command = COMMANDS[flags["command"]]
     for variable, harmless in UNSUPPORTED.items():
         flagged = flags[variable.lower()]
         if (flagged or environment.get(variable, "")).strip().lower() not in ("", *harmless):
             name = _flag(variable) if flagged else variable
             raise UsageError(f"{name} is set, but Shardline does not support it. Unset it.")
+    if flags["command"] == "serve" and environment.get("SHARDLINE_TLS_CERT", "").strip():
+        raise UsageError(
+            "SHARDLINE_TLS_CERT is set, but `serve` has private sockets and plain HTTP. Unset it."
+        )
     for flag, reason in IDLE_FLAGS.items():
         if flags[flag] is not None:
             log.info("%s has nothing to do: %s.", flag, reason)
@@ -90,6 +113,7 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dic
         elif command.fields[setting.name].default is MISSING:
             raise UsageError(f"Give {setting.flag}, or set {setting.variable_names[-1]}.")
     _check_lengths(given)
+    _check_tls(given)
     _check_ranks(flags["command"], given)
     return flags["command"], given
 
@@ -133,6 +157,9 @@ def _parser() -> argparse.ArgumentParser:
     health = commands.add_parser("health", help="Exit with 0 if a shard is ready")
     health.add_argument("address", type=values.address, help="host:port or unix:///path")
     health.add_argument("--live", action="store_true", help="Ask only that it has not failed")
+    for setting in HEALTH_SETTINGS:
+        described = f"{setting.help} [{setting.variable_names[0]}]"
+        health.add_argument(setting.flag, action="append", metavar="VALUE", help=described)
     return parser
 
 
@@ -169,6 +196,21 @@ def _check_lengths(given: Mapping[str, Any]) -> None:
         raise UsageError(
             f"--max-total-tokens ({total}) must not exceed --max-batch-total-tokens ({capacity})."
         )
+
+
+def _check_tls(given: Mapping[str, Any]) -> None:
+    for name, needed in TLS_NEEDS:
+        if name in given and needed not in given:
+            raise UsageError(f"{_flag(name)} is set, so give {_flag(needed)} too.")
+    for name in (each for each in (*SHARD_TLS, *CALLER_TLS) if each in given):
+        try:
+            if name.endswith("_key"):
+                values.check_key(given[name], given[name.replace("_key", "_cert")])
+            elif not name.endswith("_name"):
+                values.check_certificates(given[name])
+        except ValueError as error:
+            # The value is left out, since it may be a key that was given in place of its path.
+            raise UsageError(f"{_flag(name)} must be {error}.") from None
 
 
 def _check_ranks(command: str, given: Mapping[str, Any]) -> None:

@@ -28,9 +28,10 @@ def main() -> int:
 
 def _run(command: str, given: dict[str, Any]) -> int:
     if command == "health":
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its errors in our own words
         from shardline.health import probe  # here, so that `serve` itself loads no gRPC
 
-        return probe(given["address"], live=given["live"])
+        return asyncio.run(probe(make_config(RouterConfig, given), live=given["live"]))
     if command == "check":
         return check(make_config(ShardConfig, given), as_json=given["json"])
     if command == "serve":

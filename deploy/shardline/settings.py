@@ -99,6 +99,12 @@ SETTINGS = (
         "A cap on the KV cache, in tokens; it takes at most half of the free memory",
     ),
     Setting("max_batch_size", values.count(), "Requests that a shard holds at once"),
+    Setting(
+        "max_requests_per_caller",
+        values.count(),
+        "Requests that one caller may have on a shard; by default enough to fill it",
+        ("SHARDLINE_MAX_REQUESTS_PER_CALLER",),
+    ),
     Setting("prefix_caching", values.boolean, "Reuse the KV of prompts that begin alike"),
     Setting("prefill_chunking", values.boolean, "Spread a long prompt over several steps"),
     # HTTP
@@ -127,6 +133,41 @@ SETTINGS = (
     Setting("node_rank", values.count(0, 1023), "Which of them this is", ("SHARDLINE_NODE_RANK",)),
     Setting("master_addr", values.text, "The name or address of node 0"),
     Setting("master_port", values.count(1, 65535), "Where node 0 waits for the others"),
+    # TLS
+    Setting(
+        "tls_cert",
+        values.text,
+        "The shard's certificate chain, a PEM file; turns TLS on",
+        ("SHARDLINE_TLS_CERT",),
+    ),
+    Setting("tls_key", values.text, "Its private key, a PEM file", ("SHARDLINE_TLS_KEY",)),
+    Setting(
+        "tls_client_ca",
+        values.text,
+        "Admit only callers with a certificate that these CAs have signed",
+        ("SHARDLINE_TLS_CLIENT_CA",),
+    ),
+    Setting(
+        "shard_tls_ca",
+        values.text,
+        "The CAs that sign the shards' certificates; turns TLS on",
+        ("SHARDLINE_SHARD_TLS_CA",),
+    ),
+    Setting(
+        "shard_tls_cert",
+        values.text,
+        "The certificate chain to show to shards, a PEM file",
+        ("SHARDLINE_SHARD_TLS_CERT",),
+    ),
+    Setting(
+        "shard_tls_key", values.text, "Its private key, a PEM file", ("SHARDLINE_SHARD_TLS_KEY",)
+    ),
+    Setting(
+        "shard_tls_name",
+        values.text,
+        "The name to expect in a shard's certificate; by default the host that was given",
+        ("SHARDLINE_SHARD_TLS_NAME",),
+    ),
     # Processes
     Setting(
         "listen", values.address, "The shard's host:port or unix:///path", ("SHARDLINE_LISTEN",)
@@ -134,7 +175,8 @@ SETTINGS = (
     Setting(
         "shard",
         values.address,
-        "A shard's host:port or unix:///path; repeat the flag, or put commas in the variable",
+        "A shard's host:port or unix:///path, or a DNS name for many; repeat the flag, or put "
+        "commas in the variable",
         ("SHARDLINE_SHARD",),
         repeats=True,
     ),

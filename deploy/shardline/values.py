@@ -3,7 +3,9 @@
 import ipaddress
 import math
 import re
+import ssl
 from collections.abc import Callable
+from pathlib import Path
 
 MAX_SOCKET_PATH_BYTES = 107
 
@@ -66,3 +68,33 @@ def address(text: str) -> str:
     if not match or int(match[1]) > 65535:
         raise ValueError("host:port, or unix:///path")
     return text
+
+
+def check_certificates(path: str) -> None:
+    _check_pem(path, "CERTIFICATE")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except ssl.SSLError:
+        raise ValueError("a PEM file whose certificates are not damaged") from None
+
+
+def check_key(path: str, certificate_path: str) -> None:
+    def refuse_password() -> str:
+        raise ValueError("a private key that has no password")
+
+    _check_pem(path, "PRIVATE KEY")
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate_path, path, refuse_password)
+    except ssl.SSLError as error:
+        reason = (error.reason or "damaged").lower().replace("_", " ")
+        raise ValueError(f"the private key of its certificate ({reason})") from None
+
+
+def _check_pem(path: str, label: str) -> None:
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise ValueError(f"the path of a file that can be read ({error.strerror})") from None
+    if f"{label}-----".encode() not in data:
+        raise ValueError(f"a PEM file that holds a {label.lower()}")

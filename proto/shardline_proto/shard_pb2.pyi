@@ -28,6 +28,10 @@ call is a gRPC status:
     NOT_FOUND            no such batch: it was closed, its lease ran out, or the shard restarted
     FAILED_PRECONDITION  Warmup was given limits that the shard cannot meet
     INVALID_ARGUMENT     the call itself is malformed
+    RESOURCE_EXHAUSTED   the message is too large, or you hold as much of the shard as you may
+
+Limits apply to each caller: the names in its TLS certificate, or else its IP address. All
+clients of a Unix socket are one caller. docs/grpc.md lists the limits.
 """
 
 from collections import abc as _abc
@@ -101,7 +105,7 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     ERROR_CODE_NEVER_FITS: _ErrorCode.ValueType  # 2
     """The request is longer than this shard's limits, however idle the shard is."""
     ERROR_CODE_BUSY: _ErrorCode.ValueType  # 3
-    """There is no room now. Try again when a request has ended."""
+    """There is no room now, on the shard or in your share of it. Try again when a request has ended."""
     ERROR_CODE_DRAINING: _ErrorCode.ValueType  # 4
     """The shard is shutting down."""
     ERROR_CODE_NON_FINITE: _ErrorCode.ValueType  # 5
@@ -117,7 +121,7 @@ ERROR_CODE_INVALID: ErrorCode.ValueType  # 1
 ERROR_CODE_NEVER_FITS: ErrorCode.ValueType  # 2
 """The request is longer than this shard's limits, however idle the shard is."""
 ERROR_CODE_BUSY: ErrorCode.ValueType  # 3
-"""There is no room now. Try again when a request has ended."""
+"""There is no room now, on the shard or in your share of it. Try again when a request has ended."""
 ERROR_CODE_DRAINING: ErrorCode.ValueType  # 4
 """The shard is shutting down."""
 ERROR_CODE_NON_FINITE: ErrorCode.ValueType  # 5
@@ -598,7 +602,8 @@ class PrefillResponse(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.str
     """A secret that only you are told, and the only way to reach these requests. The batch lasts,
-    even when empty, until Filter closes it or no call has named it for `Limits.lease_s`.
+    even when empty, until Filter closes it or no call has named it for `Limits.lease_s`. Only the
+    caller that opened it can name it.
     """
     @_builtins.property
     def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]:
@@ -731,7 +736,7 @@ class FilterRequest(_message.Message):
     @_builtins.property
     def drop_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The requests to drop, with whatever output they have waiting. Ids that the batch does not hold
-        are passed over, since a request may end while this call is on its way.
+        are passed over, since a request may end while this call is on its way. At most 65,536.
         """
 
     def __init__(
@@ -944,8 +949,8 @@ class Status(_message.Message):
     kv_tokens_used: _builtins.int
     """KV memory that those requests hold, in tokens. Cached prefixes that nobody uses do not count."""
     free_requests: _builtins.int
-    """How many more requests, and prompt tokens, would be accepted now. These are hints: only
-    Prefill's answer counts.
+    """How many more requests, and prompt tokens, would be accepted from you now. These are hints:
+    only Prefill's answer counts.
     """
     free_tokens: _builtins.int
     def __init__(
@@ -1140,6 +1145,9 @@ class Limits(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     MAX_OUTPUTS_AHEAD_FIELD_NUMBER: _builtins.int
     LEASE_S_FIELD_NUMBER: _builtins.int
+    MAX_REQUESTS_PER_CALLER_FIELD_NUMBER: _builtins.int
+    MAX_PREFILL_REQUESTS_FIELD_NUMBER: _builtins.int
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _builtins.int
     max_input_tokens: _builtins.int
     """The longest prompt, and the longest prompt plus output, of one request."""
     max_total_tokens: _builtins.int
@@ -1157,6 +1165,13 @@ class Limits(_message.Message):
     """A request pauses when this many of its outputs are past your cursor."""
     lease_s: _builtins.float
     """A batch that no call names for this long is dropped."""
+    max_requests_per_caller: _builtins.int
+    """Your requests that may run, or wait in Generate, at once. One that has ended no longer counts,
+    but your batches hold at most twice this many until Decode's cursor has passed their ends.
+    """
+    max_prefill_requests: _builtins.int
+    """Requests in one Prefill, and the size of any message that you send."""
+    max_message_bytes: _builtins.int
     def __init__(
         self,
         *,
@@ -1168,10 +1183,13 @@ class Limits(_message.Message):
         block_size: _builtins.int = ...,
         max_outputs_ahead: _builtins.int = ...,
         lease_s: _builtins.float = ...,
+        max_requests_per_caller: _builtins.int = ...,
+        max_prefill_requests: _builtins.int = ...,
+        max_message_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "lease_s", b"lease_s", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_size", b"max_batch_size", "max_batch_total_tokens", b"max_batch_total_tokens", "max_input_tokens", b"max_input_tokens", "max_outputs_ahead", b"max_outputs_ahead", "max_total_tokens", b"max_total_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "lease_s", b"lease_s", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_size", b"max_batch_size", "max_batch_total_tokens", b"max_batch_total_tokens", "max_input_tokens", b"max_input_tokens", "max_message_bytes", b"max_message_bytes", "max_outputs_ahead", b"max_outputs_ahead", "max_prefill_requests", b"max_prefill_requests", "max_requests_per_caller", b"max_requests_per_caller", "max_total_tokens", b"max_total_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

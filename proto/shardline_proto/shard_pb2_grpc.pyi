@@ -28,6 +28,10 @@ call is a gRPC status:
     NOT_FOUND            no such batch: it was closed, its lease ran out, or the shard restarted
     FAILED_PRECONDITION  Warmup was given limits that the shard cannot meet
     INVALID_ARGUMENT     the call itself is malformed
+    RESOURCE_EXHAUSTED   the message is too large, or you hold as much of the shard as you may
+
+Limits apply to each caller: the names in its TLS certificate, or else its IP address. All
+clients of a Unix socket are one caller. docs/grpc.md lists the limits.
 """
 
 from collections import abc as _abc
@@ -77,7 +81,8 @@ class ShardStub:
     Generate: _grpc.UnaryStreamMultiCallable[_shard_pb2.Request, _shard_pb2.Output]
     """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
     answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
-    INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining) or INTERNAL.
+    INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining) or INTERNAL. A call that
+    waits counts towards `Limits.max_requests_per_caller`; past that it gets RESOURCE_EXHAUSTED.
     """
 
 @_typing.type_check_only
@@ -102,7 +107,8 @@ class ShardAsyncStub(ShardStub):
     Generate: _aio.UnaryStreamMultiCallable[_shard_pb2.Request, _shard_pb2.Output]  # type: ignore[assignment]
     """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
     answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
-    INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining) or INTERNAL.
+    INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining) or INTERNAL. A call that
+    waits counts towards `Limits.max_requests_per_caller`; past that it gets RESOURCE_EXHAUSTED.
     """
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
@@ -166,7 +172,8 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.Output], _abc.AsyncIterator[_shard_pb2.Output]]:
         """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
         answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
-        INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining) or INTERNAL.
+        INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining) or INTERNAL. A call that
+        waits counts towards `Limits.max_requests_per_caller`; past that it gets RESOURCE_EXHAUSTED.
         """
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

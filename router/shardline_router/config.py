@@ -12,6 +12,11 @@ class RouterConfig:
     port: int = 3000
     payload_limit: int = 2_000_000
 
+    shard_tls_ca: str | None = None
+    shard_tls_cert: str | None = None
+    shard_tls_key: str | None = None
+    shard_tls_name: str | None = None
+
     max_concurrent_requests: int = 128
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None

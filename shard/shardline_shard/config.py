@@ -39,6 +39,10 @@ class ShardConfig:
     master_port: int = 29500
 
     listen: str = "127.0.0.1:50051"
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_client_ca: str | None = None
+    max_requests_per_caller: int | None = None
     start_timeout: float = 3600
     step_timeout: float = 300
     batch_lease: float = 60
@@ -61,6 +65,15 @@ class ShardConfig:
     def start_silence_s(self) -> float:
         """Importing large libraries from a cold disk can silence a healthy process for minutes."""
         return self.start_timeout / 10
+
+    @property
+    def most_requests(self) -> int:
+        """In one Prefill. It fills the shard, and leaves Generate calls room to wait in line."""
+        return max(1024, self.max_batch_size)
+
+    @property
+    def requests_per_caller(self) -> int:
+        return self.max_requests_per_caller or self.most_requests
 
     @property
     def has_rope_flags(self) -> bool:

@@ -1,11 +1,13 @@
 from dataclasses import fields
 
 import pytest
+from cryptography.hazmat.primitives import serialization
 
 from shardline.arguments import UsageError, make_config, parse
 from shardline.settings import SETTINGS
 from shardline_router.config import RouterConfig
 from shardline_shard.config import ShardConfig
+from tests.support.certificates import Authority
 
 
 def given(*flags, **variables):
@@ -82,3 +84,48 @@ def test_a_router_takes_many_shards():
 def test_the_hub_token_does_not_show_in_a_printed_config():
     config = make_config(ShardConfig, {"model_id": "m", "hub_token": "secret"})
     assert "secret" not in repr(config)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("shard --tls-cert cert", "--tls-cert is set, so give --tls-key too"),
+        ("shard --tls-key key", "--tls-key is set, so give --tls-cert too"),
+        ("shard --tls-client-ca ca", "--tls-client-ca is set, so give --tls-cert too"),
+        ("shard --tls-cert missing --tls-key key", "--tls-cert must be .*No such file"),
+        ("shard --tls-cert . --tls-key key", "--tls-cert must be .*Is a directory"),
+        ("shard --tls-cert key --tls-key key", "--tls-cert must be .* holds a certificate"),
+        ("shard --tls-cert cert --tls-key cert", "--tls-key must be .* holds a private key"),
+        ("shard --tls-cert ca --tls-key key", "--tls-key must be .*mismatch"),
+        ("shard --tls-cert cert --tls-key locked", "--tls-key must be .* no password"),
+        ("shard --tls-cert cert --tls-key key --tls-client-ca torn", "--tls-client-ca .*damaged"),
+        ("router --shard-tls-name a", "give --shard-tls-ca too"),
+        ("router --shard-tls-cert cert --shard-tls-key key", "give --shard-tls-ca too"),
+        ("router --shard-tls-ca key", "--shard-tls-ca must be"),
+        ("health a:1 --shard-tls-ca ca --shard-tls-cert cert", "give --shard-tls-key too"),
+    ],
+)
+def test_a_bad_tls_file_is_refused_by_its_flag(tmp_path, monkeypatch, line, message):
+    monkeypatch.chdir(tmp_path)
+    for path, name in zip(Authority(tmp_path).issue("a"), ("cert", "key"), strict=True):
+        path.rename(name)
+    (tmp_path / "torn").write_text("-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n")
+    key = serialization.load_pem_private_key((tmp_path / "key").read_bytes(), None)
+    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    locked = key.private_bytes(*form, serialization.BestAvailableEncryption(b"password"))
+    (tmp_path / "locked").write_bytes(locked)
+    with pytest.raises(UsageError, match=message):
+        parse(line.split(), {"MODEL_ID": "m", "SHARDLINE_SHARD": "a:1"})
+
+
+def test_a_key_given_in_place_of_its_path_is_not_repeated(tmp_path):
+    cert, key = Authority(tmp_path).issue("a")
+    variables = {"MODEL_ID": "m", "SHARDLINE_TLS_KEY": key.read_text()}
+    with pytest.raises(UsageError, match="--tls-key must be the path") as caught:
+        parse(["shard", "--tls-cert", str(cert)], variables)
+    assert key.read_text().splitlines()[1] not in str(caught.value)
+
+
+def test_serve_does_not_let_anyone_believe_that_it_has_tls():
+    with pytest.raises(UsageError, match="SHARDLINE_TLS_CERT is set, but `serve`"):
+        given(SHARDLINE_TLS_CERT="cert")

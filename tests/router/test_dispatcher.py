@@ -8,17 +8,21 @@ from shardline_router.generation import Candidate, Event, Parameters, Request, S
 from shardline_router.scheduling.dispatcher import Dispatcher
 from shardline_router.scheduling.job import Job
 from shardline_router.scheduling.port import NotNow, Room, ShardLost
+from shardline_router.scheduling.prefixes import MAX_PREFIXES, PrefixMemory, prefixes_of
 
 
 class FakeShard:
     """Answers as the test tells it to, and records what it is asked."""
 
-    def __init__(self, free_requests=9):
-        self.room = Room(True, free_requests, 100, 0, 100)
+    def __init__(self, free_requests=9, **room):
+        self.room = replace(Room(True, free_requests, 100, 0, 100), **room)
         self.calls, self.refusals, self.news = [], {}, asyncio.Queue()
+        self.is_dead = False
 
     async def prefill(self, requests):
         self.calls.append(("prefill", list(requests)))
+        if self.is_dead:
+            raise ShardLost
         refusals, self.refusals = self.refusals, {}
         free = 0 if refusals else self.room.free_requests - len(requests)
         self.room = replace(self.room, free_requests=free)
@@ -35,7 +39,7 @@ class FakeShard:
 
 
 async def settle():
-    for _ in range(10):
+    for _ in range(20):
         await asyncio.sleep(0)
 
 
@@ -48,8 +52,10 @@ async def start():
         tasks.extend(asyncio.create_task(dispatcher.use(shard)) for shard in shards)
         await settle()
 
-        async def submit(*lengths):
-            requests = [Request([1] * n, 1, Parameters(Sampling(0))) for n in lengths]
+        async def submit(*prompts):
+            """Each prompt is its ids, or only its length."""
+            ids = [[1] * prompt if isinstance(prompt, int) else prompt for prompt in prompts]
+            requests = [Request(each, 1, Parameters(Sampling(0))) for each in ids]
             jobs = [dispatcher.submit(request, reports.append) for request in requests]
             await settle()
             return jobs
@@ -113,6 +119,95 @@ async def test_a_request_fails_at_its_second_lost_shard(start):
         await settle()
     assert "second shard was lost" in str(*reports)
     assert shards[2].calls == []
+
+
+async def lose(shard):
+    shard.news.put_nowait(ShardLost())
+    await settle()
+
+
+async def test_a_shard_that_ends_while_draining_is_no_loss(start):
+    _, submit, reports = await start(*(shards := [FakeShard() for _ in range(4)]))
+    await submit(1)
+    for shard in shards[:3]:
+        shard.room = replace(shard.room, is_ready=False, is_draining=True)
+        await lose(shard)
+    assert (shards[3].calls, reports) == ([("prefill", [0])], [])
+
+
+async def test_shards_that_died_unnoticed_do_not_cost_a_resumed_request_its_life(start):
+    _, submit, reports = await start(*(shards := [FakeShard() for _ in range(8)]))
+    await submit(1)
+    for shard in shards[1:7]:
+        shard.is_dead = True
+    await lose(shards[0])
+    shards[7].news.put_nowait(9)
+    await settle()
+    assert [n for n, shard in enumerate(shards) if shard.calls] == [0, 1, 7]
+    assert reports == []
+
+
+async def test_a_request_that_kills_shards_before_they_answer_fails_at_the_third(start):
+    _, submit, reports = await start(*(shards := [FakeShard() for _ in range(5)]))
+    for shard in shards:
+        shard.is_dead = True
+    await submit(1)
+    for shard in shards[1:]:
+        shard.news.put_nowait(9)
+        await settle()
+    assert sum(bool(shard.calls) for shard in shards) == 3
+    assert "3 shards were lost on being sent it" in str(*reports)
+
+
+async def test_a_retiring_shard_gets_no_more_and_is_let_go_after_its_last_request(start):
+    dispatcher, submit, reports = await start(old := FakeShard(), new := FakeShard())
+    (job,) = await submit(1)
+    dispatcher.retire(old)
+    await submit(1, 1)
+    assert (old.calls, new.calls) == ([("prefill", [0])], [("prefill", [1, 2])])
+    assert len(dispatcher.lanes) == 2
+    dispatcher.cancel(job)
+    old.news.put_nowait(9)
+    await settle()
+    assert ([lane.shard for lane in dispatcher.lanes], reports) == ([new], [])
+
+
+async def test_other_callers_requests_count_as_load(start):
+    _, submit, _ = await start(shared := FakeShard(num_requests=5), FakeShard())
+    await submit(1, 1, 1)
+    assert shared.calls == []
+
+
+async def test_a_prefill_stays_within_the_size_that_a_shard_accepts(start):
+    _, submit, _ = await start(shard := FakeShard(free_tokens=10**7))
+    await submit(*[300_000] * 3)
+    assert shard.calls == [("prefill", [0, 1]), ("prefill", [2])]
+
+
+def roomy(**room):
+    return FakeShard(999, free_tokens=10**6, kv_tokens_total=10**6, **room)
+
+
+@pytest.mark.parametrize(("reuses", "expected"), [(True, [[0], [1, 2]]), (False, [[0, 2], [1]])])
+async def test_a_prompt_follows_its_longest_prefix_to_shards_that_reuse_it(start, reuses, expected):
+    dispatcher, submit, _ = await start(*(roomy(reuses_prefixes=reuses) for _ in range(2)))
+    system = [5] * 32
+    await submit(system + [6] * 500, system + [7] * 500, system + [7] * 500 + [8] * 50)
+    assert [list(lane.jobs) for lane in dispatcher.lanes] == expected
+
+
+async def test_a_popular_prefix_spills_to_every_shard(start):
+    dispatcher, submit, _ = await start(*(roomy(reuses_prefixes=True) for _ in range(4)))
+    await submit(*[4000] * 40)
+    assert [len(lane.jobs) for lane in dispatcher.lanes] == [10] * 4
+
+
+@pytest.mark.parametrize(("capacity", "num_later"), [(320, 10), (10**9, MAX_PREFIXES)])
+def test_prefixes_are_forgotten_oldest_first_within_two_bounds(capacity, num_later):
+    memory, prompts = PrefixMemory(capacity), [prefixes_of([n] * 40) for n in range(num_later + 1)]
+    for prefixes in prompts:
+        memory.add(prefixes)
+    assert [memory.num_shared(prefixes) for prefixes in prompts] == [0] + [32] * num_later
 
 
 def test_prompt_logprobs_that_a_second_shard_repeats_are_reported_once():

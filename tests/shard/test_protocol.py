@@ -233,7 +233,7 @@ def test_a_bad_request_is_refused_by_name_and_its_neighbour_runs(shard, fields, 
 
 
 def test_a_huge_text_never_fits(shard):
-    huge = pb.Request(text="1" * 10**7)
+    huge = pb.Request(text="1" * 4 * 10**6)
     assert status_of(lambda: list(shard.stub.Generate(huge)))[0] == grpc.StatusCode.OUT_OF_RANGE
 
 

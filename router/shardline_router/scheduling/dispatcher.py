@@ -1,4 +1,4 @@
-"""Queue and place requests in order of arrival, each on the least busy shard with room."""
+"""Queue and place requests in order of arrival, and take back those of a shard that is lost."""
 
 import asyncio
 import itertools
@@ -9,7 +9,13 @@ from shardline_router.errors import GenerationFailed, RouterError
 from shardline_router.generation import Event, Request
 from shardline_router.scheduling.job import Job
 from shardline_router.scheduling.lane import Lane
+from shardline_router.scheduling.placement import choose
 from shardline_router.scheduling.port import ShardPort
+
+# A request may be what kills a shard, and must not take down them all. One that was never accepted
+# has more likely been sent to a shard that was dead already, so that is counted apart.
+MAX_SHARDS_LOST = 2
+MAX_UNANSWERED = 3
 
 
 class Dispatcher:
@@ -22,7 +28,7 @@ class Dispatcher:
 
     @property
     def is_ready(self) -> bool:
-        return any(lane.shard.room.is_ready for lane in self.lanes)
+        return any(lane.is_ready for lane in self.lanes)
 
     @property
     def num_queued(self) -> int:
@@ -51,28 +57,30 @@ class Dispatcher:
             job.report(error)
 
     async def use(self, shard: ShardPort) -> None:
-        """Place requests on this shard until it is lost, and then raise what was wrong."""
+        """Place requests on this shard until it has retired, or raise why it was lost."""
         lane = Lane(shard, self._place)
         self.lanes.append(lane)
         try:
             await lane.run()
         finally:
             self.lanes.remove(lane)
-            for job in lane.jobs.values():
-                job.num_shards_lost += 1
-                if job.num_shards_lost > 1:  # it may be the cause, and must not take down them all
-                    job.report(GenerationFailed("a second shard was lost while running it."))
-            self._place([job for job in lane.jobs.values() if job.num_shards_lost == 1])
+            self._place([job for job in list(lane.jobs.values()) if _survives(job, lane)])
+
+    def retire(self, shard: ShardPort) -> None:
+        """Place no more on this shard, and let it finish what it has."""
+        for lane in self.lanes:
+            lane.is_retiring |= lane.shard is shard
+        self._place([])
 
     def _place(self, returned: list[Job]) -> None:
         if returned:
             self._queue = dict(sorted((self._queue | {job.id: job for job in returned}).items()))
         while self._queue:
             job = next(iter(self._queue.values()))
-            if not (lanes := [lane for lane in self.lanes if lane.has_room_for(job)]):
+            if (lane := choose(self.lanes, job)) is None:
                 break
             job.started_at = job.started_at or time.monotonic()
-            min(lanes, key=lambda lane: len(lane.jobs)).add(self._queue.pop(job.id))
+            lane.add(self._queue.pop(job.id))
 
         if self._queue and not self.is_ready:
             loop = asyncio.get_running_loop()
@@ -89,3 +97,21 @@ class Dispatcher:
             job.report(
                 GenerationFailed(f"no shard has been ready for {self._resume_timeout_s:g} s.")
             )
+
+
+def _survives(job: Job, lost: Lane) -> bool:
+    """Count the loss against the job if it can be to blame, and fail it if that is one too many."""
+    if lost.shard.room.is_draining or job.id in lost.unsent:
+        return True
+    if job.id in lost.unanswered:
+        job.num_unanswered += 1
+        job.unanswered_at = time.monotonic()
+    else:
+        job.num_shards_lost += 1
+    if job.num_shards_lost >= MAX_SHARDS_LOST:
+        job.report(GenerationFailed("a second shard was lost while running it."))
+    elif job.num_unanswered >= MAX_UNANSWERED:
+        job.report(GenerationFailed(f"{MAX_UNANSWERED} shards were lost on being sent it."))
+    else:
+        return True
+    return False

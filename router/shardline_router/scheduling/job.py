@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from shardline_router.errors import RouterError
 from shardline_router.generation import Event, Request
+from shardline_router.scheduling.prefixes import Prefix, prefixes_of
 
 
 @dataclass(eq=False, slots=True)
@@ -15,14 +16,25 @@ class Job:
     request: Request
     report: Callable[[Event | RouterError], None]
     started_at: float | None = None  # when it first left the queue, by time.monotonic
-    num_shards_lost: int = 0
+    num_shards_lost: int = 0  # that had accepted it
+    num_unanswered: int = 0  # shards that were lost between being sent it and answering
+    unanswered_at: float = 0  # when the last of those was
+    prefixes: list[Prefix] = field(init=False)
     generated_ids: list[int] = field(default_factory=list)
     _num_scored: int = 0  # prompt tokens that have been reported with their logprobs
     _num_to_skip: int = 0  # of those, how many the present shard has yet to repeat
 
+    def __post_init__(self) -> None:
+        self.prefixes = prefixes_of(self.request.prompt_ids)
+
     @property
     def num_tokens(self) -> int:
         return len(self.request.prompt_ids) + len(self.generated_ids)
+
+    @property
+    def num_bytes(self) -> int:
+        """At least what it takes in a Prefill."""
+        return 256 + 4 * (self.num_tokens + sum(len(s) + 1 for s in self.request.parameters.stop))
 
     def resume(self) -> Request:
         """The request with which a shard goes on from wherever the last one stopped."""

@@ -4,6 +4,7 @@ Two loops run side by side, so that a new or abandoned request never waits behin
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -11,11 +12,12 @@ from shardline_router.errors import RouterError
 from shardline_router.generation import Event
 from shardline_router.scheduling.job import Job
 from shardline_router.scheduling.port import NotNow, ShardPort
+from shardline_router.scheduling.prefixes import PrefixMemory
 
 # An idle lane still calls Decode: that renews the batch's lease, shows that the shard is alive, and
 # brings news of room that other callers have freed.
 IDLE_POLL_S = 0.25
-MAX_PREFILL_TOKENS = 10**6  # keeps a call within the size that a shard accepts
+MAX_PREFILL_BYTES = 3 * 2**20  # keeps a call within the size that a shard accepts
 
 
 class Lane:
@@ -23,37 +25,71 @@ class Lane:
         """`on_change` is called when there may be new room, with any jobs that must queue again."""
         self.shard = shard
         self.jobs: dict[int, Job] = {}
+        self.unsent: dict[int, Job] = {}  # of those jobs, the ones that wait for a Prefill
+        self.unanswered: set[int] = set()  # and the ones in the Prefill that is on its way
+        self.prefixes = PrefixMemory(shard.room.kv_tokens_total)
+        self.is_retiring = False  # it takes no more, and ends with its last job
         self._on_change = on_change
-        self._joining: dict[int, Job] = {}  # placed here, but not yet accepted by the shard
+        self._joining: dict[
+            int, tuple[int, int]
+        ] = {}  # tokens and bytes that `room` is yet to count
+        self._joining_tokens = self._joining_bytes = 0
+        self._heard_at = time.monotonic()
         self._leaving: set[int] = set()
         self._has_changes = asyncio.Event()
         self._has_work = asyncio.Event()
 
+    @property
+    def is_ready(self) -> bool:
+        return self.shard.room.is_ready and not self.is_retiring
+
+    @property
+    def load(self) -> int:
+        """Requests on the shard, other callers' among them."""
+        return max(len(self.jobs), self.shard.room.num_requests + len(self._joining))
+
     def has_room_for(self, job: Job) -> bool:
-        joining, room = [job, *self._joining.values()], self.shard.room
-        num_tokens = sum(each.num_tokens for each in joining)
-        if len(joining) > 1 and num_tokens > MAX_PREFILL_TOKENS:
-            return False
-        return len(joining) <= room.free_requests and num_tokens <= room.free_tokens
+        room = self.shard.room
+        return (
+            len(self._joining) < room.free_requests
+            and self.is_ready
+            and self._joining_tokens + job.num_tokens <= room.free_tokens
+            and (not self._joining or self._joining_bytes + job.num_bytes <= MAX_PREFILL_BYTES)
+            # Shards often die together, so a job that has met a dead one waits for a sign of life.
+            and self._heard_at > job.unanswered_at
+        )
 
     def add(self, job: Job) -> None:
-        self.jobs[job.id] = self._joining[job.id] = job
+        self.jobs[job.id] = self.unsent[job.id] = job
+        self._set_joining(job.id, (job.num_tokens, job.num_bytes))
+        if self.shard.room.reuses_prefixes:
+            self.prefixes.add(job.prefixes)
         self._has_changes.set()
 
     def remove(self, job: Job) -> None:
         if self.jobs.pop(job.id, None):
-            self._joining.pop(job.id, None)
-            self._leaving.add(job.id)
+            self._set_joining(job.id, None)
+            if not self.unsent.pop(job.id, None):
+                self._leaving.add(job.id)
             self._has_changes.set()
 
     async def run(self) -> None:
-        """Ends only by raising, when the shard is lost."""
+        """Returns when it has retired. Raises when the shard is lost."""
         loops = [asyncio.create_task(loop()) for loop in (self._send_changes, self._collect)]
         try:
-            await asyncio.gather(*loops)
+            done, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
+            if errors := [error for task in done if (error := task.exception())]:
+                raise errors[0]
         finally:
             for task in loops:
                 task.cancel()
+
+    def _set_joining(self, job_id: int, size: tuple[int, int] | None) -> None:
+        old, new = self._joining.pop(job_id, (0, 0)), size or (0, 0)
+        self._joining_tokens += new[0] - old[0]
+        self._joining_bytes += new[1] - old[1]
+        if size:
+            self._joining[job_id] = size
 
     async def _send_changes(self) -> None:
         while True:
@@ -62,20 +98,23 @@ class Lane:
             if leaving := self._leaving:
                 self._leaving = set()
                 await self.shard.filter(leaving)
-            self._on_change(await self._prefill() if self._joining else [])
+            self._on_change(await self._prefill() if self.unsent else [])
 
     async def _prefill(self) -> list[Job]:
-        requests = {job.id: job.resume() for job in self._joining.values()}
+        requests = {job.id: job.resume() for job in self.unsent.values()}
+        self.unsent, self.unanswered = {}, set(requests)
         refusals = await self.shard.prefill(requests)
         self._has_work.set()
+        self.unanswered = set()
         for job_id in requests:
-            self._joining.pop(job_id, None)
+            self._set_joining(job_id, None)
         return self._deliver(refusals.items())
 
     async def _collect(self) -> None:
-        while True:
+        while self.jobs or not self.is_retiring:
             self._has_work.clear()
             news, has_more = await self.shard.decode()
+            self._heard_at = time.monotonic()
             self._on_change(self._deliver(news))
             if not has_more:
                 with suppress(asyncio.TimeoutError):

@@ -21,6 +21,9 @@ class Room:
     free_tokens: int
     kv_tokens_used: int
     kv_tokens_total: int
+    num_requests: int = 0  # of all its callers
+    is_draining: bool = False
+    reuses_prefixes: bool = False
 
 
 class NotNow:

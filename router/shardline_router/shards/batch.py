@@ -24,8 +24,7 @@ ReplyT = TypeVar("ReplyT", pb.PrefillResponse, pb.DecodeResponse, pb.FilterRespo
 class RemoteBatch:
     """The ShardPort of scheduling. The first `prefill`, which may be empty, opens the batch."""
 
-    def __init__(self, address: str, stub: "ShardAsyncStub", warmup: pb.WarmupResponse) -> None:
-        self.address = address
+    def __init__(self, stub: "ShardAsyncStub", warmup: pb.WarmupResponse) -> None:
         self._stub = stub
         self._warmup = warmup
         self._batch_id = ""
@@ -77,4 +76,7 @@ class RemoteBatch:
             free_tokens=status.free_tokens,
             kv_tokens_used=status.kv_tokens_used,
             kv_tokens_total=self._warmup.limits.max_batch_total_tokens,
+            num_requests=status.num_requests,
+            is_draining=status.phase == pb.PHASE_DRAINING,
+            reuses_prefixes=self._warmup.model.capabilities.reuses_prefixes,
         )

@@ -4,6 +4,7 @@ Everything here runs on the event loop's thread.
 """
 
 import asyncio
+import hashlib
 import logging
 import secrets
 import time
@@ -28,8 +29,12 @@ MAX_REPLY_BYTES = 2**20  # well under the 4 MB that a gRPC client accepts by def
 class Member:
     """A request, from its admission until its caller has confirmed its last output."""
 
-    message: pb.Request
-    sequence: Sequence
+    digest: bytes  # a message would keep alive the whole call that it came in
+    seed: int | None
+
+
+def digest_of(message: pb.Request) -> bytes:
+    return hashlib.sha256(message.SerializeToString(deterministic=True)).digest()
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +45,16 @@ class Entry:
 
 
 class Batch:
-    def __init__(self, engine: Engine, routes: dict[Sequence, tuple["Batch", int]]) -> None:
+    def __init__(
+        self, engine: Engine, routes: dict[Sequence, tuple["Batch", int]], owned: set["Batch"]
+    ) -> None:
+        self.owned = owned  # its owner's open batches
         self.id = secrets.token_hex(16)
         self.members: dict[int, Member] = {}
+        self.running: dict[int, Sequence] = {}
         self.cursor = 0  # of the newest output
         self._engine = engine
         self._routes = routes
-        self._running: set[int] = set()
         self._entries: deque[Entry] = deque()
         self._sent = 0  # the newest cursor that has gone out in a reply
         self._news = asyncio.Event()
@@ -62,13 +70,13 @@ class Batch:
     def num_unfinished(self, cursor: int | None = None) -> int:
         """Requests that have more to say after `cursor`, by default the last one sent."""
         cursor = self._sent if cursor is None else cursor
-        return len(self._running) + sum(e.is_last for e in self._entries if e.cursor > cursor)
+        return len(self.running) + sum(e.is_last for e in self._entries if e.cursor > cursor)
 
     def add(self, message: pb.Request, request: Request) -> None:
         """Raises RequestError if the engine does not admit the request."""
         sequence = self._engine.submit(request)
-        self.members[message.id] = Member(message, sequence)
-        self._running.add(message.id)
+        self.members[message.id] = Member(digest_of(message), request.seed)
+        self.running[message.id] = sequence
         self._routes[sequence] = (self, message.id)
 
     def append(self, request_id: int, output: Output) -> None:
@@ -90,11 +98,12 @@ class Batch:
         """Forget the outputs up to `cursor`, and return those after it with the next cursor."""
         while self._entries and self._entries[0].cursor <= cursor:
             entry = self._entries.popleft()
-            self._engine.confirm(self.members[entry.output.request_id].sequence)
+            if sequence := self.running.get(entry.output.request_id):
+                self._engine.confirm(sequence)
             if entry.is_last:
                 del self.members[entry.output.request_id]
 
-        if self._running and not self._entries:
+        if self.running and not self._entries:
             self.renew(max_wait_s)
             self._news.clear()
             timer = asyncio.get_running_loop().call_later(max_wait_s, self._news.set)
@@ -115,14 +124,13 @@ class Batch:
         return outputs, cursor
 
     def _stop(self, request_id: int) -> None:
-        sequence = self.members[request_id].sequence
-        self._engine.cancel(sequence)
-        self._running.discard(request_id)
-        self._routes.pop(sequence, None)
+        if sequence := self.running.pop(request_id, None):
+            self._engine.cancel(sequence)
+            del self._routes[sequence]
 
 
 class Batches:
-    """A batch's id cannot be guessed, so holding the id is what makes a caller its owner."""
+    """A batch's id cannot be guessed, which keeps apart even clients that count as one caller."""
 
     def __init__(self, engine: Engine, lease_s: float) -> None:
         self._engine = engine
@@ -130,18 +138,22 @@ class Batches:
         self._batches: dict[str, Batch] = {}
         self._routes: dict[Sequence, tuple[Batch, int]] = {}  # where running sequences report
 
-    def open(self) -> Batch:
-        batch = Batch(self._engine, self._routes)
+    def open(self, owned: set[Batch]) -> Batch:
+        """The batch is in `owned` until it closes."""
+        batch = Batch(self._engine, self._routes, owned)
+        owned.add(batch)
         self._batches[batch.id] = batch
         return batch
 
-    def find(self, batch_id: str) -> Batch | None:
-        if batch := self._batches.get(batch_id):
-            batch.renew()
+    def find(self, batch_id: str, owned: set[Batch]) -> Batch | None:
+        if (batch := self._batches.get(batch_id)) is None or batch not in owned:
+            return None
+        batch.renew()
         return batch
 
     def close(self, batch: Batch) -> None:
         batch.drop(list(batch.members))
+        batch.owned.discard(batch)
         self._batches.pop(batch.id, None)
 
     def deliver(self, outputs: StepOutputs) -> None:

@@ -3,10 +3,13 @@
 from dataclasses import asdict
 
 from shardline_proto import shard_pb2 as pb
+from shardline_shard.config import ShardConfig
 from shardline_shard.engine.limits import Limits
 from shardline_shard.engine.request import Candidate, Finish, Output, Token
 from shardline_shard.errors import RequestError
 from shardline_shard.state import LoadedModel
+
+MAX_MESSAGE_BYTES = 4 * 2**20  # parsed, a message can take fifty times as much
 
 
 def output_message(request_id: int, output: Output) -> pb.Output:
@@ -49,7 +52,7 @@ def model_message(model: LoadedModel) -> pb.Model:
     )
 
 
-def limits_message(limits: Limits, lease_s: float) -> pb.Limits:
+def limits_message(limits: Limits, config: ShardConfig) -> pb.Limits:
     return pb.Limits(
         max_input_tokens=limits.max_input_tokens,
         max_total_tokens=limits.max_total_tokens,
@@ -58,7 +61,10 @@ def limits_message(limits: Limits, lease_s: float) -> pb.Limits:
         max_batch_size=limits.max_batch_size,
         block_size=limits.block_size,
         max_outputs_ahead=limits.max_outputs_ahead,
-        lease_s=lease_s,
+        lease_s=config.batch_lease,
+        max_requests_per_caller=config.requests_per_caller,
+        max_prefill_requests=config.most_requests,
+        max_message_bytes=MAX_MESSAGE_BYTES,
     )
 
 

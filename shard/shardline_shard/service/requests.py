@@ -16,14 +16,31 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_N_TOKENS = 256
 SLICE_CHARACTERS = 16384
+MAX_IDS_ON_LOOP = 2048
 
 
-async def read_request(message: pb.Request, model: LoadedModel) -> Request:
-    """Raises RequestError, naming the field at fault."""
+async def read_request(message: pb.Request, model: LoadedModel, turn: asyncio.Lock) -> Request:
+    """Raises RequestError, naming the field at fault. Long work waits for `turn` and a thread."""
+    limits = model.engine.limits
+    for name, length, limit in (
+        ("The prompt", len(message.prompt_ids), limits.max_input_tokens),
+        ("generated_ids", len(message.generated_ids), limits.max_total_tokens),
+    ):
+        if length > limit:
+            raise RequestError(
+                ErrorCode.NEVER_FITS, f"{name} has {length} tokens, and the limit is {limit}."
+            )
+    if not message.text and len(message.prompt_ids) + len(message.generated_ids) <= MAX_IDS_ON_LOOP:
+        return _read(message, model)
+    async with turn:
+        return await asyncio.to_thread(_read, message, model)
+
+
+def _read(message: pb.Request, model: LoadedModel) -> Request:
     _require(
         bool(message.text) != bool(message.prompt_ids), "Give either text or prompt_ids, not empty."
     )
-    prompt_ids = tuple(message.prompt_ids) or await asyncio.to_thread(_encode, message, model)
+    prompt_ids = tuple(message.prompt_ids) or _encode(message, model)
     _require(bool(prompt_ids), "The text holds no tokens.")
     largest = max(*prompt_ids, *message.generated_ids, 0)
     _require(
@@ -48,7 +65,7 @@ async def read_request(message: pb.Request, model: LoadedModel) -> Request:
         "prompt_logprobs cannot be combined with generated_ids.",
     )
     _require(message.logprob_source in pb.LogprobSource.values(), "logprob_source is unknown.")
-    return Request(
+    request = Request(
         prompt_ids=prompt_ids,
         max_new_tokens=max_new_tokens,
         generated_ids=tuple(message.generated_ids),
@@ -60,6 +77,8 @@ async def read_request(message: pb.Request, model: LoadedModel) -> Request:
         prompt_logprobs=message.prompt_logprobs,
         sampler_logprobs=message.logprob_source == pb.LOGPROB_SOURCE_SAMPLER,
     )
+    model.engine.check_fit(request)
+    return request
 
 
 def _encode(message: pb.Request, model: LoadedModel) -> tuple[int, ...]:

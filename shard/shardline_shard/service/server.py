@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -13,7 +14,10 @@ from grpc_reflection.v1alpha import reflection
 from shardline_proto import shard_pb2, shard_pb2_grpc
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
+from shardline_shard.service.callers import SPARE_CALLS
+from shardline_shard.service.gate import Gate
 from shardline_shard.service.lifecycle import Lifecycle
+from shardline_shard.service.messages import MAX_MESSAGE_BYTES
 from shardline_shard.service.servicer import Servicer
 from shardline_shard.state import Phase
 
@@ -21,16 +25,23 @@ log = logging.getLogger(__name__)
 
 SERVICE_NAME = shard_pb2.DESCRIPTOR.services_by_name["Shard"].full_name
 CLOSE_GRACE_S = 0.5  # for replies that are on their way
+MAX_CALLS = 16384  # of all callers together; more if one alone could take a quarter
 OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second shard on the same port would take half the callers
-    ("grpc.max_receive_message_length", 16 * 2**20),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
 
 
 async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asyncio.Event) -> None:
     """Returns after `stop` and a drain. Raises what ended the shard, if anything else did."""
     shard = Lifecycle(config, stop)
-    server = grpc.aio.server(options=OPTIONS)
+    server = grpc.aio.server(
+        options=OPTIONS,
+        interceptors=[Gate(config.requests_per_caller)],
+        maximum_concurrent_rpcs=min(
+            max(MAX_CALLS, 4 * (config.requests_per_caller + SPARE_CALLS)), 2**31 - 1
+        ),
+    )
     shard_pb2_grpc.add_ShardServicer_to_server(Servicer(shard), server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -55,7 +66,7 @@ async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asy
         await shard.drain()
 
     await report_health()
-    log.info("Listening on %s", _bind(server, config.listen))
+    log.info("Listening on %s", _bind(server, config.listen, _credentials(config)))
     await server.start()
     shard.start()
     following, draining = map(asyncio.create_task, (follow_start(), drain_when_told()))
@@ -68,7 +79,15 @@ async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asy
         raise shard.failure.result()
 
 
-def _bind(server: grpc.aio.Server, address: str) -> str:
+def _credentials(config: ShardConfig) -> grpc.ServerCredentials | None:
+    if not (config.tls_cert and config.tls_key):
+        return None
+    pair = Path(config.tls_key).read_bytes(), Path(config.tls_cert).read_bytes()
+    client_ca = Path(config.tls_client_ca).read_bytes() if config.tls_client_ca else None
+    return grpc.ssl_server_credentials([pair], client_ca, require_client_auth=bool(client_ca))
+
+
+def _bind(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None) -> str:
     """Returns the address, with the port that was chosen if it asked for port 0."""
     is_unix = address.startswith("unix://")
     if is_unix:
@@ -77,10 +96,15 @@ def _bind(server: grpc.aio.Server, address: str) -> str:
             if probe.connect_ex(address.removeprefix("unix://")) == 0:
                 raise Refusal(f"Another server is listening on {address}. Change --listen.")
     try:
-        port = server.add_insecure_port(address)
+        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError:
         fault = (
             "its folder is missing or read-only" if is_unix else "it is in use or not this host's"
         )
-        raise Refusal(f"Cannot listen on {address}: {fault}. Change --listen.") from None
+        also = (
+            " If that is not so, gRPC cannot use --tls-key: give an RSA or P-256 key."
+            if tls
+            else ""
+        )
+        raise Refusal(f"Cannot listen on {address}: {fault}. Change --listen.{also}") from None
     return address if is_unix else f"{address.rpartition(':')[0]}:{port}"

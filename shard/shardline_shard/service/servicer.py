@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sized
 from dataclasses import asdict
 from typing import Any
 
@@ -14,17 +14,22 @@ from shardline_proto import shard_pb2 as pb
 from shardline_proto.shard_pb2_grpc import ShardServicer
 from shardline_shard.engine.request import Request
 from shardline_shard.errors import ErrorCode, RequestError
-from shardline_shard.service.batches import Batch
+from shardline_shard.service.batches import Batch, digest_of
+from shardline_shard.service.callers import MAX_BATCHES
+from shardline_shard.service.gate import CALLER, refuse
 from shardline_shard.service.lifecycle import Lifecycle, Serving
 from shardline_shard.service.messages import error_message, limits_message, model_message
 from shardline_shard.service.requests import read_request
 from shardline_shard.state import Phase
 
-TOKENIZER_CHUNK_BYTES = 2**20
+TOKENIZER_CHUNK_BYTES = 2**16
+MAX_DROP_IDS = 2**16
 DEFAULT_WAIT_MS = 1000
 MAX_WAIT_MS = 10_000
 BUSY_RETRY_S = 0.05
+READS_PER_TURN = 32  # of the event loop
 PATIENCE_S = 1  # after this, Prefill gives way to the Generate that is first in line
+WAITING = "An earlier request is waiting for room."
 
 _STATUS_CODES = {
     pb.ERROR_CODE_INVALID: StatusCode.INVALID_ARGUMENT,
@@ -38,6 +43,10 @@ class Servicer(ShardServicer):
         self._shard = shard
         self._line = asyncio.Lock()  # of Generate calls that wait for room, first come first served
         self._is_room_reserved = False
+        self._at_cap = (
+            "You have as many requests here, running or uncollected, as the shard's "
+            f"--max-requests-per-caller ({shard.config.requests_per_caller}) allows."
+        )
 
     async def Describe(
         self, request: pb.DescribeRequest, context: "ServicerContext[Any, Any]"
@@ -76,22 +85,33 @@ class Servicer(ShardServicer):
     async def Prefill(
         self, request: pb.PrefillRequest, context: "ServicerContext[Any, Any]"
     ) -> pb.PrefillResponse:
-        serving = await self._serving(context)
+        serving, caller = await self._serving(context), CALLER.get()
+        await _limit(context, "requests", request.requests, self._shard.config.most_requests)
         # Reading may wait for the tokenizer. Admitting must not, or the batch could close midway.
         read: list[Request | RequestError] = []
         for message in request.requests:
             try:
-                read.append(await read_request(message, serving.model))
+                read.append(await read_request(message, serving.model, caller.reading))
             except RequestError as error:
-                read.append(error)
+                read.append(error.with_traceback(None))  # whose frames hold the prompt's ids
+            if len(read) % READS_PER_TURN == 0:
+                await asyncio.sleep(0)
 
-        is_new = not request.batch_id
-        batch = serving.batches.open() if is_new else await self._batch(request.batch_id, context)
+        if request.batch_id:
+            batch = await self._batch(request.batch_id, context)
+        elif len(caller.batches) < MAX_BATCHES:
+            batch = serving.batches.open(caller.batches)
+        else:
+            await refuse(context, f"You have {MAX_BATCHES} open batches, the limit.")
         admissions: list[pb.Admission] = []
-        is_full = self._is_room_reserved
+        most_members = len(batch.members) + caller.free_requests
+        busy = WAITING if self._is_room_reserved else None
         for message, outcome in zip(request.requests, read, strict=True):
-            admissions.append(self._admit(batch, message, outcome, is_full=is_full))
-            is_full |= admissions[-1].error.code == pb.ERROR_CODE_BUSY
+            if len(batch.members) >= most_members:
+                busy = self._at_cap
+            admissions.append(self._admit(batch, message, outcome, busy))
+            if admissions[-1].error.code == pb.ERROR_CODE_BUSY:
+                busy = busy or WAITING
         return pb.PrefillResponse(batch_id=batch.id, admissions=admissions, status=self._status())
 
     async def Decode(
@@ -119,6 +139,7 @@ class Servicer(ShardServicer):
         self, request: pb.FilterRequest, context: "ServicerContext[Any, Any]"
     ) -> pb.FilterResponse:
         batch = await self._batch(request.batch_id, context)
+        await _limit(context, "drop_ids", request.drop_ids, MAX_DROP_IDS)
         batch.drop(request.drop_ids)
         if request.close:
             (await self._serving(context)).batches.close(batch)
@@ -127,17 +148,23 @@ class Servicer(ShardServicer):
     async def Generate(
         self, request: pb.Request, context: "ServicerContext[Any, Any]"
     ) -> AsyncIterator[pb.Output]:
-        serving = await self._serving(context)
+        serving, caller = await self._serving(context), CALLER.get()
+        if not caller.free_requests:
+            await refuse(context, self._at_cap)
+        owned: set[Batch] = set()  # not among the caller's, since no other call may name it
+        batch, cursor = serving.batches.open(owned), 0
+        batch.renew(math.inf)
+        caller.num_streams += 1
         try:
-            read = await read_request(request, serving.model)
-            serving.model.engine.check_fit(read)  # before it stands in line
-        except RequestError as error:
-            await _abort(context, error_message(error))
-        batch, cursor = serving.batches.open(), 0
-        try:
+            try:
+                read = await read_request(request, serving.model, caller.reading)
+            except RequestError as error:
+                await _abort(context, error_message(error))
             await self._wait_for_room(batch, request, read, context)
             while True:
-                await self._batch(batch.id, context)  # a caller that stops reading loses its lease
+                await self._batch(
+                    batch.id, context, owned
+                )  # one that stops reading loses its lease
                 outputs, cursor = await batch.collect(cursor, DEFAULT_WAIT_MS / 1000)
                 for output in outputs:
                     if output.HasField("error"):
@@ -146,12 +173,12 @@ class Servicer(ShardServicer):
                     if output.HasField("finish"):
                         return
         finally:
+            caller.num_streams -= 1
             serving.batches.close(batch)
 
     async def _wait_for_room(
         self, batch: Batch, message: pb.Request, read: Request, context: "ServicerContext[Any, Any]"
     ) -> None:
-        batch.renew(math.inf)
         async with self._line:
             deadline = time.monotonic() + PATIENCE_S
             try:
@@ -168,27 +195,25 @@ class Servicer(ShardServicer):
         batch: Batch,
         message: pb.Request,
         read: Request | RequestError,
-        *,
-        is_full: bool = False,
+        busy: str | None = None,
     ) -> pb.Admission:
+        if isinstance(read, RequestError):
+            return pb.Admission(request_id=message.id, error=error_message(read))
         try:
-            if isinstance(read, RequestError):
-                raise read
             if member := batch.members.get(message.id):
-                if member.message != message:
+                if member.digest != digest_of(message):
                     raise RequestError(
                         ErrorCode.INVALID, f"The batch has another request with id {message.id}."
                     )
             elif self._shard.phase is Phase.DRAINING:
                 raise RequestError(ErrorCode.DRAINING, "The shard is shutting down.")
-            elif is_full:
-                raise RequestError(ErrorCode.BUSY, "An earlier request is waiting for room.")
+            elif busy:
+                raise RequestError(ErrorCode.BUSY, busy)
             else:
                 batch.add(message, read)
         except RequestError as error:
             return pb.Admission(request_id=message.id, error=error_message(error))
-        seed = batch.members[message.id].sequence.request.seed
-        return pb.Admission(request_id=message.id, seed=seed)
+        return pb.Admission(request_id=message.id, seed=batch.members[message.id].seed)
 
     async def _serving(self, context: "ServicerContext[Any, Any]") -> Serving:
         shard = self._shard
@@ -199,8 +224,11 @@ class Servicer(ShardServicer):
             )
         return shard.serving
 
-    async def _batch(self, batch_id: str, context: "ServicerContext[Any, Any]") -> Batch:
-        batch = (await self._serving(context)).batches.find(batch_id)
+    async def _batch(
+        self, batch_id: str, context: "ServicerContext[Any, Any]", owned: set[Batch] | None = None
+    ) -> Batch:
+        owned = CALLER.get().batches if owned is None else owned
+        batch = (await self._serving(context)).batches.find(batch_id, owned)
         if batch is None:
             await context.abort(
                 StatusCode.NOT_FOUND,
@@ -209,7 +237,7 @@ class Servicer(ShardServicer):
         return batch
 
     def _limits(self, serving: Serving) -> pb.Limits:
-        return limits_message(serving.model.engine.limits, self._shard.config.batch_lease)
+        return limits_message(serving.model.engine.limits, self._shard.config)
 
     def _status(self) -> pb.Status:
         shard = self._shard
@@ -218,8 +246,17 @@ class Servicer(ShardServicer):
             load = shard.serving.model.engine.load()
             status.num_requests, status.kv_tokens_used = load.num_requests, load.kv_tokens_used
             if shard.phase is Phase.READY and not self._is_room_reserved:
-                status.free_requests, status.free_tokens = load.free_requests, load.free_tokens
+                status.free_requests = min(load.free_requests, CALLER.get().free_requests)
+                status.free_tokens = load.free_tokens
         return status
+
+
+async def _limit(context: "ServicerContext[Any, Any]", name: str, items: Sized, most: int) -> None:
+    if len(items) > most:
+        await context.abort(
+            StatusCode.INVALID_ARGUMENT,
+            f"{name} has {len(items)} items, and one call takes {most}. Send several calls.",
+        )
 
 
 async def _abort(context: "ServicerContext[Any, Any]", error: pb.Error) -> None:

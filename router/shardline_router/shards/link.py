@@ -1,0 +1,122 @@
+"""Keep trying one address, and serve from the shard there whenever it is ready."""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+import grpc
+
+from shardline_proto import shard_pb2 as pb
+from shardline_proto.shard_pb2_grpc import ShardStub
+from shardline_router.config import RouterConfig
+from shardline_router.errors import CannotStart
+from shardline_router.scheduling.dispatcher import Dispatcher
+from shardline_router.scheduling.port import ShardLost
+from shardline_router.shards.batch import CALL_TIMEOUT_S, RemoteBatch
+from shardline_router.shards.channel import explain, is_not_up
+from shardline_router.shards.joining import Joiner
+
+if TYPE_CHECKING:
+    from shardline_proto.shard_pb2_grpc import ShardAsyncStub
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 0.2
+MAX_REASONS = 8  # that are logged for one outage
+
+
+class Link:
+    def __init__(
+        self,
+        address: str,
+        config: RouterConfig,
+        dispatcher: Dispatcher,
+        joiner: Joiner,
+        claims: dict[str, "Link"],
+    ) -> None:
+        """`claims` is shared by all links: which of them uses the shard with each boot id."""
+        self._address = address
+        self._config = config
+        self._dispatcher = dispatcher
+        self._joiner = joiner
+        self._claims = claims
+        self._boot_id = ""
+        self._batch: RemoteBatch | None = None  # the latest, whether in use or lost
+        self._has_left = False
+        self._reasons: set[str] = set()
+
+    def leave(self) -> None:
+        """Take no new requests. `run` returns when those that the shard has are over."""
+        log.info("The shard at %s has left DNS, and gets no new requests", self._address)
+        self._has_left = True
+        self._release()  # another address may still lead to it
+        if self._batch:
+            self._dispatcher.retire(self._batch)
+
+    async def run(self, channel: grpc.aio.Channel) -> None:
+        async with channel:
+            stub = ShardStub(channel)
+            while not self._has_left:
+                try:
+                    await self._serve(stub)
+                except (grpc.aio.AioRpcError, ShardLost) as error:
+                    self._report(self._why_not(error))
+                finally:
+                    self._release()
+                await asyncio.sleep(RETRY_S)
+
+    async def _serve(self, stub: "ShardAsyncStub") -> None:
+        # Describe is polled, because a Warmup that waits would not notice a shard that freezes.
+        described = await stub.Describe(pb.DescribeRequest(), timeout=CALL_TIMEOUT_S)
+        if described.status.phase != pb.PHASE_READY:
+            raise ShardLost(described.detail if described.status.phase == pb.PHASE_FAILED else "")
+        if self._batch:  # the shard may only have stalled, and still hold those requests
+            await self._batch.close()
+            self._batch = None
+        if not await self._claim(described.status.boot_id):
+            return
+        self._batch = batch = await self._joiner.join(stub, described)
+        if not self._has_left:
+            log.info("Ready: serving %s from the shard at %s", described.model.id, self._address)
+            self._reasons.clear()
+            try:
+                await self._dispatcher.use(batch)
+            except ShardLost as error:
+                if batch.room.is_draining:
+                    log.info("The shard at %s has shut down", self._address)
+                else:
+                    log.warning("Lost the shard at %s: %s", self._address, error)
+                return
+        await batch.close()
+
+    async def _claim(self, boot_id: str) -> bool:
+        """False, once it has let go, if another link has this shard."""
+        if other := self._claims.get(boot_id):
+            log.info("%s and %s are one shard, which is used once", other._address, self._address)
+            while boot_id in self._claims and not self._has_left:  # noqa: ASYNC110
+                await asyncio.sleep(RETRY_S)
+        if other or self._has_left:
+            return False
+        self._boot_id, self._claims[boot_id] = boot_id, self
+        return True
+
+    def _release(self) -> None:
+        if self._claims.get(self._boot_id) is self:
+            del self._claims[self._boot_id]
+
+    def _why_not(self, error: grpc.aio.AioRpcError | ShardLost) -> str:
+        """Empty for a shard that is only not up yet."""
+        if isinstance(error, ShardLost):
+            return str(error)
+        if error.code() == grpc.StatusCode.FAILED_PRECONDITION and self._joiner.model is None:
+            raise CannotStart(f"The shard at {self._address} refuses our limits: {error.details()}")
+        return "" if is_not_up(error) else explain(error, self._config)
+
+    def _report(self, why: str) -> None:
+        if why in self._reasons or len(self._reasons) >= MAX_REASONS:
+            return
+        self._reasons.add(why)
+        if why:
+            log.warning("Cannot use the shard at %s: %s", self._address, why)
+        else:
+            log.info("Waiting for the shard at %s", self._address)

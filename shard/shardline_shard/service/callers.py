@@ -1,0 +1,61 @@
+"""Who is calling, and how much each caller may make the shard hold."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpc.aio import ServicerContext
+
+from shardline_shard.service.batches import Batch
+
+MAX_CALLERS = 4096
+MAX_HELD_BYTES = 32 * 2**20  # in the messages of one caller's calls in progress
+SMALL_MESSAGE_BYTES = 1024  # these always pass, so that a caller can go on collecting
+MAX_BATCHES = 256
+SPARE_CALLS = 2 * MAX_BATCHES  # beyond a Generate for each request
+
+
+@dataclass(eq=False)
+class Caller:
+    max_requests: int
+    num_calls: int = 0
+    num_bytes: int = 0
+    num_streams: int = 0  # Generate calls, waiting or running
+    batches: set[Batch] = field(default_factory=set)  # those that Prefill has opened
+    reading: asyncio.Lock = field(default_factory=asyncio.Lock)  # it gets one tokenizer thread
+
+    @property
+    def max_calls(self) -> int:
+        return self.max_requests + SPARE_CALLS
+
+    @property
+    def free_requests(self) -> int:
+        # A request that has ended gives up its place at once, so that a router can fill it. Its
+        # outputs stay until they are confirmed, so those have a looser bound.
+        running = self.num_streams + sum(len(batch.running) for batch in self.batches)
+        held = sum(len(batch.members) for batch in self.batches)
+        return max(0, min(self.max_requests - running, 2 * self.max_requests - held))
+
+
+class Callers:
+    def __init__(self, max_requests: int) -> None:
+        self._max_requests = max_requests
+        self._callers: dict[str, Caller] = {}
+
+    def find(self, context: "ServicerContext[Any, Any]") -> Caller | None:
+        """None for a newcomer, if there are as many callers as there may be."""
+        name = _name(context)
+        if name not in self._callers:
+            if len(self._callers) >= MAX_CALLERS:
+                self._callers = {n: c for n, c in self._callers.items() if c.num_calls or c.batches}
+            if len(self._callers) < MAX_CALLERS:
+                self._callers[name] = Caller(self._max_requests)
+        return self._callers.get(name)
+
+
+def _name(context: "ServicerContext[Any, Any]") -> str:
+    """The names in its certificate, else its IP address. All on a Unix socket are one caller."""
+    if identities := context.peer_identities():
+        return repr(sorted(identities))
+    peer = context.peer()  # such as ipv4:10.0.0.7:41234
+    return peer.rpartition(":")[0] if peer.startswith("ipv") else "unix"

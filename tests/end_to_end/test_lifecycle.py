@@ -3,12 +3,13 @@
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from shardline_proto import shard_pb2 as pb
-from tests.support.models import edit_json
+from tests.support.models import edit_json, edit_tensors
 from tests.support.processes import Http, Process, Shard, wait_until
 from tests.support.streams import ENDLESS, events, pending_request
 
@@ -40,6 +41,18 @@ def test_a_shards_refusal_is_the_last_line_and_a_failure(folder):
     edit_json(folder / "config.json", num_hidden_layers=3)
     with Http("serve", "--model-id", folder) as server:
         assert "lack the tensor model.layers.2" in last_line_of_failure(server)
+
+
+@pytest.mark.slow
+def test_a_shard_that_fails_after_loading_is_the_last_line_and_a_failure(folder):
+    def overflow(tensors):
+        tensors["model.embed_tokens.weight"] *= 1e30
+
+    edit_tensors(folder / "model.safetensors", overflow)
+    with Http("serve", "--model-id", folder, self_check=True) as server:
+        server.wait_for_log("Checking")
+        assert "NaN" in last_line_of_failure(server)
+        assert "Ready" not in server.log
 
 
 def test_a_shard_that_is_killed_while_starting_is_reported(tiny_model):
@@ -92,12 +105,25 @@ def test_sigterm_finishes_running_streams_and_leaves_no_process(scripted_model):
         assert have_ended(children)
 
 
-def test_a_stream_that_outlasts_the_drain_is_told(scripted_model):
-    with Http("serve", "--model-id", scripted_model, "-g", "0.2") as server:
-        stream = server.ready().post("/generate_stream", ENDLESS, stream=True)
-        server.popen.send_signal(signal.SIGINT)
+@pytest.mark.parametrize("is_frozen", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_all_who_outlast_the_drain_are_told_and_no_process_is_left(scripted_model, is_frozen):
+    flags = ("-g", 0.2, "--max-batch-size", 1)
+    with (
+        ThreadPoolExecutor() as pool,
+        Http("serve", "--model-id", scripted_model, *flags) as server,
+    ):
+        children = server.ready().children()
+        stream = server.post("/generate_stream", ENDLESS, stream=True)
+        queued = pool.submit(server.post, "/generate", ENDLESS)
+        wait_until(lambda: server.gauges()["tgi_queue_size"] == 1)
+        if is_frozen:
+            children["shard"].suspend()
+        server.popen.send_signal(signal.SIGTERM if is_frozen else signal.SIGINT)
         assert "shut down" in events(stream)[-1]["error"]
+        assert queued.result().status_code == 424
+        assert "shut down" in queued.result().json()["error"]
         assert server.wait_for_exit() == 0
+        assert have_ended(children)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -9)])

@@ -36,5 +36,6 @@ def near_and_far_shards(model, *far_flags):
             home.entered(),
             Http("router", "--shard", far.address, "--shard", near.address) as router,
         ):
+            far.wait_for_log("Ready: ")  # fails at once, with the cause, if it has ended
             wait_for_shards(router, 2)
             yield Layout(router, near, far, away)

@@ -5,18 +5,24 @@ PORT ?= 3000
 BIN := .venv/bin
 INSTALLED := .venv/installed
 KERNELS := $(wildcard shard/shardline_shard/devices/cpu/kernels/*)
+# Two workers share the cores, so their threads must sleep, not spin, while they wait.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-install lint format proto bench bench-models test-tools clean
+.PHONY: serve test test-slow test-install lint format proto bench bench-models test-tools clean
 
 serve: $(INSTALLED)
 	exec $(BIN)/shardline serve --model-id "$(MODEL)" --hostname 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: $(INSTALLED) test-tools
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# Many ranks, several hosts, and faults that take a deadline to show.
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow $(ARGS)
 
 # Builds the wheel, and installs it and the git checkout into new environments.
 test-install: $(INSTALLED)
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m install $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -37,6 +43,9 @@ bench: $(INSTALLED)
 # Loading memory, start-up times, int8 and the self-check's margins.
 bench-models: $(INSTALLED)
 	$(BIN)/python -m tests.bench.models $(ARGS)
+
+bench-replicas bench-ceiling bench-pauses bench-soak: bench-%: $(INSTALLED)
+	$(BIN)/python -m tests.bench.$* $(ARGS)
 
 test-tools: $(INSTALLED)
 	tests/install_tools.sh

@@ -85,7 +85,7 @@ class Finish(Struct, frozen=True):
     seed: int | None
 
 
-class Event(Struct, frozen=True):
+class Event(Struct, frozen=True, gc=False):
     """News about one request. The last one has both a token and `finish`."""
 
     prompt_tokens: Sequence[Candidate] = ()

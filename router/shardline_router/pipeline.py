@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
@@ -16,6 +16,8 @@ from shardline_router.shards.fleet import Fleet
 
 LAST_WORDS_S = 1  # for handlers to tell their clients that the drain's deadline has passed
 
+Listener = Callable[[int, Event], None]  # is given the index of the event's prompt
+
 
 class Generation:
     """The running requests of one HTTP call, one for each of its prompts."""
@@ -23,40 +25,44 @@ class Generation:
     def __init__(self, requests: Sequence[Request], dispatcher: Dispatcher, began: float) -> None:
         self.received_at = began
         self.validated_at = time.monotonic()
-        self._inbox: list[tuple[int, Event]] = []
-        self._error: RouterError | None = None
-        self._has_news = asyncio.Event()
+        self._early: list[tuple[int, Event]] = []
+        self._listener: Listener = lambda *news: self._early.append(news)
+        self._error: Exception | None = None
+        self._has_ended = asyncio.Event()
         self._num_unfinished = len(requests)
         self.jobs = [
             dispatcher.submit(r, partial(self._receive, i)) for i, r in enumerate(requests)
         ]
 
-    async def __aiter__(self) -> AsyncIterator[list[tuple[int, Event]]]:
-        """All events that have arrived, each with its prompt's index. Raises RouterError."""
-        while self._num_unfinished or self._inbox:
-            if self._inbox:
-                events, self._inbox = self._inbox, []
-                yield events
-            elif self._error:
-                raise self._error
-            else:
-                self._has_news.clear()
-                await self._has_news.wait()
+    async def follow(self, listener: Listener) -> None:
+        """Show each event to `listener` as it arrives, until the last. Raises RouterError.
+
+        It is a callback because waking a task for each token costs more than all else done for it.
+        """
+        for news in self._early:
+            listener(*news)
+        self._listener = listener
+        await self._has_ended.wait()
+        if self._error:
+            raise self._error
 
     async def completions(self) -> list[Completion]:
         histories: list[list[Event]] = [[] for _ in self.jobs]
-        async for events in self:
-            for index, event in events:
-                histories[index].append(event)
+        await self.follow(lambda index, event: histories[index].append(event))
         return [_completion(history) for history in histories]
 
     def _receive(self, index: int, event: Event | RouterError) -> None:
-        if isinstance(event, RouterError):
-            self._error = event
-        else:
-            self._inbox.append((index, event))
+        if self._error:
+            return
+        try:
+            if isinstance(event, RouterError):
+                raise event
+            self._listener(index, event)
             self._num_unfinished -= event.finish is not None
-        self._has_news.set()
+        except Exception as error:  # it is this call's alone, and must not reach the shard's loop
+            self._error = error
+        if self._error or not self._num_unfinished:
+            self._has_ended.set()
 
 
 def _completion(events: Sequence[Event]) -> Completion:

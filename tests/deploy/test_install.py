@@ -9,7 +9,7 @@ import pytest
 from tests.support.processes import Http, Process
 from tests.support.tools import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 
 
 def run(*command, **options):

@@ -5,23 +5,12 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from shardline_proto import shard_pb2 as pb
 from tests.support.models import edit_json, edit_tensors
-from tests.support.processes import Http, Process, Shard, wait_until
+from tests.support.processes import Http, Process, Shard, have_ended, wait_until
 from tests.support.streams import ENDLESS, events, pending_request
-
-
-def have_ended(processes):
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(has_ended, processes.values()))
 
 
 def last_line_of_failure(process):

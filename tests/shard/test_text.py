@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline_shard.sampling.stops import StopMatcher
-from shardline_shard.sampling.text import TextStream, Vocabulary
+from shardline_shard.sampling.text import MAX_WAITING_IDS, TextStream, Vocabulary
 from tests.support import tokenizers
 
 BYTE_LEVEL = Vocabulary(tokenizers.byte_level(), [])
@@ -43,6 +43,18 @@ def test_a_reply_that_ends_inside_a_character_says_so():
 @given(st.lists(st.integers(0, BYTE_LEVEL.tokenizer.get_vocab_size() + 5)))
 def test_any_ids_at_all_decode_as_the_tokenizer_does(token_ids):
     assert "".join(stream(BYTE_LEVEL, [50], token_ids)) == BYTE_LEVEL.tokenizer.decode(token_ids)
+
+
+@given(st.lists(st.sampled_from(BYTE_LEVEL.tokenizer.encode("😀").ids[-4:]), min_size=40))
+def test_a_long_run_of_broken_characters_decodes_as_the_tokenizer_does(token_ids):
+    assert "".join(stream(BYTE_LEVEL, [50], token_ids)) == BYTE_LEVEL.tokenizer.decode(token_ids)
+
+
+@both
+def test_invalid_bytes_are_not_held_back_for_ever(vocabulary):
+    *sent, flushed = stream(vocabulary, [50], vocabulary.tokenizer.encode("😀").ids[-1:] * 100)
+    assert "".join(sent) + flushed == "\ufffd" * 100
+    assert len(flushed) <= MAX_WAITING_IDS
 
 
 letters = st.text("abc", max_size=3)

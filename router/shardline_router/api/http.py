@@ -1,16 +1,8 @@
-"""Write replies, errors and event streams."""
+"""Write whole replies and errors."""
 
-import asyncio
 import logging
 import time
-from collections.abc import (
-    AsyncIterable,
-    Awaitable,
-    Callable,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from aiohttp import web
@@ -23,7 +15,6 @@ from shardline_router.pipeline import Generation, Pipeline
 log = logging.getLogger(__name__)
 
 PIPELINE = web.AppKey("pipeline", Pipeline)
-KEEP_ALIVE_S = 15
 
 
 def json_reply(
@@ -72,62 +63,3 @@ def timing_headers(generation: Generation, completions: Sequence[Completion]) ->
         "x-prompt-tokens": str(sum(each.finish.prompt_tokens for each in completions)),
         "x-generated-tokens": str(num_generated),
     }
-
-
-async def stream_events(
-    request: web.Request,
-    headers: Mapping[str, str],
-    groups: AsyncIterable[Iterable[object]],
-    error_event: Callable[[RouterError], object],
-    closing: bytes = b"",
-) -> web.StreamResponse:
-    """Send server-sent events, each group in one write, and `closing` however they end."""
-    response = web.StreamResponse(
-        headers={
-            "Content-Type": "text/event-stream",
-            "Cache-Control": "no-cache",
-            "x-accel-buffering": "no",
-            **headers,
-        }
-    )
-    written_at = time.monotonic()
-
-    def write(data: bytes) -> Awaitable[None]:
-        nonlocal written_at
-        written_at = time.monotonic()
-        return response.write(data)
-
-    async def keep_alive() -> None:
-        while True:
-            await asyncio.sleep(written_at + KEEP_ALIVE_S - time.monotonic())
-            if time.monotonic() >= written_at + KEEP_ALIVE_S:
-                await write(b":\n\n")
-
-    pinger = asyncio.create_task(keep_alive())
-    try:
-        await response.prepare(request)
-        try:
-            async for group in groups:
-                if data := b"".join(map(_frame, group)):
-                    await write(data)
-        except RouterError as error:
-            log.warning("%s", error)
-            await write(_frame(error_event(error)))
-        await response.write_eof(closing)
-    except ConnectionError:
-        pass  # the client has left
-    finally:
-        pinger.cancel()
-    return response
-
-
-def _frame(event: object) -> bytes:
-    data = msgspec.json.encode(event)
-    if not data.isascii():
-        # Some clients split lines at these characters too, which JSON need not escape.
-        for raw, escaped in _LINE_BREAKS:
-            data = data.replace(raw, escaped)
-    return b"data: %b\n\n" % data
-
-
-_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]

@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -10,6 +11,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from shardline_router.api.bodies import generating, read_body
+from shardline_router.api.events import Send, stream_events
 from shardline_router.api.fields import (
     Count,
     CountOrZero,
@@ -26,13 +28,13 @@ from shardline_router.api.http import (
     PIPELINE,
     compute_headers,
     json_reply,
-    stream_events,
     timing_headers,
 )
 from shardline_router.api.status import VERSION
 from shardline_router.errors import Invalid, RouterError, SuffixNotSupported, TooManyPrompts
 from shardline_router.generation import (
     ChatPrompt,
+    Event,
     Finish,
     FinishReason,
     Parameters,
@@ -188,8 +190,9 @@ async def completions(request: web.Request) -> web.StreamResponse:
         envelope = _envelope("text_completion", "cmpl", pipeline.model().id)
         headers = compute_headers(request, sum(map(len, texts)))
         if body.stream:
-            chunks = _chunks(generation, body, envelope, fields, usage_on_finish=True)
-            return await _stream(request, headers, chunks)
+            return await _stream(
+                request, headers, generation, body, envelope, fields, usage_on_finish=True
+            )
         return await _whole(generation, headers, envelope, fields)
 
 
@@ -212,7 +215,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
         envelope = _envelope(kind, "chatcmpl", name)
         headers = compute_headers(request, sum(len(message["content"]) for message in messages))
         if body.stream:
-            return await _stream(request, headers, _chunks(generation, body, envelope, fields))
+            return await _stream(request, headers, generation, body, envelope, fields)
         return await _whole(generation, headers, envelope, fields)
 
 
@@ -225,39 +228,39 @@ async def _whole(
     return json_reply(reply, headers=headers | timing_headers(generation, done))
 
 
-async def _chunks(
+async def _stream(
+    request: web.Request,
+    headers: dict[str, str],
     generation: Generation,
     body: CommonBody,
     envelope: Json,
     fields: ChoiceFields,
     *,
     usage_on_finish: bool = False,
-) -> AsyncIterator[list[Json]]:
+) -> web.StreamResponse:
     """`usage_on_finish` is TGI's form: usage with each prompt's last chunk, without being asked."""
     usage_at_end = bool(body.stream_options and body.stream_options.include_usage)
     finishes = []
 
-    def chunk(index: int, token: Token, finish: Finish | None) -> Json:
+    def on_event(send: Send, index: int, event: Event) -> None:
+        if (token := event.token) is None:
+            return
         usage = None
-        if finish:
+        if finish := event.finish:
             finishes.append(finish)
             usage = _usage([finish]) if usage_on_finish and not usage_at_end else None
         choice = _choice(index, fields(token.text, [token]), finish)
-        return envelope | {"choices": [choice], "usage": usage}
+        send({**envelope, "choices": [choice], "usage": usage})
 
-    async for events in generation:
-        yield [chunk(index, each.token, each.finish) for index, each in events if each.token]
-    if usage_at_end:
-        yield [envelope | {"choices": [], "usage": _usage(finishes)}]
+    async def produce(send: Send) -> None:
+        await generation.follow(partial(on_event, send))
+        if usage_at_end:
+            send(envelope | {"choices": [], "usage": _usage(finishes)})
 
-
-async def _stream(
-    request: web.Request, headers: dict[str, str], chunks: AsyncIterator[list[Json]]
-) -> web.StreamResponse:
     def error_event(error: RouterError) -> Json:
         return {"error": {"message": str(error), "http_status_code": error.status}}
 
-    return await stream_events(request, headers, chunks, error_event, b"data: [DONE]\n\n")
+    return await stream_events(request, headers, produce, error_event, b"data: [DONE]\n\n")
 
 
 def _envelope(kind: str, id_prefix: str, model: str) -> Json:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from shardline_router.api.bodies import generating, read_body
+from shardline_router.api.events import Send, stream_events
 from shardline_router.api.fields import (
     Count,
     CountOrZero,
@@ -26,13 +28,13 @@ from shardline_router.api.http import (
     compute_headers,
     error_body,
     json_reply,
-    stream_events,
     timing_headers,
 )
 from shardline_router.errors import Invalid
 from shardline_router.generation import (
     Candidate,
     Completion,
+    Event,
     Finish,
     FinishReason,
     Parameters,
@@ -139,8 +141,8 @@ async def _answer(
         lead = body.inputs if full_text else ""
         headers = compute_headers(request, len(body.inputs))
         if stream:
-            events = _events(generation, lead, bool(options.details))
-            return await stream_events(request, headers, events, error_body)
+            produce = partial(_send_tokens, generation, lead, bool(options.details))
+            return await stream_events(request, headers, produce, error_body)
 
         [completion] = await generation.completions()
         reply: dict[str, Any] = {"generated_text": lead + completion.text}
@@ -150,23 +152,29 @@ async def _answer(
         return json_reply([reply] if as_pipeline else reply, headers=headers)
 
 
-async def _events(
-    generation: Generation, lead: str, with_details: bool
-) -> AsyncIterator[list[dict[str, Any]]]:
+async def _send_tokens(generation: Generation, lead: str, with_details: bool, send: Send) -> None:
     texts = [lead]
 
-    def event(token: Token, finish: Finish | None) -> dict[str, Any]:
+    def on_event(_: int, event: Event) -> None:
+        if (token := event.token) is None:
+            return
         texts.append(token.text)
-        content = {"index": token.position + 1, "token": _token(token)}
+        content: dict[str, Any] = {
+            "index": token.position + 1,
+            "token": _token(token),
+            "generated_text": None,
+            "details": None,
+        }
         if token.top:
             content["top_tokens"] = [_candidate(each) for each in token.top]
-        details = None
-        if finish and with_details:
-            details = _ending(generation, finish) | {"input_length": finish.prompt_tokens}
-        return content | {"generated_text": "".join(texts) if finish else None, "details": details}
+        if finish := event.finish:
+            content["generated_text"] = "".join(texts)
+            if with_details:
+                length = {"input_length": finish.prompt_tokens}
+                content["details"] = _ending(generation, finish) | length
+        send(content)
 
-    async for events in generation:
-        yield [event(each.token, each.finish) for _, each in events if each.token]
+    await generation.follow(on_event)
 
 
 def _details(generation: Generation, completion: Completion) -> dict[str, Any]:

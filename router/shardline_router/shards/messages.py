@@ -43,10 +43,10 @@ def read_output(output: pb.Output) -> Iterator[Event | NotNow | RouterError]:
         yield Event(prompt_tokens=[_candidate(token) for token in output.prompt_tokens])
     end, last = output.WhichOneof("end"), len(output.tokens) - 1
     for index, t in enumerate(output.tokens):
-        top = [_candidate(token) for token in t.top]
+        top = [_candidate(token) for token in t.top] if t.top else ()
         token = Token(t.id, t.position, t.text, t.piece, t.logprob, t.special, top)
         finish = _finish(output.finish) if end == "finish" and index == last else None
-        yield Event(token=token, finish=finish)
+        yield Event((), token, finish)
     if end == "error":
         yield read_error(output.error)
 

@@ -54,10 +54,16 @@ class Engine:
         self._num_computed_tokens = 0
 
     def submit(self, request: Request) -> Sequence:
-        """Admit a request, or raise RequestError."""
+        return self.admit(self.prepare(request))
+
+    def prepare(self, request: Request) -> Reply:
+        """The part of admission whose cost grows with the request. Raises RequestError."""
         self.check_fit(request)
-        sequence = Sequence(request)
-        reply = Reply(sequence, self.vocabulary)
+        return Reply(Sequence(request), self.vocabulary)
+
+    def admit(self, reply: Reply) -> Sequence:
+        """Raises RequestError if there is no room now."""
+        sequence = reply.sequence
         with self._changed:
             if len(self._replies) >= self.limits.max_batch_size:
                 raise RequestError(ErrorCode.BUSY, "The shard holds as many requests as it may.")

@@ -11,7 +11,7 @@ from shardline_shard.sampling.text import TextStream, Vocabulary
 class Reply:
     def __init__(self, sequence: Sequence, vocabulary: Vocabulary) -> None:
         request = sequence.request
-        self._sequence = sequence
+        self.sequence = sequence
         self._vocabulary = vocabulary
         self._eos_ids = frozenset() if request.ignore_eos else vocabulary.eos_ids
         self._text = TextStream(vocabulary, request.prompt_ids)
@@ -41,7 +41,7 @@ class Reply:
         return only_token or 1 in chunk.scored
 
     def _accept(self, choice: Choice) -> tuple[Token, Finish | None]:
-        sequence, request = self._sequence, self._sequence.request
+        sequence, request = self.sequence, self.sequence.request
         position = sequence.num_generated
         text, reason = self._read(choice.id, position)
         sequence.token_ids.append(choice.id)
@@ -66,7 +66,7 @@ class Reply:
             reason = FinishReason.EOS_TOKEN
         else:
             text = self._text.push(token_id)
-            if position + 1 >= self._sequence.request.max_new_tokens:
+            if position + 1 >= self.sequence.request.max_new_tokens:
                 reason = FinishReason.LENGTH
         if reason is not None:
             text += self._text.flush()

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from tokenizers import Tokenizer
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+MAX_WAITING_IDS = 16
 
 
 class Vocabulary:
@@ -61,11 +62,25 @@ class TextStream:
         self._num_released += len(new)
         if whole == text:
             self._waiting_ids, self._num_released, self._continues = [], 0, True
+        elif len(self._waiting_ids) > MAX_WAITING_IDS:
+            new += self._release_invalid(text)
         return new
 
     def flush(self) -> str:
         """At the end: what was still waiting, with U+FFFD for the unfinished character."""
         return self._decode()[self._num_released :]
+
+    def _release_invalid(self, text: str) -> str:
+        """Keep few ids waiting, or a run of invalid bytes would be decoded again for each token."""
+        ids, decode = self._waiting_ids, self._vocabulary.decode
+        for cut in range(-3, -7, -1):  # an unfinished character has three bytes at most
+            head = decode(ids[:cut], continues=self._continues)
+            if head + decode(ids[cut:], continues=True) == text:
+                new = head[self._num_released :]
+                self._num_released = max(0, self._num_released - len(head))
+                self._waiting_ids, self._continues = ids[cut:], True
+                return new
+        return ""
 
     def _decode(self) -> str:
         if self._continues and len(self._waiting_ids) == 1:

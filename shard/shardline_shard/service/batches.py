@@ -15,7 +15,8 @@ from dataclasses import dataclass
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.engine.engine import Engine, StepOutputs
-from shardline_shard.engine.request import Output, Request
+from shardline_shard.engine.reply import Reply
+from shardline_shard.engine.request import Output
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.errors import RequestError
 from shardline_shard.service.messages import output_message
@@ -72,10 +73,10 @@ class Batch:
         cursor = self._sent if cursor is None else cursor
         return len(self.running) + sum(e.is_last for e in self._entries if e.cursor > cursor)
 
-    def add(self, message: pb.Request, request: Request) -> None:
+    def add(self, message: pb.Request, reply: Reply) -> None:
         """Raises RequestError if the engine does not admit the request."""
-        sequence = self._engine.submit(request)
-        self.members[message.id] = Member(digest_of(message), request.seed)
+        sequence = self._engine.admit(reply)
+        self.members[message.id] = Member(digest_of(message), sequence.request.seed)
         self.running[message.id] = sequence
         self._routes[sequence] = (self, message.id)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from shardline_proto import shard_pb2 as pb
+from shardline_shard.engine.reply import Reply
 from shardline_shard.engine.request import Request, Sampling
 from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.state import LoadedModel
@@ -19,7 +20,7 @@ SLICE_CHARACTERS = 16384
 MAX_IDS_ON_LOOP = 2048
 
 
-async def read_request(message: pb.Request, model: LoadedModel, turn: asyncio.Lock) -> Request:
+async def read_request(message: pb.Request, model: LoadedModel, turn: asyncio.Lock) -> Reply:
     """Raises RequestError, naming the field at fault. Long work waits for `turn` and a thread."""
     limits = model.engine.limits
     for name, length, limit in (
@@ -30,13 +31,17 @@ async def read_request(message: pb.Request, model: LoadedModel, turn: asyncio.Lo
             raise RequestError(
                 ErrorCode.NEVER_FITS, f"{name} has {length} tokens, and the limit is {limit}."
             )
-    if not message.text and len(message.prompt_ids) + len(message.generated_ids) <= MAX_IDS_ON_LOOP:
+    if (
+        not message.text
+        and len(message.prompt_ids) <= MAX_IDS_ON_LOOP
+        and not message.generated_ids
+    ):
         return _read(message, model)
     async with turn:
         return await asyncio.to_thread(_read, message, model)
 
 
-def _read(message: pb.Request, model: LoadedModel) -> Request:
+def _read(message: pb.Request, model: LoadedModel) -> Reply:
     _require(
         bool(message.text) != bool(message.prompt_ids), "Give either text or prompt_ids, not empty."
     )
@@ -77,8 +82,7 @@ def _read(message: pb.Request, model: LoadedModel) -> Request:
         prompt_logprobs=message.prompt_logprobs,
         sampler_logprobs=message.logprob_source == pb.LOGPROB_SOURCE_SAMPLER,
     )
-    model.engine.check_fit(request)
-    return request
+    return model.engine.prepare(request)
 
 
 def _encode(message: pb.Request, model: LoadedModel) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from grpc.aio import ServicerContext
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.shard_pb2_grpc import ShardServicer
-from shardline_shard.engine.request import Request
+from shardline_shard.engine.reply import Reply
 from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.service.batches import Batch, digest_of
 from shardline_shard.service.callers import MAX_BATCHES
@@ -88,7 +88,7 @@ class Servicer(ShardServicer):
         serving, caller = await self._serving(context), CALLER.get()
         await _limit(context, "requests", request.requests, self._shard.config.most_requests)
         # Reading may wait for the tokenizer. Admitting must not, or the batch could close midway.
-        read: list[Request | RequestError] = []
+        read: list[Reply | RequestError] = []
         for message in request.requests:
             try:
                 read.append(await read_request(message, serving.model, caller.reading))
@@ -177,7 +177,7 @@ class Servicer(ShardServicer):
             serving.batches.close(batch)
 
     async def _wait_for_room(
-        self, batch: Batch, message: pb.Request, read: Request, context: "ServicerContext[Any, Any]"
+        self, batch: Batch, message: pb.Request, read: Reply, context: "ServicerContext[Any, Any]"
     ) -> None:
         async with self._line:
             deadline = time.monotonic() + PATIENCE_S
@@ -194,7 +194,7 @@ class Servicer(ShardServicer):
         self,
         batch: Batch,
         message: pb.Request,
-        read: Request | RequestError,
+        read: Reply | RequestError,
         busy: str | None = None,
     ) -> pb.Admission:
         if isinstance(read, RequestError):

@@ -1,0 +1,82 @@
+"""Write a stream of server-sent events."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+import msgspec
+from aiohttp import web
+
+from shardline_router.errors import RouterError
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE_S = 15
+HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "x-accel-buffering": "no",
+}
+# Some clients split lines at these characters too, which JSON need not escape.
+_LINE_BREAKS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
+
+Send = Callable[[object], None]
+
+
+async def stream_events(
+    request: web.Request,
+    headers: Mapping[str, str],
+    produce: Callable[[Send], Awaitable[None]],
+    error_event: Callable[[RouterError], object],
+    closing: bytes = b"",
+) -> web.StreamResponse:
+    """Send what `produce` gives its argument, as JSON, and then `closing` however it ends."""
+    response = web.StreamResponse(headers={**HEADERS, **headers})
+    try:
+        await response.prepare(request)
+        stream = _Stream(request, response)
+        pinger = asyncio.create_task(stream.keep_alive())
+        try:
+            await produce(stream.send)
+        except RouterError as error:
+            log.warning("%s", error)
+            stream.send(error_event(error))
+        finally:
+            pinger.cancel()
+        await response.write_eof(closing)
+    except ConnectionError:
+        pass  # the client has left
+    return response
+
+
+class _Stream:
+    """Writes to the transport itself, which needs no task and joins the events of one loop turn.
+
+    What a slow client has not read waits there. That is bounded by the request's length.
+    """
+
+    def __init__(self, request: web.Request, response: web.StreamResponse) -> None:
+        if request.transport is None:
+            raise ConnectionResetError
+        self._transport = request.transport
+        self._is_chunked = "Transfer-Encoding" in response.headers  # not under HTTP/1.0
+        self._written_at = time.monotonic()
+
+    def send(self, event: object) -> None:
+        data = msgspec.json.encode(event)
+        if not data.isascii():
+            for raw, escaped in _LINE_BREAKS:
+                data = data.replace(raw, escaped)
+        self._write(b"data: %b\n\n" % data)
+
+    async def keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(self._written_at + KEEP_ALIVE_S - time.monotonic())
+            if time.monotonic() >= self._written_at + KEEP_ALIVE_S:
+                self._write(b":\n\n")
+
+    def _write(self, data: bytes) -> None:
+        self._written_at = time.monotonic()
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)

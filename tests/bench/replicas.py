@@ -32,7 +32,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model-id", default=SMOLLM2)
     parser.add_argument("--replicas", type=int, default=2)
-    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
+    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=5)
     args = parser.parse_args()
 
     cores, workload = take_cores(args.replicas), WORKLOADS["batch"]

@@ -69,6 +69,7 @@ COMMANDS = {
             "master_addr",
             "master_port",
             "start_timeout",
+            "compile_timeout",
             "step_timeout",
             "graceful_termination_timeout",
             "skip_self_check",
@@ -172,7 +173,9 @@ def _read(setting: Setting, flagged: list[str] | None, environment: Mapping[str,
         if setting.has_flag and len(set(stated.values())) > 1:
             raise UsageError(f"{' and '.join(stated)} differ, but name one setting. Keep one.")
         source, text = next(iter(stated.items()))
-        texts = text.split(",") if setting.repeats else [text]
+        texts = [text]
+    if setting.repeats:
+        texts = [part for text in texts for part in text.split(",")]
     try:
         parsed = tuple(setting.parse(text.strip()) for text in texts)
     except ValueError as error:

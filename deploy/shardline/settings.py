@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardline import values
+from shardline_shard.devices.kinds import KINDS
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ SETTINGS = (
         "huggingface_hub_cache", values.text, "Where downloads are kept; by default the Hub's cache"
     ),
     Setting(
-        "device", values.one_of("auto", "cpu"), "What computes the model", ("SHARDLINE_DEVICE",)
+        "device", values.one_of("auto", *KINDS), "What computes the model", ("SHARDLINE_DEVICE",)
     ),
     Setting(
         "dtype",
@@ -77,6 +78,20 @@ SETTINGS = (
         "cache_dir", values.text, "Where the self-check keeps its scores", ("SHARDLINE_CACHE_DIR",)
     ),
     Setting("disable_custom_kernels", values.boolean, "Run plain torch, not the C kernels"),
+    Setting("use_flash_attention", values.boolean, "Use the Triton kernel for attention on a GPU"),
+    Setting(
+        "cuda_graphs",
+        values.count(0, 1024),
+        "Batch sizes whose decode step is captured as a CUDA graph; 0 for none",
+        repeats=True,
+    ),
+    Setting("cuda_memory_fraction", values.fraction, "How much of each GPU's memory to use"),
+    Setting(
+        "lora_adapters",
+        values.text,
+        "Adapters that a request may choose: id, id@revision or name=path",
+        repeats=True,
+    ),
     # Lengths and memory
     Setting(
         "max_input_tokens",
@@ -114,6 +129,15 @@ SETTINGS = (
     ),
     Setting("payload_limit", values.count(), "The largest body, in bytes"),
     Setting("max_concurrent_requests", values.count(), "Queued plus running; any more get 429"),
+    Setting("api_key", values.text, "Callers must send it as a Bearer token"),
+    Setting(
+        "cors_allow_origin", values.text, "An origin that browsers may call from", repeats=True
+    ),
+    Setting("compute_type", values.text, "The value of the x-compute-type header"),
+    Setting("aip_health_route", values.route, "Where Vertex AI asks for health"),
+    Setting("aip_predict_route", values.route, "Where Vertex AI posts"),
+    Setting("disable_grammar_support", values.boolean, "Refuse grammars and tools"),
+    Setting("max_best_of", values.count(), "The most for best_of"),
     Setting("max_stop_sequences", values.count(0, 64), "Stop strings in one request"),
     Setting("max_top_n_tokens", values.count(0, 256), "The most for top_n_tokens and top_logprobs"),
     Setting("max_client_batch_size", values.count(), "Prompts in one call to /v1/completions"),
@@ -193,6 +217,12 @@ SETTINGS = (
         ("SHARDLINE_START_TIMEOUT",),
     ),
     Setting(
+        "compile_timeout",
+        values.number(least=1),
+        "Seconds after which a graph that is still compiling fails its shard",
+        ("SHARDLINE_COMPILE_TIMEOUT",),
+    ),
+    Setting(
         "step_timeout",
         values.number(least=0.1),
         "Seconds after which a step that is still running fails its shard",
@@ -224,9 +254,7 @@ IDLE_FLAGS = {
 # in an inherited environment would be a silent fault. Each maps to the values that ask for nothing,
 # and is also read as a flag.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
-    "API_KEY": (),
     "KV_CACHE_DTYPE": (),
-    "LORA_ADAPTERS": (),
     "TOKENIZER_CONFIG_PATH": (),
     "WEIGHTS_CACHE_OVERRIDE": (),
 }

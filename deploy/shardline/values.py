@@ -34,6 +34,18 @@ def number(least: float = 0) -> Callable[[str], float]:
     return parse
 
 
+def fraction(text: str) -> float:
+    if not (text.replace(".", "", 1).isdecimal() and 0 < float(text) <= 1):
+        raise ValueError("a number above 0, up to 1")
+    return float(text)
+
+
+def route(text: str) -> str:
+    if not re.fullmatch(r"/[^\s{}?#]*", text):
+        raise ValueError("a path that begins with /")
+    return text
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:

@@ -140,6 +140,7 @@ class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType
     PHASE_STARTING: _Phase.ValueType  # 1
     PHASE_DOWNLOADING: _Phase.ValueType  # 2
     PHASE_LOADING: _Phase.ValueType  # 3
+    PHASE_COMPILING: _Phase.ValueType  # 8
     PHASE_CHECKING: _Phase.ValueType  # 4
     PHASE_READY: _Phase.ValueType  # 5
     PHASE_DRAINING: _Phase.ValueType  # 6
@@ -154,6 +155,7 @@ PHASE_UNSPECIFIED: Phase.ValueType  # 0
 PHASE_STARTING: Phase.ValueType  # 1
 PHASE_DOWNLOADING: Phase.ValueType  # 2
 PHASE_LOADING: Phase.ValueType  # 3
+PHASE_COMPILING: Phase.ValueType  # 8
 PHASE_CHECKING: Phase.ValueType  # 4
 PHASE_READY: Phase.ValueType  # 5
 PHASE_DRAINING: Phase.ValueType  # 6
@@ -211,6 +213,9 @@ class Request(_message.Message):
     TOP_N_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     LOGPROB_SOURCE_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Your name for the request, unique within its batch. Each Output repeats it."""
     text: _builtins.str
@@ -228,13 +233,17 @@ class Request(_message.Message):
     ignore_eos: _builtins.bool
     """Go on past the model's end tokens."""
     top_n_tokens: _builtins.int
-    """Report this many of the likeliest tokens with each generated one. At most 256."""
+    """Report this many of the likeliest tokens with each one that is generated or scored. At most 256."""
     prompt_logprobs: _builtins.bool
     """Report each prompt token with its logprob. The prompt is then computed even if it is cached.
     It cannot be combined with `generated_ids`.
     """
     logprob_source: Global___LogprobSource.ValueType
     """Which distribution the logprobs of generated tokens describe."""
+    adapter: _builtins.str
+    """One of `Model.adapters`. Empty means the base model."""
+    traceparent: _builtins.str
+    """A W3C `traceparent`, which makes the shard's span for this request a child of yours."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -250,6 +259,12 @@ class Request(_message.Message):
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Generation ends as soon as its text contains one of these, wherever the tokens divide it.
         At most 64 strings, of 1 to 1,024 characters each.
+        """
+
+    @_builtins.property
+    def grammar(self) -> Global___Grammar:
+        """Only output that it allows is generated. It is compiled after admission, so one that is bad
+        ends its request with ERROR_CODE_INVALID. It cannot be combined with `ignore_eos`.
         """
 
     def __init__(
@@ -268,10 +283,13 @@ class Request(_message.Message):
         top_n_tokens: _builtins.int = ...,
         prompt_logprobs: _builtins.bool = ...,
         logprob_source: Global___LogprobSource.ValueType = ...,
+        grammar: Global___Grammar | None = ...,
+        adapter: _builtins.str = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "add_special_tokens", b"add_special_tokens", "max_new_tokens", b"max_new_tokens", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "add_special_tokens", b"add_special_tokens", "grammar", b"grammar", "max_new_tokens", b"max_new_tokens", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "add_special_tokens", b"add_special_tokens", "generated_ids", b"generated_ids", "id", b"id", "ignore_eos", b"ignore_eos", "keep_stop_text", b"keep_stop_text", "logprob_source", b"logprob_source", "max_new_tokens", b"max_new_tokens", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop", b"stop", "text", b"text", "top_n_tokens", b"top_n_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "generated_ids", b"generated_ids", "grammar", b"grammar", "id", b"id", "ignore_eos", b"ignore_eos", "keep_stop_text", b"keep_stop_text", "logprob_source", b"logprob_source", "max_new_tokens", b"max_new_tokens", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop", b"stop", "text", b"text", "top_n_tokens", b"top_n_tokens", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -285,14 +303,67 @@ class Request(_message.Message):
 Global___Request: _TypeAlias = Request  # noqa: Y015
 
 @_typing.final
+class Grammar(_message.Message):
+    """At most 256 KiB."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JSON_SCHEMA_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    LARK_FIELD_NUMBER: _builtins.int
+    json_schema: _builtins.str
+    """A JSON Schema, as JSON text."""
+    regex: _builtins.str
+    """It must match the whole output."""
+    lark: _builtins.str
+    """In llguidance's dialect of Lark."""
+    def __init__(
+        self,
+        *,
+        json_schema: _builtins.str = ...,
+        regex: _builtins.str = ...,
+        lark: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["json_schema", b"json_schema", "kind", b"kind", "lark", b"lark", "regex", b"regex"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json_schema", "regex", "lark"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Grammar: _TypeAlias = Grammar  # noqa: Y015
+
+@_typing.final
 class Sampling(_message.Message):
     """How the next token is chosen. The steps apply in the order of the fields."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
     FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
     PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
@@ -322,12 +393,19 @@ class Sampling(_message.Message):
     """A draw depends only on the seed and the token's position, never on the batch. Unset means a
     random seed, which `Admission.seed` and `Finish.seed` report.
     """
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """Added to the logits of these token ids: -100 to 100 each, for at most 1,024 ids. The
+        request's grammar applies next.
+        """
+
     def __init__(
         self,
         *,
         repetition_penalty: _builtins.float | None = ...,
         frequency_penalty: _builtins.float | None = ...,
         presence_penalty: _builtins.float | None = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         temperature: _builtins.float | None = ...,
         top_k: _builtins.int | None = ...,
         top_p: _builtins.float | None = ...,
@@ -336,7 +414,7 @@ class Sampling(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -475,11 +553,16 @@ class Candidate(_message.Message):
     PIECE_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
     SPECIAL_FIELD_NUMBER: _builtins.int
+    TOP_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     piece: _builtins.str
     logprob: _builtins.float
     """Unset for the first token of a prompt, which nothing predicts."""
     special: _builtins.bool
+    @_builtins.property
+    def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
+        """For a prompt token, with `top_n_tokens`: the likeliest tokens at its position, best first."""
+
     def __init__(
         self,
         *,
@@ -487,10 +570,11 @@ class Candidate(_message.Message):
         piece: _builtins.str = ...,
         logprob: _builtins.float | None = ...,
         special: _builtins.bool = ...,
+        top: _abc.Iterable[Global___Candidate] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "id", b"id", "logprob", b"logprob", "piece", b"piece", "special", b"special"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "id", b"id", "logprob", b"logprob", "piece", b"piece", "special", b"special", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
     _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015
@@ -1009,6 +1093,7 @@ class Model(_message.Message):
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     DECISIONS_FIELD_NUMBER: _builtins.int
     SELF_CHECK_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The Hub id or folder that the shard was given."""
     sha: _builtins.str
@@ -1039,6 +1124,10 @@ class Model(_message.Message):
     def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Decision]:
         """What the loader decided about the checkpoint, as the start-up log shows it."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the LoRA adapters that a request may choose."""
+
     def __init__(
         self,
         *,
@@ -1056,10 +1145,11 @@ class Model(_message.Message):
         capabilities: Global___Capabilities | None = ...,
         decisions: _abc.Iterable[Global___Decision] | None = ...,
         self_check: Global___SelfCheck.ValueType = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "capabilities", b"capabilities", "chat_template", b"chat_template", "pipeline_tag", b"pipeline_tag", "sha", b"sha"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "capabilities", b"capabilities", "chat_template", b"chat_template", "decisions", b"decisions", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "family", b"family", "fingerprint", b"fingerprint", "id", b"id", "pipeline_tag", b"pipeline_tag", "self_check", b"self_check", "sha", b"sha", "special_tokens", b"special_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "adapters", b"adapters", "capabilities", b"capabilities", "chat_template", b"chat_template", "decisions", b"decisions", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "family", b"family", "fingerprint", b"fingerprint", "id", b"id", "pipeline_tag", b"pipeline_tag", "self_check", b"self_check", "sha", b"sha", "special_tokens", b"special_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015

@@ -1,6 +1,6 @@
 """The settings that a router is started with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,11 @@ class RouterConfig:
     hostname: str = "0.0.0.0"
     port: int = 3000
     payload_limit: int = 2_000_000
+    api_key: str | None = field(default=None, repr=False)
+    cors_allow_origin: tuple[str, ...] = ()  # none means any
+    compute_type: str | None = None
+    aip_health_route: str | None = None
+    aip_predict_route: str | None = None
 
     shard_tls_ca: str | None = None
     shard_tls_cert: str | None = None
@@ -20,10 +25,12 @@ class RouterConfig:
     max_concurrent_requests: int = 128
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
+    max_best_of: int = 2
     max_stop_sequences: int = 4
     max_top_n_tokens: int = 5
     max_client_batch_size: int = 4
     validation_workers: int = 2
+    disable_grammar_support: bool = False
 
     resume_timeout: float = 120
     graceful_termination_timeout: float = 25

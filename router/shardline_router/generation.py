@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -30,6 +30,12 @@ class Sampling(Struct, frozen=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     seed: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+
+
+class Grammar(Struct, frozen=True):
+    kind: Literal["json_schema", "regex", "lark"]  # as in shard.proto
+    text: str
 
 
 class Parameters(Struct, frozen=True):
@@ -41,6 +47,8 @@ class Parameters(Struct, frozen=True):
     top_n_tokens: int = 0
     prompt_logprobs: bool = False
     sampler_logprobs: bool = False  # after penalties and filters, not the model's own
+    grammar: Grammar | None = None
+    adapter: str = ""
 
 
 class Request(Struct, frozen=True):
@@ -50,6 +58,7 @@ class Request(Struct, frozen=True):
     max_new_tokens: int
     parameters: Parameters
     generated_ids: Sequence[int] = ()  # when it is resumed
+    traceparent: str = ""
 
 
 class Candidate(Struct, frozen=True, gc=False):
@@ -57,6 +66,7 @@ class Candidate(Struct, frozen=True, gc=False):
     piece: str
     logprob: float | None
     special: bool
+    top: Sequence["Candidate"] = ()  # for a prompt's token
 
 
 class Token(Struct, frozen=True, gc=False):

@@ -19,5 +19,6 @@ class ServedModel:
     max_total_tokens: int
     self_check: str
     decisions: list[dict[str, str]]
+    adapters: list[str]
     encoder: Encoder
     template: ChatTemplate

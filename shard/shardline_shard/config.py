@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from shardline_shard.devices.kinds import KINDS, Kind
+
 
 @dataclass(frozen=True)
 class ShardConfig:
@@ -14,11 +16,15 @@ class ShardConfig:
     trust_remote_code: bool = False
     rope_scaling: str | None = None
     rope_factor: float = 1.0
+    lora_adapters: tuple[str, ...] = ()
 
     device: str = "auto"
     dtype: str | None = None
     quantize: str | None = None  # any value means int8
     disable_custom_kernels: bool = False
+    use_flash_attention: bool = True
+    cuda_graphs: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    cuda_memory_fraction: float = 1.0
     skip_self_check: bool = False
     cache_dir: str = "~/.cache/shardline"
 
@@ -26,7 +32,7 @@ class ShardConfig:
     max_total_tokens: int | None = None
     max_batch_prefill_tokens: int | None = None
     max_batch_total_tokens: int | None = None
-    max_batch_size: int = 256
+    max_batch_size: int | None = None
     prefix_caching: bool = True
     prefill_chunking: bool = True
 
@@ -44,13 +50,29 @@ class ShardConfig:
     tls_client_ca: str | None = None
     max_requests_per_caller: int | None = None
     start_timeout: float = 3600
+    compile_timeout: float = 3600
     step_timeout: float = 300
     batch_lease: float = 60
     graceful_termination_timeout: float = 25
 
     @property
-    def num_ranks(self) -> int:
+    def kind(self) -> Kind:
+        """The command has replaced `auto` by then, wherever there is an accelerator."""
+        return KINDS["cpu" if self.device == "auto" else self.device]
+
+    @property
+    def num_parts(self) -> int:
+        """How many ways the model is split."""
         return self.num_shard or self.num_nodes
+
+    @property
+    def num_ranks(self) -> int:
+        """The processes that hold those parts."""
+        return 1 if self.kind.one_process else self.num_parts
+
+    @property
+    def batch_size(self) -> int:
+        return self.max_batch_size or self.kind.default_batch_size
 
     def ranks_of(self, node: int) -> range:
         count = self.num_ranks // self.num_nodes
@@ -69,7 +91,7 @@ class ShardConfig:
     @property
     def most_requests(self) -> int:
         """In one Prefill. It fills the shard, and leaves Generate calls room to wait in line."""
-        return max(1024, self.max_batch_size)
+        return max(1024, self.batch_size)
 
     @property
     def requests_per_caller(self) -> int:

@@ -3,9 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from shardline_shard.checkpoint.record import Decision
 from shardline_shard.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from shardline_shard.sampling.grammar import Grammars
 
 
 class Phase(Enum):
@@ -14,6 +18,7 @@ class Phase(Enum):
     STARTING = auto()
     DOWNLOADING = auto()
     LOADING = auto()
+    COMPILING = auto()
     CHECKING = auto()
     READY = auto()
     DRAINING = auto()
@@ -46,3 +51,5 @@ class LoadedModel:
     special_tokens: Mapping[str, str]
     decisions: Sequence[Decision]
     self_check: SelfCheck
+    grammars: "Grammars"
+    adapters: Sequence[str] = ()

@@ -57,6 +57,7 @@ def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
     fast, plain = make_ops(dtype, quantise=quantise), PlainOps(dtype, quantise=quantise)
     ours, theirs = (o.matrix(weight.split(parts), weight.shape, bias) for o in (fast, plain))
     ids = [outputs - 1, *range(outputs)]
+    ids = torch.tensor(ids)
     assert torch.equal(fast.embed(ours, ids), plain.embed(theirs, ids))
 
     x = torch.randn(200, inputs)

@@ -98,7 +98,7 @@ def test_a_rank_reads_none_of_the_others_slices(folder):
     def load_rank(rank):
         checkpoint = inspect(ShardConfig(str(folder)), Record(), download=False)
         reader = Reader(checkpoint.tensors, torch.float32)
-        return Weights(checkpoint.model, PlainOps(torch.float32), reader, Share(rank, 2))
+        return Weights(checkpoint.model, PlainOps(torch.float32), reader, [Share(rank, 2)])
 
     edit_tensors(folder / "model.safetensors", spoil_the_second_half)
     assert load_rank(0).layers[0].attention_out.weight.shape == (48, 24)

@@ -1,7 +1,6 @@
 import pytest
 
-from shardline_shard import startup
-from shardline_shard.devices import select
+from shardline_shard.devices import backend, select
 from shardline_shard.errors import Refusal
 from tests.support.engines import load
 from tests.support.models import save_tiny
@@ -18,13 +17,13 @@ def test_other_weights_or_precision_give_another_fingerprint(tmp_path, tiny_mode
 
 
 def test_weights_that_do_not_fit_are_refused_before_they_are_loaded(folder, monkeypatch):
-    monkeypatch.setattr(startup, "free_memory_bytes", lambda: 1000)
+    monkeypatch.setattr(backend, "free_memory_bytes", lambda: 1000)
     with pytest.raises(Refusal, match="The weights need"):
         load(folder)
 
 
 def test_the_kv_cache_takes_half_of_the_free_memory(folder, monkeypatch):
-    monkeypatch.setattr(startup, "free_memory_bytes", lambda: 2**20)
+    monkeypatch.setattr(backend, "free_memory_bytes", lambda: 2**20)
     bytes_per_token = 2 * 2 * 2 * 8 * 4  # layers, K and V, heads, head_dim, float32
     limits = load(folder, disable_custom_kernels=True).engine.limits
     assert limits.max_batch_total_tokens == 2**19 // bytes_per_token

@@ -116,7 +116,7 @@ class FakeDevice:
             assert self._slots[self._slot(chunk, position)] == chunk.token_ids[: position + 1]
         assert all(chunk.start < position <= chunk.end for position in chunk.scored)
         choice = Choice(fake_next(chunk.token_ids), -1.0) if chunk.samples else None
-        return ChunkResult([-float(position) for position in chunk.scored], choice)
+        return ChunkResult([Choice(chunk.token_ids[p], -float(p)) for p in chunk.scored], choice)
 
 
 def fake_engine(*, num_blocks=16, block_size=4, step_tokens=8, chunks=True, reuses=True, **limits):

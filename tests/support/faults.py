@@ -7,13 +7,13 @@ import torch
 
 from shardline_shard.devices import int8
 from shardline_shard.devices.executor import DecoderExecutor
-from shardline_shard.model import decoder, weights
+from shardline_shard.model import rope, weights
 
 
 def wrong_rope_base():
-    rotation = decoder.rotation
+    rotation = rope.rotation
     return patch.object(
-        decoder, "rotation", lambda r, plan: rotation(replace(r, theta=r.theta / 10), plan)
+        rope, "rotation", lambda r, plan: rotation(replace(r, theta=r.theta / 10), plan)
     )
 
 
@@ -41,8 +41,8 @@ def transposed_weight(name="1.attention_out"):
     def wrong(self, own_name):
         if own_name != name:
             return matrix(self, own_name)
-        values = torch.cat([*self._rows(weight := self._table[name])]).T
-        return self._ops.matrix([values.reshape(weight.shape)], weight.shape, self._bias(weight))
+        values = torch.cat([*self._rows(weight := self._tables[0][name])]).T
+        return self._ops.matrix([values.reshape(weight.shape)], weight.shape, None)
 
     return patch.object(weights._Loader, "matrix", wrong)
 

@@ -63,7 +63,9 @@ def split_engine(model, num_ranks, **settings):
 
 def faulty_rank(folder, rank, function, fault):
     """Variables under which one rank runs the statement `fault` before a function of start-up."""
-    module = "ranks.group" if function == "join" else "startup"
+    module = {"join": "ranks.group", "Weights": "devices.backend", "follow": "devices.eager"}[
+        function
+    ]
     (folder / "sitecustomize.py").write_text(f"""
 import os, sys, time
 if sys.orig_argv[-1] == "rank-{rank}":

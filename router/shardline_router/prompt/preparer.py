@@ -14,6 +14,7 @@ from shardline_router.errors import Invalid
 from shardline_router.generation import ChatPrompt, Parameters, Prompt, Request
 from shardline_router.model import ServedModel
 from shardline_router.prompt.encoder import Stretch
+from shardline_router.prompt.grammar import check_grammar
 
 # TGI checks only this much of max_new_tokens against the context, and its clients rely on that to
 # ask for "as many as fit" with a large number.
@@ -24,11 +25,14 @@ class Preparer:
     def __init__(self, config: RouterConfig) -> None:
         self._config = config
         self._workers = ThreadPoolExecutor(config.validation_workers, "tokenizer")
+        self._compiler = ThreadPoolExecutor(config.validation_workers, "grammar")
 
     async def prepare(self, model: ServedModel, prompt: Prompt, parameters: Parameters) -> Request:
-        self._check_parameters(parameters)
+        self._check_parameters(model, parameters)
+        loop = asyncio.get_running_loop()
+        if parameters.grammar:
+            await loop.run_in_executor(self._compiler, check_grammar, parameters.grammar)
         if isinstance(prompt, ChatPrompt):
-            loop = asyncio.get_running_loop()
             text = await loop.run_in_executor(self._workers, model.template.render, prompt.messages)
             ids = await self._encode(model, text, [], [], None)  # the template has written BOS
         else:
@@ -83,8 +87,17 @@ class Preparer:
                 )
         return [*leading, *ids, *trailing][-(truncate or limit) :]
 
-    def _check_parameters(self, parameters: Parameters) -> None:
+    def _check_parameters(self, model: ServedModel, parameters: Parameters) -> None:
         config = self._config
+        if parameters.adapter not in ("", *model.adapters):
+            raise Invalid(
+                f"there is no adapter {parameters.adapter[:100]!r}. This server has "
+                f"{', '.join(model.adapters) or 'none'}."
+            )
+        if parameters.grammar and config.disable_grammar_support:
+            raise Invalid("grammars and tools are switched off, by --disable-grammar-support.")
+        if parameters.grammar and parameters.ignore_eos:
+            raise Invalid("`ignore_eos` cannot go with a grammar, which decides the end.")
         if len(parameters.stop) > config.max_stop_sequences:
             raise Invalid(
                 f"`stop` has {len(parameters.stop)} sequences, but can have at most "

@@ -34,7 +34,10 @@ class Job:
     @property
     def num_bytes(self) -> int:
         """At least what it takes in a Prefill."""
-        return 256 + 4 * (self.num_tokens + sum(len(s) + 1 for s in self.request.parameters.stop))
+        own = self.request.parameters
+        texts = (*own.stop, own.adapter, own.grammar.text if own.grammar else "")
+        num_biased = len(own.sampling.logit_bias or ())
+        return 256 + 4 * (self.num_tokens + sum(len(s) + 1 for s in texts) + 4 * num_biased)
 
     def resume(self) -> Request:
         """The request with which a shard goes on from wherever the last one stopped."""

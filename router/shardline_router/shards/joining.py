@@ -86,6 +86,7 @@ class Joiner:
             vocab_size=model.vocab_size,
             max_input_tokens=config.max_input_tokens or min(limits.max_input_tokens, total - 1),
             max_total_tokens=total,
+            adapters=list(model.adapters),
             self_check=pb.SelfCheck.Name(model.self_check).removeprefix("SELF_CHECK_").lower(),
             decisions=[
                 {"topic": d.topic, "value": d.value, "source": d.source} for d in model.decisions

@@ -14,7 +14,7 @@ _REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{r.name}"): r for r in FinishR
 
 def request_message(request_id: int, request: Request) -> pb.Request:
     parameters = request.parameters
-    return pb.Request(
+    message = pb.Request(
         id=request_id,
         prompt_ids=request.prompt_ids,
         generated_ids=request.generated_ids,
@@ -28,7 +28,12 @@ def request_message(request_id: int, request: Request) -> pb.Request:
         logprob_source=(
             pb.LOGPROB_SOURCE_SAMPLER if parameters.sampler_logprobs else pb.LOGPROB_SOURCE_MODEL
         ),
+        adapter=parameters.adapter,
+        traceparent=request.traceparent,
     )
+    if grammar := parameters.grammar:
+        setattr(message.grammar, grammar.kind, grammar.text)
+    return message
 
 
 def read_error(error: pb.Error) -> NotNow | RouterError:
@@ -53,7 +58,7 @@ def read_output(output: pb.Output) -> Iterator[Event | NotNow | RouterError]:
 
 def _candidate(token: pb.Candidate) -> Candidate:
     logprob = token.logprob if token.HasField("logprob") else None
-    return Candidate(token.id, token.piece, logprob, token.special)
+    return Candidate(token.id, token.piece, logprob, token.special, [*map(_candidate, token.top)])
 
 
 def _finish(finish: pb.Finish) -> Finish:

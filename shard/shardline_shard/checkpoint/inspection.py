@@ -60,7 +60,7 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     if isinstance(model, ModelSpec):
         model, tensors = matching.match(tensors, model, base, record)
         dtype, vocab_size = _choose_dtype(config, tensors, record), model.vocab_size
-        weights = weight_table(model, Share(0, config.num_ranks)).values()
+        weights = weight_table(model, Share(0, config.num_parts)).values()
         weight_bytes = sum(
             w.loaded_bytes(FLOAT_BYTES[dtype], bool(config.quantize)) for w in weights
         )
@@ -76,11 +76,11 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     if config.quantize:
         standing_in = "" if config.quantize == "int8" else f", in place of {config.quantize}"
         record.note("quantisation", f"weights are held as int8{standing_in}", "--quantize")
-    where = f" on each of {config.num_ranks} ranks" * (config.num_ranks > 1)
+    where = f" on each of {config.num_parts} ranks" * (config.num_parts > 1)
     size = f"{size_text(weight_bytes)} of weights once loaded{where}"
     record.note("size", size, "the tensors' shapes")
-    if isinstance(model, ModelSpec) and config.num_ranks > 1:
-        record.note("split", _describe_split(model, config.num_ranks), "--num-shard")
+    if isinstance(model, ModelSpec) and config.num_parts > 1:
+        record.note("split", _describe_split(model, config.num_parts), "--num-shard")
     _compare_vocabularies(text, vocab_size, record)
     return Checkpoint(folder, raw, model, tensors, text, vocab_size, dtype, weight_bytes)
 
@@ -125,7 +125,8 @@ def _read_model(
     model = ForeignModel.find(raw, folder, config.trust_remote_code)
     for flag, is_set in (
         ("--quantize", config.quantize),
-        ("a --num-shard above 1; use --replicas", config.num_ranks > 1),
+        (f"--device {config.device}", config.kind.static_shapes),
+        ("a --num-shard above 1; use --replicas", config.num_parts > 1),
         ("--rope-scaling or --rope-factor", config.has_rope_flags),
     ):
         if is_set:

@@ -31,6 +31,10 @@ class Ops(Protocol[MatrixT, CacheT, StepT]):
     name: str
     block_size: int  # tokens in a KV block
     batch_invariant: bool
+    static_shapes: bool  # no shape may depend on a value
+
+    def vector(self, values: Tensor) -> Tensor:
+        """Store a norm's float32 weights."""
 
     def matrix(
         self,
@@ -64,7 +68,7 @@ class Ops(Protocol[MatrixT, CacheT, StepT]):
         """`function(x, step)`, for a function of nothing but the ops below `embed`, which the
         device may record once for each shape of `x`."""
 
-    def embed(self, table: MatrixT, ids: Sequence[int]) -> Tensor:
+    def embed(self, table: MatrixT, ids: Tensor) -> Tensor:
         """Rows of the matrix."""
 
     def linear(self, x: Tensor, matrix: MatrixT) -> Tensor:

@@ -59,10 +59,14 @@ class PlainOps:
     name = "plain torch"
     block_size = 16
     batch_invariant = False
+    static_shapes = False
 
     def __init__(self, dtype: torch.dtype, *, quantise: bool = False) -> None:
         self._dtype = dtype
         self._quantise = quantise
+
+    def vector(self, values: Tensor) -> Tensor:
+        return values
 
     def matrix(
         self,
@@ -106,8 +110,8 @@ class PlainOps:
     def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
         return function(x, step)
 
-    def embed(self, table: Matrix, ids: Sequence[int]) -> Tensor:
-        return table.rows(torch.tensor(ids))
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        return table.rows(ids)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         count = max(1, WIDENED_VALUES // x.shape[1])

@@ -13,6 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardline_shard.checkpoint.foreign import ForeignModel
+from shardline_shard.devices.backend import Device, Loading
+from shardline_shard.devices.select import set_threads
+from shardline_shard.engine.limits import derive_limits
 from shardline_shard.engine.plan import Capabilities, Chunk, ChunkResult
 from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.sampling.answers import Answerer, predicting_positions
@@ -22,6 +26,21 @@ log = logging.getLogger(__name__)
 BLOCK_SIZE = 16  # blocks only account for memory here
 CACHE_NAMES = ("cache", "past_key_values")  # the second is the older
 CAPABILITIES = Capabilities(chunks_prompts=False, reuses_prefixes=False, batch_invariant=False)
+
+
+def load(loading: Loading) -> Device:
+    model, reader, config = loading.checkpoint.model, loading.reader, loading.config
+    assert isinstance(model, ForeignModel)
+    loading.require_host_memory()
+    threads = set_threads(config)
+    loaded = model.load(reader.tensors, lambda name: reader.whole(name, reader.dtype), reader.dtype)
+    reader.close()
+    executor = TransformersExecutor(loaded, loading.answerer)
+    block_bytes = executor.block_bytes()
+    affordable = loading.host_bytes_for_kv() // block_bytes
+    limits = derive_limits(config, model.context_length, BLOCK_SIZE, affordable)
+    name = f"cpu (transformers, {threads} threads)"
+    return Device(name, executor, CAPABILITIES, limits, block_bytes)
 
 
 @dataclass(eq=False)

@@ -72,6 +72,8 @@ class Engine:
             self._scheduler.add(sequence)
             self._replies[sequence] = reply
             self._changed.notify()
+        if guide := sequence.request.guide:
+            guide.compiled.add_done_callback(lambda _: self._wake())
         return sequence
 
     def confirm(self, sequence: Sequence) -> None:
@@ -87,6 +89,8 @@ class Engine:
             if self._replies.pop(sequence, None):
                 self._scheduler.remove(sequence)
                 self._changed.notify()
+        if guide := sequence.request.guide:
+            guide.compiled.cancel()
 
     def step(self, *, wait: bool = False) -> StepOutputs:
         """Run one forward pass, if anything can run or, with `wait`, as soon as it can."""
@@ -139,6 +143,10 @@ class Engine:
                 f"exceeds the limit of {limits.max_total_tokens} tokens. Shorten the prompt or "
                 f"set max_new_tokens to {limits.max_total_tokens - length} or less.",
             )
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify()
 
     def _record(
         self, sequence: Sequence, chunk: Chunk, result: ChunkResult | RequestError

@@ -56,14 +56,14 @@ def derive_limits(
     _check_input(config, total)
 
     one_request = blocks_for(total, block_size)
-    num_blocks = min(affordable_blocks, one_request * config.max_batch_size)
+    num_blocks = min(affordable_blocks, one_request * config.batch_size)
     if config.max_batch_total_tokens is not None:
         num_blocks = min(num_blocks, max(one_request, config.max_batch_total_tokens // block_size))
     return Limits(
         max_input_tokens=config.max_input_tokens or total - 1,
         max_total_tokens=total,
         max_batch_prefill_tokens=config.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS,
-        max_batch_size=config.max_batch_size,
+        max_batch_size=config.batch_size,
         num_blocks=num_blocks,
         block_size=block_size,
     )

@@ -17,6 +17,7 @@ class Span:
     blocks: Sequence[int]
     prompt_length: int
     length: int  # of the prompt and all that has been generated
+    adapter: str = ""
 
     @property
     def end(self) -> int:
@@ -45,7 +46,8 @@ class Chunk:
     @property
     def span(self) -> Span:
         lengths = len(self.request.prompt_ids), len(self.token_ids)
-        return Span(self.token_ids[self.start : self.end], self.start, self.blocks, *lengths)
+        own = self.token_ids[self.start : self.end]
+        return Span(own, self.start, self.blocks, *lengths, self.request.adapter)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +59,7 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class ChunkResult:
-    prompt_logprobs: Sequence[float] = ()
+    scored: Sequence[Choice] = ()  # the prompt's own tokens
     choice: Choice | None = None
 
 

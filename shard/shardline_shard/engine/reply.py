@@ -1,5 +1,7 @@
 """Turn one request's results into its outputs, and decide when it has ended."""
 
+from collections.abc import Iterable
+
 from shardline_shard.engine.plan import Choice, Chunk, ChunkResult
 from shardline_shard.engine.request import Candidate, Finish, FinishReason, Output, Token
 from shardline_shard.engine.sequence import Sequence
@@ -27,8 +29,7 @@ class Reply:
         """The output of one step; none for a stretch of prompt that nobody asked about."""
         if isinstance(result, RequestError):
             return Output(end=result)
-        scored = zip(chunk.scored, result.prompt_logprobs, strict=True)
-        prompt = [self._candidate(chunk.token_ids[p], logprob) for p, logprob in scored]
+        prompt = [self._candidate(each.id, each.logprob, each.top) for each in result.scored]
         if chunk.request.prompt_logprobs and self._begins_prompt(chunk):
             prompt.insert(0, self._candidate(chunk.token_ids[0], None))
         if result.choice is None:
@@ -73,6 +74,9 @@ class Reply:
         text, stopped = self._stops.push(text, is_last=reason is not None)
         return text, FinishReason.STOP_SEQUENCE if stopped else reason
 
-    def _candidate(self, token_id: int, logprob: float | None) -> Candidate:
+    def _candidate(
+        self, token_id: int, logprob: float | None, top: Iterable[tuple[int, float]] = ()
+    ) -> Candidate:
         special = token_id in self._vocabulary.special_ids
-        return Candidate(token_id, self._vocabulary.piece(token_id), logprob, special)
+        others = tuple(self._candidate(*each) for each in top)
+        return Candidate(token_id, self._vocabulary.piece(token_id), logprob, special, others)

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardline_shard.errors import RequestError
+
+if TYPE_CHECKING:
+    from shardline_shard.sampling.grammar import Guide
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +18,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -38,6 +42,8 @@ class Request:
     top_n_tokens: int = 0
     prompt_logprobs: bool = False
     sampler_logprobs: bool = False
+    guide: "Guide | None" = None  # its grammar
+    adapter: str = ""
     # Shown the logits behind each generated token, on the engine's thread. For the self-check.
     on_logits: Callable[[Any], None] | None = None
 
@@ -53,6 +59,7 @@ class Candidate:
     piece: str
     logprob: float | None
     special: bool
+    top: tuple["Candidate", ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

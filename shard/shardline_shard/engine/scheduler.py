@@ -50,7 +50,7 @@ class Scheduler:
         for sequence in self.sequences:
             self._check_variant(sequence)
             decoding = bool(sequence.blocks) and sequence.num_pending == 1
-            if self._is_paused(sequence) or (budget <= 0 and not decoding):
+            if self._is_paused(sequence) or sequence.is_compiling or (budget <= 0 and not decoding):
                 continue
             if not self._reserve(sequence):
                 budget = 0  # nobody newer may start on blocks that this one is waiting for

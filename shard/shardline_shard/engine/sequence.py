@@ -23,6 +23,11 @@ class Sequence:
         return len(self.token_ids) - self.num_computed
 
     @property
+    def is_compiling(self) -> bool:
+        guide = self.request.guide
+        return guide is not None and not guide.compiled.done()
+
+    @property
     def num_generated(self) -> int:
         return len(self.token_ids) - len(self.request.prompt_ids)
 
@@ -35,10 +40,14 @@ class Sequence:
     def change_variant(self, variant: int) -> None:
         self.variant, self._keys = variant, []
 
+    def _root_key(self) -> bytes:
+        """KV is shared only within one variant and one adapter."""
+        return block_key(self.request.adapter.encode(), [self.variant])
+
     def key(self, index: int, block_size: int) -> bytes:
         """The prefix key of full block number `index`."""
         while len(self._keys) <= index:
             start = len(self._keys) * block_size
-            previous = self._keys[-1] if self._keys else b"%32d" % self.variant
+            previous = self._keys[-1] if self._keys else self._root_key()
             self._keys.append(block_key(previous, self.token_ids[start : start + block_size]))
         return self._keys[index]

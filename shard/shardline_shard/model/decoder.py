@@ -1,6 +1,7 @@
 """The decoder, written once against the ops that each device supplies."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Generic
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from shardline_shard.devices.ops import CacheT, MatrixT, Norm, Ops, StepT
 from shardline_shard.engine.plan import Span
-from shardline_shard.model.rope import rotation
-from shardline_shard.model.spec import Activation, ModelSpec
+from shardline_shard.model.rope import rotations
+from shardline_shard.model.spec import Activation, Experts, ModelSpec
 from shardline_shard.model.split import WHOLE
 from shardline_shard.model.weights import Layer, Mlp, Weights
 from shardline_shard.ranks.group import Group
@@ -28,7 +29,7 @@ class Decoder(Generic[MatrixT, CacheT, StepT]):
         self.group = group
         self._ops = ops
         self._weights = weights
-        self._caches = [
+        self.caches = [
             ops.cache(group.share.attention(layer.spec.attention), num_blocks, layer.head_norms)
             for layer in weights.layers
         ]
@@ -38,20 +39,23 @@ class Decoder(Generic[MatrixT, CacheT, StepT]):
 
     def forward(self, plan: Sequence[Span], rows: Sequence[int]) -> Tensor:
         """Compute the plan's tokens, packed end to end, and return the final states of `rows`."""
-        ops, weights = self._ops, self._weights
-        step = ops.step(plan, self.rotations(plan))
-        token_ids = [i for span in plan for i in span.token_ids]
-        x = self._embed(token_ids) * self.spec.embedding_scale  # [tokens, hidden]
-        if weights.positions is not None:
-            x += ops.embed(weights.positions, [p for c in plan for p in range(c.start, c.end)])
+        step = self._ops.step(plan, rotations(self.spec.ropes, plan))
+        token_ids = torch.tensor([i for span in plan for i in span.token_ids])
+        positions = torch.tensor([p for span in plan for p in range(span.start, span.end)])
+        size = self.group.share.of(self.spec.vocab_size).size
+        x = self.embed(token_ids % size, token_ids // size == self.group.share.rank, positions)
         if len(rows) == len(token_ids) and self._is_replayable:
-            return ops.replay(self._run_layers, x, step)
-        return self._run_layers(x, step, torch.tensor(rows, dtype=torch.long))
+            return self._ops.replay(self.run_layers, x, step)
+        return self.run_layers(x, step, torch.tensor(rows, dtype=torch.long, device=x.device))
 
-    def rotations(self, plan: Sequence[Span]) -> Tensor | None:
-        """[ropes, tokens, cosine and sine, dim / 2]"""
-        ropes = self.spec.ropes
-        return torch.stack([rotation(rope, plan) for rope in ropes]) if ropes else None
+    def embed(self, table_rows: Tensor, is_own: Tensor, positions: Tensor) -> Tensor:
+        """[tokens] -> [tokens, hidden]. Each token is in the table of just one rank."""
+        x = self._ops.embed(self._weights.embedding, table_rows)
+        if self.group.share != WHOLE:
+            x = self.group.all_reduce(x.masked_fill(~is_own.to(x.device)[..., None], 0))
+        x = x * self.spec.embedding_scale
+        table = self._weights.positions
+        return x if table is None else x + self._ops.embed(table, positions)
 
     def logits(self, states: Tensor) -> Tensor:
         """[rows, hidden] -> on rank 0, [rows, vocabulary] with no padding"""
@@ -60,23 +64,14 @@ class Decoder(Generic[MatrixT, CacheT, StepT]):
             logits = self._ops.activate(logits / cap, Activation.TANH, gated=False) * cap
         return self.group.gather(logits)[:, : self.spec.vocab_size]
 
-    def _embed(self, token_ids: list[int]) -> Tensor:
-        table, share = self._weights.embedding, self.group.share
-        if share == WHOLE:
-            return self._ops.embed(table, token_ids)
-        own = share.of(self.spec.vocab_size)
-        x = self._ops.embed(table, [i % own.size for i in token_ids])
-        x[[i // own.size != share.rank for i in token_ids]] = 0
-        return self.group.all_reduce(x)
-
-    def _run_layers(self, residual: Tensor, step: StepT, rows: Tensor | None = None) -> Tensor:
+    def run_layers(self, residual: Tensor, step: StepT, rows: Tensor | None = None) -> Tensor:
         ops, layers, update = self._ops, self._weights.layers, None
-        for layer, cache in zip(layers, self._caches, strict=True):
+        for layer, cache in zip(layers, self.caches, strict=True):
             residual, x = ops.add_norm(residual, update, layer.attention_norm)
             x = ops.attention(ops.linear(x, layer.qkv), cache, step)
             if rows is not None and layer is layers[-1]:
                 # The other tokens were needed only for their KV, which is now complete.
-                residual, x = residual[rows], x[rows]
+                residual, x = residual.index_select(-2, rows), x.index_select(-2, rows)
             update = self._summed(ops.linear(x, layer.attention_out), layer.attention_out_norm)
 
             residual, x = ops.add_norm(residual, update, layer.mlp_norm)
@@ -98,6 +93,10 @@ class Decoder(Generic[MatrixT, CacheT, StepT]):
         experts = layer.spec.experts
         assert experts and layer.router is not None  # noqa: PT018
         scores = self._ops.linear(x, layer.router)  # [tokens, experts]
+        if self._ops.static_shapes:
+            shares = _shares_of_all(scores, experts)
+            outputs = (self._mlp(x, m) * shares[:, i, None] for i, m in enumerate(layer.mlps))
+            return reduce(torch.add, outputs)
         best, chosen = scores.topk(experts.chosen, dim=1)
         shares = best.softmax(1) if experts.renormalise else scores.softmax(1).gather(1, chosen)
         out = torch.zeros_like(x)
@@ -105,3 +104,12 @@ class Decoder(Generic[MatrixT, CacheT, StepT]):
             rows, ranks = (chosen == index).nonzero(as_tuple=True)
             out[rows] += self._mlp(x[rows], layer.mlps[index]) * shares[rows, ranks, None]
         return out
+
+
+def _shares_of_all(scores: Tensor, experts: Experts) -> Tensor:
+    """[tokens, experts], with 0 for those not chosen. It needs no sort, and no shape from data."""
+    own, other = scores[:, :, None], scores[:, None, :]
+    index = torch.arange(experts.count, dtype=torch.int32, device=scores.device)
+    is_ahead = (other > own) | ((other == own) & (index[None, :] < index[:, None]))
+    shares = scores.softmax(1) * (is_ahead.to(scores.dtype).sum(2) < experts.chosen)
+    return shares / shares.sum(1, keepdim=True) if experts.renormalise else shares

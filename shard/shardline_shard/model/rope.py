@@ -11,6 +11,11 @@ from shardline_shard.engine.plan import Span
 from shardline_shard.model.spec import Rope
 
 
+def rotations(ropes: Sequence[Rope], plan: Sequence[Span]) -> Tensor | None:
+    """[ropes, tokens, cosine and sine, dim / 2]"""
+    return torch.stack([rotation(rope, plan) for rope in ropes]) if ropes else None
+
+
 def rotation(rope: Rope, plan: Sequence[Span]) -> Tensor:
     """[tokens, cosine and sine, dim / 2] for the plan's tokens."""
     positions: list[int] = []

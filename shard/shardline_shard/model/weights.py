@@ -1,6 +1,6 @@
 """A rank's weights on a device, loaded a stretch at a time as the layout table says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
@@ -40,10 +40,16 @@ class Layer(Generic[MatrixT]):
 
 
 class Weights(Generic[MatrixT]):
+    """A process that drives several devices has several shares, stacked in each matrix."""
+
     def __init__(
-        self, spec: ModelSpec, ops: Ops[MatrixT, Any, Any], source: TensorSource, share: Share
+        self,
+        spec: ModelSpec,
+        ops: Ops[MatrixT, Any, Any],
+        source: TensorSource,
+        shares: Sequence[Share],
     ) -> None:
-        loader = _Loader(spec, ops, source, share)
+        loader = _Loader(spec, ops, source, shares)
         self.embedding = loader.matrix("embedding")
         self.positions = None if spec.ropes else loader.matrix("positions")
         self.layers = [loader.layer(f"{index}.", each) for index, each in enumerate(spec.layers)]
@@ -53,17 +59,21 @@ class Weights(Generic[MatrixT]):
 
 class _Loader(Generic[MatrixT]):
     def __init__(
-        self, spec: ModelSpec, ops: Ops[MatrixT, Any, Any], source: TensorSource, share: Share
+        self,
+        spec: ModelSpec,
+        ops: Ops[MatrixT, Any, Any],
+        source: TensorSource,
+        shares: Sequence[Share],
     ) -> None:
-        self._share = share
+        self._shares = shares
         self._spec = spec
         self._ops = ops
         self._source = source
-        self._table = weight_table(spec, share)
+        self._tables = [weight_table(spec, share) for share in shares]
 
     def layer(self, at: str, spec: LayerSpec) -> Layer[MatrixT]:
         def optional_norm(role: str) -> Norm | None:
-            return self.norm(at + role) if at + role in self._table else None
+            return self.norm(at + role) if at + role in self._tables[0] else None
 
         query_norm, key_norm = optional_norm("query_norm"), optional_norm("key_norm")
         return Layer(
@@ -83,15 +93,19 @@ class _Loader(Generic[MatrixT]):
         )
 
     def norm(self, name: str) -> Norm:
-        spec, weight = self._spec, self._table[name]
-        scale = self._vector(weight, "weight") + spec.family.norm_offset
-        centred = spec.family.layer_norm
-        return Norm(scale, self._bias(weight), spec.norm_eps, centred, spec.update_scale)
+        spec, weight, store = self._spec, self._tables[0][name], self._ops.vector
+        scale = store(self._vector(weight, "weight") + spec.family.norm_offset)
+        bias = store(self._vector(weight, "bias")) if weight.has_bias else None
+        return Norm(scale, bias, spec.norm_eps, spec.family.layer_norm, spec.update_scale)
 
     def matrix(self, name: str) -> MatrixT:
-        weight = self._table[name]
-        rows, bias = self._rows(weight), self._bias(weight)
-        return self._ops.matrix(rows, weight.shape, bias, delicate=weight.delicate)
+        first = self._tables[0][name]
+        parts = [first] if first.delicate else [table[name] for table in self._tables]
+        rows = (stretch for weight in parts for stretch in self._rows(weight))
+        biases = [self._bias(w, s.rank) for w, s in zip(parts, self._shares, strict=False)]
+        bias = torch.cat(biases) if first.has_bias else None
+        shape = first.shape[0] * len(parts), first.shape[1]
+        return self._ops.matrix(rows, shape, bias, delicate=first.delicate)
 
     def _rows(self, weight: Weight) -> Iterator[Tensor]:
         columns = weight.columns or Run.whole(weight.shape[1])
@@ -108,9 +122,11 @@ class _Loader(Generic[MatrixT]):
             if num_read < run.size:
                 yield torch.zeros(run.size - num_read, columns.size)
 
-    def _bias(self, weight: Weight) -> Tensor | None:
-        is_added_elsewhere = weight.columns and self._share.rank  # the ranks' results are summed
-        return self._vector(weight, "bias") if weight.has_bias and not is_added_elsewhere else None
+    def _bias(self, weight: Weight, rank: int) -> Tensor:
+        is_added_elsewhere = weight.columns and rank  # the ranks' results are summed
+        if weight.has_bias and not is_added_elsewhere:
+            return self._vector(weight, "bias")
+        return torch.zeros(weight.shape[0])
 
     def _vector(self, weight: Weight, suffix: str) -> Tensor:
         parts: list[Tensor] = []

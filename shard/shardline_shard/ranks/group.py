@@ -44,6 +44,13 @@ class Group:
         """Each rank's number, once all have come this far."""
         return [number]
 
+    def require_agreement(self, number: int, what: str) -> None:
+        first, *others = self.exchange(number)
+        for rank, other in enumerate(others, 1):
+            if other != first and self.share.rank == 0:
+                raise Refusal(f"Rank {rank} has another {what} than rank 0. Make all hosts alike.")
+        self.exchange(0)  # nobody goes on without rank 0's word
+
 
 class SplitGroup(Group):
     def __init__(self, place: Place, num_ranks: int, leader: Leader | None) -> None:

@@ -1,8 +1,8 @@
 """Choose a request's next token from its logits, on the host.
 
-This is the specification for every device. Penalties, temperature, top-k, top-p and typical-p apply
-in that order. The token drawn is the first, in order of id, at which the remaining probabilities
-add up to more than `uniform(seed, position)`.
+This is the specification for every device. Penalties, bias, grammar, temperature, top-k, top-p and
+typical-p apply in that order. The token drawn is the first, in order of id, at which the remaining
+probabilities add up to more than `uniform(seed, position)`.
 
 Each row is handled on its own and no state is kept, so a choice cannot depend on the batch, and a
 resumed request needs only its ids.
@@ -41,6 +41,9 @@ def choose(
     _require_finite(logits)
     sampling, prompt_length = request.sampling, len(request.prompt_ids)
     ids = choosable  # the id of each score; None while none has been left out
+    if request.guide:
+        allowed = request.guide.allowed(token_ids, prompt_length)[: len(logits)]
+        ids = np.flatnonzero(allowed) if ids is None else ids[allowed[ids]]
     scores = _subset(_penalise(logits, sampling, token_ids, prompt_length), ids)
     if sampling.is_random:
         ids, scores = _filter(ids, scores, sampling)
@@ -52,19 +55,23 @@ def choose(
     if request.sampler_logprobs:
         logprobs = _log_softmax(scores)
         return Choice(token_id, float(logprobs[index]), _top(ids, logprobs, request.top_n_tokens))
-    logprobs = _log_softmax(logits)
-    top = _top(choosable, _subset(logprobs, choosable), request.top_n_tokens)
-    return Choice(token_id, float(logprobs[token_id]), top)
+    return _rate(logits, token_id, request.top_n_tokens, choosable)
 
 
 def _subset(scores: Scores, ids: Ids | None) -> Scores:
     return scores if ids is None else scores[ids]
 
 
-def score(logits: Scores, token_id: int) -> float:
-    """The model's logprob for a token that was given, not chosen."""
+def score(logits: Scores, token_id: int, num_top: int = 0, choosable: Ids | None = None) -> Choice:
+    """The model's own view of a token, whoever chose it."""
     _require_finite(logits)
-    return float(_log_softmax(logits)[token_id])
+    return _rate(logits, token_id, num_top, choosable)
+
+
+def _rate(logits: Scores, token_id: int, num_top: int, choosable: Ids | None) -> Choice:
+    logprobs = _log_softmax(logits)
+    top = _top(choosable, _subset(logprobs, choosable), num_top) if num_top else []
+    return Choice(token_id, float(logprobs[token_id]), top)
 
 
 def _require_finite(logits: Scores) -> None:
@@ -92,6 +99,10 @@ def _penalise(
         ids, counts = np.unique(generated, return_counts=True)
         scores = scores.copy()
         scores[ids] -= sampling.frequency_penalty * counts + sampling.presence_penalty
+    if sampling.logit_bias:
+        biased, amounts = zip(*sampling.logit_bias, strict=True)
+        scores = scores.copy()
+        scores[list(biased)] += amounts
     return scores
 
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
 
 from shardline_shard.checkpoint.inspection import Checkpoint
 from shardline_shard.checkpoint.library import one_line
@@ -16,7 +15,8 @@ from shardline_shard.devices.host import free_memory_bytes
 from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.plan import Span
 from shardline_shard.errors import Refusal
-from shardline_shard.model.decoder import Decoder
+from shardline_shard.model.rope import rotations
+from shardline_shard.model.spec import ModelSpec
 from shardline_shard.selfcheck.divergence import Yardstick
 from shardline_shard.selfcheck.probes import Probe, generate, probe_prompts, run_probes
 from shardline_shard.selfcheck.reference import Reference, Turn, turn_of
@@ -47,7 +47,6 @@ class Subject:
     fingerprint: str
     reader: Reader
     engine: Engine
-    decoder: Decoder[Any, Any, Any] | None  # none if transformers runs the model
 
 
 def check(subject: Subject) -> Verdict:
@@ -63,8 +62,8 @@ def check(subject: Subject) -> Verdict:
     yardstick = Yardstick("int8" if config.quantize else subject.checkpoint.dtype, has_experts)
     why_not = "transformers itself runs this model"
     try:
-        if subject.decoder:
-            return _verify(subject, subject.decoder, [*alone, *together], yardstick)
+        if isinstance(spec := subject.checkpoint.model, ModelSpec):
+            return _verify(subject, spec, [*alone, *together], yardstick)
     except _Differs as difference:
         raise _refusal(str(difference), config) from None
     except Refusal:
@@ -88,9 +87,9 @@ class _Differs(Exception):
 
 
 def _verify(
-    subject: Subject, decoder: Decoder[Any, Any, Any], probes: list[Probe], yardstick: Yardstick
+    subject: Subject, spec: ModelSpec, probes: list[Probe], yardstick: Yardstick
 ) -> Verdict:
-    spec, longest = decoder.spec, subject.engine.limits.max_total_tokens
+    longest = subject.engine.limits.max_total_tokens
     counts = {probe.token_ids: len(probe.generated_ids) for probe in probes}
     # Rope is the same in all layers of one kind, and may change for long sequences.
     kinds = {(each.attention.rope, each.attention.window): i for i, each in enumerate(spec.layers)}
@@ -98,7 +97,7 @@ def _verify(
 
     def judge(answers: Answers, source: str) -> Verdict:
         for (layer, length), theirs in zip(places, answers.turns, strict=True):
-            for fault in _rope_faults(_own_turn(decoder, layer, length), theirs):
+            for fault in _rope_faults(_own_turn(spec, layer, length), theirs):
                 raise _Differs(
                     f"rope differs from transformers' in layer {layer}, at length {length}: {fault}"
                 )
@@ -139,10 +138,10 @@ def _verify(
     return judge(answers, "computed")
 
 
-def _own_turn(decoder: Decoder[Any, Any, Any], layer: int, length: int) -> Turn:
-    rotations = decoder.rotations([Span([0], 1, (), length, length)])
-    assert rotations is not None
-    return turn_of(*rotations[decoder.spec.layers[layer].attention.rope, 0])
+def _own_turn(spec: ModelSpec, layer: int, length: int) -> Turn:
+    own = rotations(spec.ropes, [Span([0], 1, (), length, length)])
+    assert own is not None
+    return turn_of(*own[spec.layers[layer].attention.rope, 0])
 
 
 def _rope_faults(ours: Turn, theirs: Turn) -> Iterator[str]:

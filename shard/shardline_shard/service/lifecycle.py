@@ -112,10 +112,13 @@ class Lifecycle:
     def _overdue(self, now: float) -> str | None:
         config = self.config
         if self.serving is None:
-            if now - self._phase_began_at > config.start_timeout:
+            compiles = self.phase is Phase.COMPILING
+            limit_s = config.compile_timeout if compiles else config.start_timeout
+            if now - self._phase_began_at > limit_s:
                 return (
                     f"Start-up has been {self.phase.name.lower()} ({self.detail}) for over "
-                    f"{config.start_timeout:g} s. If it is only slow, raise --start-timeout."
+                    f"{limit_s:g} s. If it is only slow, raise "
+                    f"--{'compile' if compiles else 'start'}-timeout."
                 )
         elif now - (self.serving.model.engine.step_began_at or now) > config.step_timeout:
             return (

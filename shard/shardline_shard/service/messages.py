@@ -48,6 +48,7 @@ def model_message(model: LoadedModel) -> pb.Model:
             batch_invariant=can.batch_invariant,
         ),
         decisions=[pb.Decision(**asdict(decision)) for decision in model.decisions],
+        adapters=model.adapters,
         self_check=pb.SelfCheck.Value(f"SELF_CHECK_{model.self_check.name}"),
     )
 
@@ -82,7 +83,11 @@ def _token(token: Token) -> pb.Token:
 
 def _candidate(token: Candidate) -> pb.Candidate:
     return pb.Candidate(
-        id=token.id, piece=token.piece, logprob=token.logprob, special=token.special
+        id=token.id,
+        piece=token.piece,
+        logprob=token.logprob,
+        special=token.special,
+        top=map(_candidate, token.top),
     )
 
 

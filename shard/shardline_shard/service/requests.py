@@ -16,6 +16,7 @@ DEFAULT_NEW_TOKENS = 128
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_N_TOKENS = 256
+MAX_BIASED_IDS = 1024
 SLICE_CHARACTERS = 16384
 MAX_IDS_ON_LOOP = 2048
 
@@ -47,7 +48,11 @@ def _read(message: pb.Request, model: LoadedModel) -> Reply:
     )
     prompt_ids = tuple(message.prompt_ids) or _encode(message, model)
     _require(bool(prompt_ids), "The text holds no tokens.")
-    largest = max(*prompt_ids, *message.generated_ids, 0)
+    _require(
+        len(message.sampling.logit_bias) <= MAX_BIASED_IDS,
+        f"sampling.logit_bias takes at most {MAX_BIASED_IDS} ids.",
+    )
+    largest = max(*prompt_ids, *message.generated_ids, *message.sampling.logit_bias, 0)
     _require(
         largest < model.vocab_size,
         f"The token id {largest} is outside the model's vocabulary of {model.vocab_size}.",
@@ -70,6 +75,12 @@ def _read(message: pb.Request, model: LoadedModel) -> Reply:
         "prompt_logprobs cannot be combined with generated_ids.",
     )
     _require(message.logprob_source in pb.LogprobSource.values(), "logprob_source is unknown.")
+    _require(
+        message.adapter in ("", *model.adapters),
+        f"There is no adapter {message.adapter[:100]!r}. This shard has {list(model.adapters)}.",
+    )
+    has_grammar = message.HasField("grammar")
+    _require(not (has_grammar and message.ignore_eos), "A grammar cannot go with ignore_eos.")
     request = Request(
         prompt_ids=prompt_ids,
         max_new_tokens=max_new_tokens,
@@ -81,7 +92,13 @@ def _read(message: pb.Request, model: LoadedModel) -> Reply:
         top_n_tokens=message.top_n_tokens,
         prompt_logprobs=message.prompt_logprobs,
         sampler_logprobs=message.logprob_source == pb.LOGPROB_SOURCE_SAMPLER,
+        adapter=message.adapter,
     )
+    model.engine.check_fit(request)
+    if has_grammar:
+        request = replace(
+            request, guide=model.grammars.guide(message.grammar, request.generated_ids)
+        )
     return model.engine.prepare(request)
 
 
@@ -104,6 +121,7 @@ def _encode(message: pb.Request, model: LoadedModel) -> tuple[int, ...]:
 
 def _read_sampling(message: pb.Sampling) -> Sampling:
     stated = {field.name: value for field, value in message.ListFields()}
+    stated["logit_bias"] = tuple(message.logit_bias.items())
     implied = 1.0 if stated.keys() & {"top_k", "top_p", "typical_p", "seed"} else 0.0
     s = replace(Sampling(temperature=implied, seed=secrets.randbits(64)), **stated)
     # Each test is one that NaN fails.
@@ -111,6 +129,7 @@ def _read_sampling(message: pb.Sampling) -> Sampling:
         ("repetition_penalty", 0 < s.repetition_penalty < math.inf, "above 0"),
         ("frequency_penalty", -2 <= s.frequency_penalty <= 2, "from -2 to 2"),
         ("presence_penalty", -2 <= s.presence_penalty <= 2, "from -2 to 2"),
+        ("logit_bias", all(-100 <= b <= 100 for _, b in s.logit_bias), "from -100 to 100"),
         ("temperature", 0 <= s.temperature < math.inf, "0 or more"),
         ("top_k", s.top_k != 0, "at least 1"),
         ("top_p", 0 <= s.top_p <= 1, "from 0 to 1"),

@@ -61,6 +61,7 @@ class CpuOps:
     """The kernels take contiguous float32 activations, which is all that these ops ever return."""
 
     batch_invariant = True
+    static_shapes = False
 
     def __init__(
         self,
@@ -80,6 +81,9 @@ class CpuOps:
         self._quantise = quantise
         self._threads = threads
         self._arena = Arena()
+
+    def vector(self, values: Tensor) -> Tensor:
+        return values
 
     def matrix(
         self,
@@ -164,9 +168,10 @@ class CpuOps:
     def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
         return self._caller.replay(lambda own_x: function(own_x, step), x, key=function)
 
-    def embed(self, table: Matrix, ids: Sequence[int]) -> Tensor:
-        scales = table.scales.read(ids) if table.scales else None
-        return int8.widen(table.values.read(ids), scales).contiguous()
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        rows = ids.tolist()
+        scales = table.scales.read(rows) if table.scales else None
+        return int8.widen(table.values.read(rows), scales).contiguous()
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         assert x.shape[1] == matrix.struct.depth

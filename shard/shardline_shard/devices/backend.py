@@ -1,0 +1,81 @@
+"""What start-up gives a device's back end, and what it gets back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardline_shard.checkpoint.inspection import Checkpoint
+from shardline_shard.checkpoint.matching import end_names
+from shardline_shard.checkpoint.reader import Reader
+from shardline_shard.checkpoint.record import size_text
+from shardline_shard.config import ShardConfig
+from shardline_shard.devices.host import free_memory_bytes, return_freed_memory
+from shardline_shard.devices.ops import MatrixT, Ops
+from shardline_shard.engine.limits import Limits
+from shardline_shard.engine.plan import Capabilities, Executor
+from shardline_shard.errors import Refusal
+from shardline_shard.model.spec import ModelSpec
+from shardline_shard.model.split import Share
+from shardline_shard.model.weights import Weights
+from shardline_shard.ranks.group import Group
+from shardline_shard.ranks.messages import Step
+from shardline_shard.sampling.answers import Answerer
+from shardline_shard.state import Phase
+
+# The rest is for activations, the router, and whatever else shares the host or the container.
+KV_SHARE_OF_HOST_MEMORY = 0.5
+
+
+@dataclass(frozen=True)
+class Loading:
+    """Each rank has one."""
+
+    config: ShardConfig
+    checkpoint: Checkpoint
+    reader: Reader
+    group: Group
+    answerer: Answerer
+    enter: Callable[[Phase, str], None]  # reports progress, and restarts the phase's deadline
+
+    @property
+    def spec(self) -> ModelSpec:
+        assert isinstance(self.checkpoint.model, ModelSpec)
+        return self.checkpoint.model
+
+    def weights(self, ops: Ops[MatrixT, Any, Any], shares: Sequence[Share]) -> Weights[MatrixT]:
+        spec, reader = self.spec, self.reader
+        own_rows = (share.of(spec.vocab_size).stored for share in shares)
+        if not spec.tied_head and all(reader.are_equal(*end_names(spec), r) for r in own_rows):
+            spec = replace(spec, tied_head=True)  # stored twice, but held once
+        weights = Weights(spec, ops, reader, shares)
+        reader.close()
+        return weights
+
+    def require_host_memory(self) -> None:
+        """For a device whose memory is the host's. Every rank calls this, before any loads."""
+        config = self.config
+        needed = self.checkpoint.weight_bytes * config.num_parts // config.num_nodes
+        is_hosts_first = self.group.share.rank == config.ranks_of(config.node_rank)[0]
+        if is_hosts_first and needed > (free := free_memory_bytes()):
+            raise Refusal(
+                f"The weights need {size_text(needed)}, but {size_text(free)} of memory is free. "
+                "Give the shard more memory, or use a smaller --dtype or --quantize int8."
+            )
+        self.group.exchange(0)
+
+    def host_bytes_for_kv(self) -> int:
+        """This process's part, on such a device. Every rank calls this, once it has its weights."""
+        return_freed_memory()
+        self.group.exchange(0)
+        share = KV_SHARE_OF_HOST_MEMORY / self.config.num_host_processes
+        return int(free_memory_bytes() * share)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # begins with the kind: "cpu (avx2, 8 threads)"
+    executor: Executor  # for rank 0
+    capabilities: Capabilities
+    limits: Limits
+    block_bytes: int  # of the whole shard
+    follow: Callable[[Step], None] | None = None  # how any other rank runs a step

@@ -1,0 +1,99 @@
+"""Grammars and logit bias, on a random model that would never follow either by itself."""
+
+import json
+import re
+from concurrent.futures import Future
+from dataclasses import replace
+
+import pytest
+
+from shardline_proto.shard_pb2 import Grammar
+from shardline_shard.engine.request import FinishReason, Request, Sampling
+from shardline_shard.errors import ErrorCode
+from shardline_shard.sampling.grammar import Guide
+from tests.support.engines import load, tokens_of
+from tests.support.models import Reference
+
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 6}, "age": {"enum": [7, 70]}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return load(tiny_model)
+
+
+def run(model, request, grammar=None):
+    if grammar is not None:
+        request = replace(request, guide=model.grammars.guide(grammar, request.generated_ids))
+    sequence, outputs = model.engine.submit(request), []
+    while not (outputs and outputs[-1].end):
+        for _, output in model.engine.step(wait=True):
+            model.engine.confirm(sequence)
+            outputs.append(output)
+    return outputs
+
+
+def sampled(seed):
+    return Request((5, 6, 7), 400, sampling=Sampling(temperature=1.0, seed=seed))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_output_follows_a_schema_and_resumes_within_it(model, seed):
+    grammar = Grammar(json_schema=json.dumps(PERSON))
+    outputs = run(model, sampled(seed), grammar)
+    tokens = tokens_of(outputs)
+    person = json.loads("".join(token.text for token in tokens))
+    assert (list(person), outputs[-1].end.reason) == (["name", "age"], FinishReason.EOS_TOKEN)
+    assert person["age"] in (7, 70)
+
+    resumed = replace(sampled(seed), generated_ids=tuple(token.id for token in tokens[:5]))
+    assert [t.id for t in tokens_of(run(model, resumed, grammar))] == [t.id for t in tokens[5:]]
+
+
+def test_output_follows_a_regex(model):
+    pattern = r"\d{3}-(é|日本)"
+    tokens = tokens_of(run(model, sampled(0), Grammar(regex=pattern)))
+    assert re.fullmatch(pattern, "".join(token.text for token in tokens))
+
+
+@pytest.mark.parametrize(
+    ("grammar", "generated_ids"),
+    [
+        (Grammar(regex="(a"), ()),
+        (Grammar(json_schema="{"), ()),
+        (Grammar(regex="a" * 2**19), ()),
+        (Grammar(), ()),
+        (Grammar(regex="é"), (50,)),
+    ],
+    ids=["regex", "json", "too large", "empty", "ids that it forbids"],
+)
+def test_a_grammar_that_cannot_be_used_ends_its_request(model, grammar, generated_ids):
+    [output] = run(model, replace(sampled(0), generated_ids=generated_ids), grammar)
+    assert output.end.code is ErrorCode.INVALID
+    assert "The grammar cannot be used" in str(output.end)
+
+
+def test_others_go_on_while_a_grammar_compiles(model):
+    waiting = model.engine.submit(replace(sampled(0), guide=Guide(compiling := Future(), ())))
+    assert len(tokens_of(run(model, Request((5,), 4, ignore_eos=True)))) == 4
+    model.engine.cancel(waiting)
+    assert compiling.cancelled()
+
+
+def test_logit_bias_forces_and_forbids(model):
+    def first(*bias):
+        return tokens_of(run(model, Request((5, 6), 1, sampling=Sampling(logit_bias=bias))))[0].id
+
+    assert first((77, 100)) == 77 != first()
+    assert first((first(), -100)) != first()
+
+
+def test_scored_prompt_tokens_list_the_likeliest_ones(model, tiny_model):
+    outputs = run(model, Request((5, 6, 7, 8), 1, prompt_logprobs=True, top_n_tokens=2))
+    tops = [[c.id for c in token.top] for output in outputs for token in output.prompt_tokens]
+    assert tops == [[], *Reference(tiny_model).logprobs((5, 6, 7)).topk(2).indices.tolist()]

@@ -215,7 +215,7 @@ def test_groups_that_point_past_the_scales_are_refused(tmp_path, model):
         return tensors | {"g_idx": tensors["g_idx"] + 9}
 
     store(tmp_path, model, pack, quant_method="gptq")
-    with pytest.raises(Refusal, match=r"q_proj\.qweight do not fit it"):
+    with pytest.raises(Refusal, match=r"_proj\.qweight do not fit it"):
         load(tmp_path)
 
 

@@ -4,11 +4,13 @@ PORT ?= 3000
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+XLA := .tools/xla
+TPU := .tools/tpu
 KERNELS := $(wildcard shard/shardline_shard/devices/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-slow test-install lint format proto bench bench-models test-tools clean
+.PHONY: serve test test-slow test-install test-xla test-tpu lint format proto bench bench-models test-tools clean
 
 serve: $(INSTALLED)
 	exec $(BIN)/shardline serve --model-id "$(MODEL)" --hostname 127.0.0.1 --port $(PORT) $(ARGS)
@@ -23,6 +25,21 @@ test-slow: $(INSTALLED)
 # Builds the wheel, and installs it and the git checkout into new environments.
 test-install: $(INSTALLED)
 	$(PYTEST) -m install $(ARGS)
+
+# Real torch-xla on its CPU device, with and without functionalisation.
+test-xla: $(XLA)/installed
+	$(MAKE) --jobs 2 --output-sync test-xla-0 test-xla-1
+
+# A process can set up XLA's devices only once, so each file has its own.
+test-xla-0 test-xla-1: test-xla-%:
+	for file in tests/xla/test_*.py; do \
+	  XLA_DISABLE_FUNCTIONALIZATION=$* OMP_NUM_THREADS=1 $(XLA)/bin/pytest $$file $(ARGS) || exit; \
+	done
+
+# The real TPU compiler, with no network, since libtpu would look for a cloud's metadata server.
+test-tpu: $(XLA)/installed $(TPU)/installed
+	$(XLA)/bin/python -m tests.tpu.export build/tpu $(ARGS)
+	unshare --net --map-root-user $(TPU)/bin/python -m tests.tpu.compile build/tpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -47,6 +64,9 @@ bench-models: $(INSTALLED)
 bench-replicas bench-ceiling bench-pauses bench-soak: bench-%: $(INSTALLED)
 	$(BIN)/python -m tests.bench.$* $(ARGS)
 
+bench-xla: $(XLA)/installed
+	$(XLA)/bin/python -m tests.xla.host_time
+
 test-tools: $(INSTALLED)
 	tests/install_tools.sh
 
@@ -56,4 +76,18 @@ clean:
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[shard,dev]"
+	touch $@
+
+# PyPI's torch 2.9 needs gigabytes of CUDA libraries, and conda-forge's does not.
+$(XLA)/installed: pyproject.toml
+	test -x $(XLA)/bin/pip || micromamba create --quiet --yes --prefix "$(CURDIR)/$(XLA)" \
+	  --channel conda-forge python=3.11 pip "pytorch=2.9.1=cpu_generic*"
+	$(XLA)/bin/pip install --editable ".[shard]" torch-xla==2.9.0 \
+	  $$(grep ^transformers constraints.txt) hypothesis pytest pytest-asyncio pytest-timeout
+	touch $@
+
+# The libtpu that torch-xla 2.9 pins.
+$(TPU)/installed:
+	$(PYTHON) -m venv $(TPU)
+	$(TPU)/bin/pip install jax==0.7.1 libtpu==0.0.21 requests
 	touch $@

@@ -7,6 +7,7 @@ from shardline_shard.engine.limits import Limits, blocks_for, derive_limits
 
 BLOCK_SIZE = 64
 SPARE_BLOCKS = 1  # beyond the engine's: padding writes there, and reads from there
+DEFAULT_TOTAL_TOKENS = 8192  # a longer context costs graphs and working memory, even if unused
 DEFAULT_PREFILL_TOKENS = 512
 GROWTH = 4  # from each size to the next
 LEAST_PREFILL_TOKENS = 128
@@ -28,9 +29,8 @@ class Bucket:
 
 def static_limits(config: ShardConfig, context_length: int, affordable_blocks: int) -> Limits:
     """`affordable_blocks` is how many KV blocks the device has memory for."""
-    limits = derive_limits(
-        config, context_length, BLOCK_SIZE, max(0, affordable_blocks - SPARE_BLOCKS)
-    )
+    longest = min(context_length, max(DEFAULT_TOTAL_TOKENS, 2 * (config.max_input_tokens or 0)))
+    limits = derive_limits(config, longest, BLOCK_SIZE, max(0, affordable_blocks - SPARE_BLOCKS))
     budget = config.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS
     return replace(limits, max_batch_prefill_tokens=budget)
 

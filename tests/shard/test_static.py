@@ -1,0 +1,172 @@
+"""The static-shape graphs and their executor, run op by op on the CPU."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardline_shard.config import ShardConfig
+from shardline_shard.devices.static import ops, sampling, xla
+from shardline_shard.devices.static.buckets import BLOCK_SIZE, buckets_for, static_limits
+from shardline_shard.devices.static.graph import StackedGroup
+from shardline_shard.engine.plan import Chunk
+from shardline_shard.engine.request import Request, Sampling
+from shardline_shard.errors import ErrorCode, Refusal
+from shardline_shard.model.split import Share
+from shardline_shard.ranks.group import Group
+from shardline_shard.sampling import sampler
+from tests.support import engines
+from tests.support.engines import assert_matches, finish_all, generate, random_prompts, tokens_of
+from tests.support.models import FAMILIES, Reference, edit_tensors, save_tiny
+
+
+class Uncompiled:
+    name, memory_bytes = "xla (uncompiled)", 2**30
+
+    def __init__(self, config):
+        self.shares = [Share(rank, config.num_parts) for rank in range(config.num_parts)]
+
+    def place(self, values, split_axis):
+        return values
+
+    def collectives(self, store):
+        return StackedGroup(len(self.shares), lambda x: x) if len(self.shares) > 1 else Group()
+
+    def compile(self, graph, bucket):
+        def run(inputs):
+            weights, caches = graph.store.weights, graph.store.caches
+            *written, choices, logits = graph.run(
+                bucket, weights.values(), [*caches.values()], inputs
+            )
+            caches.update(zip(caches, written, strict=True))
+            return choices, logits
+
+        return run, False
+
+
+@pytest.fixture(autouse=True)
+def uncompiled(monkeypatch):
+    monkeypatch.setattr(xla, "XlaRuntime", Uncompiled)
+
+
+def load(model, **settings):
+    return engines.load(model, **{"device": "xla", "max_batch_size": 4} | settings).engine
+
+
+@pytest.mark.parametrize("num_devices", [1, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_matches_transformers(tmp_path, family, num_devices):
+    engine = load(save_tiny(tmp_path, family), num_shard=num_devices, max_batch_prefill_tokens=50)
+    assert_matches(tmp_path, engine, random_prompts([1, 33, 150]))
+
+
+def test_every_bucket_matches_with_a_pool_for_each_layer(tmp_path, monkeypatch):
+    monkeypatch.setattr(ops, "LEAST_POOL_BYTES", 1)
+    save_tiny(tmp_path, max_position_embeddings=1024, mlp_bias=True, attention_bias=True)
+    engine = load(tmp_path, num_shard=2, prefill_chunking=False, prefix_caching=False)
+    assert_matches(tmp_path, engine, random_prompts([2, 300, 600, 900]))
+
+
+@pytest.mark.parametrize("num_devices", [1, 2])
+def test_int8_gives_what_it_gives_on_the_cpu(tmp_path, num_devices):
+    save_tiny(tmp_path, hidden_size=96, intermediate_size=256, num_attention_heads=4, head_dim=32)
+    requests = [Request(prompt, 8, ignore_eos=True) for prompt in random_prompts([3, 70])]
+    ours = generate(load(tmp_path, quantize="int8", num_shard=num_devices), requests)
+    theirs = generate(engines.load(tmp_path, quantize="int8").engine, requests)
+    for own, other in zip(ours, theirs, strict=True):
+        assert [t.id for t in own] == [t.id for t in other]
+        assert [t.logprob for t in own] == pytest.approx([t.logprob for t in other], abs=1e-3)
+
+
+def test_every_way_of_sampling_gives_the_cpus_tokens_and_logprobs(tiny_model):
+    [prompt], warm = random_prompts([9]), Sampling(temperature=0.8, seed=3)
+    plain = Request(prompt, 12, ignore_eos=True)
+    changes = [
+        {},
+        {"top_k": 3},
+        {"top_p": 0.3},
+        {"typical_p": 0.3},
+        {"repetition_penalty": 9.0},
+        {"frequency_penalty": -2.0},
+        {"presence_penalty": -2.0},
+        {"logit_bias": ((9, 5.0),)},
+    ]
+    requests = [replace(plain, sampling=replace(warm, **change)) for change in changes]
+    requests += [replace(requests[0], sampler_logprobs=True), replace(plain, top_n_tokens=2)]
+    ours = generate(load(tiny_model, max_batch_size=16), requests)
+    for own, other in zip(ours, generate(engines.load(tiny_model).engine, requests), strict=True):
+        assert [(t.id, len(t.top)) for t in own] == [(t.id, len(t.top)) for t in other]
+        assert [t.logprob for t in own] == pytest.approx([t.logprob for t in other], abs=1e-3)
+
+
+@given(
+    st.integers(0, 2**64 - 1),
+    st.sampled_from([0, 1e-300, 0.3, 1, 1e300]),
+    st.sampled_from([3, 256, 1000]),
+    st.booleans(),
+)
+def test_the_graph_chooses_as_the_host_does(seed, temperature, size, after_sampler):
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(0, 4, size).round().astype(np.float32)  # with ties
+    is_spelled = np.append(rng.random(size - 1) < 0.7, True)
+    own = Sampling(temperature=temperature, seed=seed)
+    request = Request((1,), 9, sampling=own, sampler_logprobs=after_sampler)
+    chunk = Chunk(request, [1, 2], 1, 2, [0], range(0))
+    given = logits[None], [sampling.draw_for(chunk)], is_spelled
+    [row] = sampling.choose(*(torch.tensor(each, dtype=torch.float32) for each in given)).tolist()
+    ours = sampling.read_choice(chunk, row)
+    theirs = sampler.choose(logits, request, chunk.token_ids, np.flatnonzero(is_spelled))
+    assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=1e-4))
+
+
+def test_requests_that_arrive_together_share_a_prefix(tiny_model):
+    [shared], engine = random_prompts([2 * BLOCK_SIZE]), load(tiny_model)
+    prompts = [(*shared, 7, 8), (*shared, 9), (*shared, 10, 11)]
+    sequences = [engine.submit(Request(prompt, 4, ignore_eos=True)) for prompt in prompts]
+    outputs, reference = finish_all(engine), Reference(tiny_model)
+    assert [outputs[each][-1].end.cached_tokens for each in sequences] == [0, 128, 128]
+    for prompt, sequence in zip(prompts, sequences, strict=True):
+        tokens = tokens_of(outputs[sequence])
+        reference.assert_greedy(prompt, [t.id for t in tokens], [t.logprob for t in tokens])
+
+
+def test_prompt_logprobs_are_real(tiny_model):
+    [prompt], engine = random_prompts([70]), load(tiny_model, max_batch_prefill_tokens=30)
+    sequence = engine.submit(Request(prompt, 1, prompt_logprobs=True))
+    scored = [t.logprob for output in finish_all(engine)[sequence] for t in output.prompt_tokens]
+    expected = Reference(tiny_model).logprobs(prompt)[range(69), prompt[1:]]
+    assert scored[1:] == pytest.approx(expected.tolist(), abs=2e-3)
+
+
+def test_a_request_that_overflows_fails_alone_and_spoils_no_block(tiny_model, tmp_path):
+    folder, poison = shutil.copytree(tiny_model, tmp_path / "model"), 357
+    edit_tensors(
+        folder / "model.safetensors", lambda t: t["model.embed_tokens.weight"][poison].fill_(1e30)
+    )
+    engine = load(folder)
+    sequence = engine.submit(Request((5, 6, 7, 8, poison, 9, 10, 11), 4))
+    assert finish_all(engine)[sequence][-1].end.code is ErrorCode.NON_FINITE
+    assert_matches(tiny_model, engine, random_prompts([1, 2], seed=1))
+
+
+def test_a_graph_that_chooses_wrongly_is_refused(tiny_model, monkeypatch):
+    monkeypatch.setattr(sampling, "_first_past", lambda weights, target: target * 0)
+    with pytest.raises(Refusal, match=r"graph decode 1 x 512 chose token 0, which is not"):
+        load(tiny_model)
+
+
+def test_weights_that_do_not_fit_are_refused_before_they_load(tiny_model, monkeypatch):
+    monkeypatch.setattr(Uncompiled, "memory_bytes", 1000)
+    with pytest.raises(Refusal, match=r"weights need .* on each device.*--num-shard"):
+        load(tiny_model)
+
+
+def test_the_default_buckets_are_those_that_the_docs_list():
+    limits = static_limits(ShardConfig("", device="tpu"), 131_072, 10**6)
+    shapes = "decode 1", "prefill 128", "prefill 512", "decode 4", "decode 16"
+    expected = [f"{shape} x {context}" for shape in shapes for context in (512, 2048, 8192)]
+    assert [*map(str, buckets_for(limits))] == expected

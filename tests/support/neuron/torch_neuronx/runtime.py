@@ -1,0 +1,89 @@
+"""One NeuronCore: its memory, and its line to the other cores of its group."""
+
+import os
+import time
+from multiprocessing.connection import Client, Listener
+
+import torch
+
+
+class OnCore:
+    """Device memory. All that the host can do with it is to copy it back."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def cpu(self):
+        return self.values.clone()
+
+
+class Runtime:
+    is_ready = False
+
+    def initialize(self):
+        cores = os.environ.get("NEURON_RT_VISIBLE_CORES", "0")
+        if not cores.isdecimal():
+            raise RuntimeError(f"This process would take the cores {cores} from the other ranks")
+        Runtime.is_ready = True
+
+    def set_default_neuron_cores(self, start, count):
+        assert (start, count) == (0, 1)
+
+
+def to(tensor, *args, **options):
+    if args and args[0] == "privateuseone:0":
+        if not Runtime.is_ready:
+            raise RuntimeError("The Neuron runtime has not been initialized")
+        return OnCore(tensor.clone())
+    return torch._C.TensorBase.to(tensor, *args, **options)
+
+
+class World:
+    """Rank 0 listens where NEURON_RT_ROOT_COMM_ID says, so two groups cannot share that port."""
+
+    current = None
+
+    def __init__(self, rank, size):
+        self.rank, self.size = rank, size
+        host, port = os.environ["NEURON_RT_ROOT_COMM_ID"].rsplit(":", 1)
+        assert host in ("localhost", "127.0.0.1")
+        address = "127.0.0.1", int(port)
+        if rank == 0:
+            with Listener(address, backlog=size) as listener:
+                self._peers = [listener.accept() for _ in range(size - 1)]
+            assert sorted(peer.recv() for peer in self._peers) == list(range(1, size))
+        else:
+            self._peers = [_connect(address)]
+            self._peers[0].send(rank)
+
+    def sum(self, x):
+        if self.rank:
+            self._peers[0].send(x.numpy())
+            return torch.tensor(self._peers[0].recv())
+        total = x.numpy() + sum(peer.recv() for peer in self._peers)
+        for peer in self._peers:
+            peer.send(total)
+        return torch.tensor(total)
+
+
+def _connect(address):
+    for _ in range(3000):
+        try:
+            return Client(address)
+        except ConnectionRefusedError:
+            time.sleep(0.02)
+    raise RuntimeError("Rank 0 never listened")
+
+
+def load_collectives(model, start_core, num_cores, rank, size):
+    assert (start_core, num_cores) == (0, 1)
+    if model.group_size != size:
+        raise RuntimeError(f"The graph was compiled for {model.group_size} cores, not {size}")
+    World.current = World.current or World(rank, size)
+    model.has_collectives = True
+
+
+library = torch.library.Library("stand_in", "DEF")
+library.define("all_reduce(Tensor x, int size) -> Tensor")
+library.impl("all_reduce", lambda x, size: World.current.sum(x) if in_graph else x.clone(), "CPU")
+in_graph = False  # and not being traced

@@ -73,6 +73,10 @@ class Capabilities:
     # From a sequence's prompt length and its length so far. KV is shared only within one variant,
     # and a sequence whose variant changes is rebuilt. Rope that scales with the length needs this.
     kv_variant: Callable[[int, int], int] = lambda prompt_length, length: 0
+    # Each sequence has one block, its slot, and is given one row of logits a step. So a chunk
+    # starts at 0 or has one token, and a prompt is scored token by token. A step writes to every
+    # slot, so a sequence that has KV and sits the step out is in the plan too, as an empty chunk.
+    fixed_slots: bool = False
 
 
 class Executor(Protocol):

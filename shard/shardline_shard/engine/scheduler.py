@@ -49,13 +49,13 @@ class Scheduler:
         budget = full_budget = self._limits.max_batch_prefill_tokens
         for sequence in self.sequences:
             self._check_variant(sequence)
-            decoding = bool(sequence.blocks) and sequence.num_pending == 1
+            decoding = bool(sequence.blocks) and self._num_wanted(sequence) == 1
             if self._is_paused(sequence) or sequence.is_compiling or (budget <= 0 and not decoding):
                 continue
             if not self._reserve(sequence):
                 budget = 0  # nobody newer may start on blocks that this one is waiting for
                 continue
-            count = sequence.num_pending
+            count = self._num_wanted(sequence)
             if not decoding:
                 if self._capabilities.chunks_prompts:
                     count = min(count, budget)
@@ -64,7 +64,16 @@ class Scheduler:
                     continue
                 budget -= count
             plan[sequence] = self._advance(sequence, count)
+        if plan and self._capabilities.fixed_slots:
+            resting = [s for s in self.sequences if s.num_computed and s not in plan]
+            plan |= {sequence: self._advance(sequence, 0) for sequence in resting}
         return plan
+
+    def _num_wanted(self, sequence: Sequence) -> int:
+        """The most tokens of this sequence that the executor could take now."""
+        if not self._capabilities.fixed_slots:
+            return sequence.num_pending
+        return 1 if sequence.num_computed else sequence.next_predicted
 
     def _is_paused(self, sequence: Sequence) -> bool:
         return sequence.num_uncollected >= self._limits.max_outputs_ahead

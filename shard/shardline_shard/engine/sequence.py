@@ -32,10 +32,14 @@ class Sequence:
         return len(self.token_ids) - len(self.request.prompt_ids)
 
     @property
+    def next_predicted(self) -> int:
+        """The first position whose token is still to be scored or chosen."""
+        return self.unscored.start if self.unscored else len(self.token_ids)
+
+    @property
     def num_reusable(self) -> int:
         """How many tokens may come from the prefix cache, which holds no logits."""
-        first_predicted = self.unscored.start if self.unscored else len(self.token_ids)
-        return first_predicted - 1
+        return self.next_predicted - 1
 
     def change_variant(self, variant: int) -> None:
         self.variant, self._keys = variant, []

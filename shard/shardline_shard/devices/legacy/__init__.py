@@ -1,0 +1,1 @@
+"""Inferentia and Trainium through transformers-neuronx, which brings its own Llama."""

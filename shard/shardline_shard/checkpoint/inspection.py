@@ -21,6 +21,7 @@ from shardline_shard.checkpoint.rope_config import with_rope_flags
 from shardline_shard.checkpoint.tokenizer import TextFormat, read_text_format
 from shardline_shard.checkpoint.weight_files import has_weights, hint, read_stored
 from shardline_shard.config import ShardConfig
+from shardline_shard.devices.legacy.support import require_support
 from shardline_shard.engine.limits import check_lengths
 from shardline_shard.errors import Refusal
 from shardline_shard.model.layout import weight_table
@@ -54,6 +55,8 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     scheme = quantised.read_scheme(base, whole_config)
     model = _read_model(raw, base, config, record)
     check_lengths(config, model.context_length)
+    if config.device == "neuron-legacy" and isinstance(model, ModelSpec):
+        require_support(config, model)
     text = read_text_format([folder, base], raw, config.trust_remote_code, record)
 
     tensors = _read_tensors(base, folder, lora, scheme, model, record)

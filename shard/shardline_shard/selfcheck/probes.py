@@ -55,7 +55,8 @@ def run_probes(engine: Engine, prompts: list[tuple[int, ...]]) -> tuple[list[Pro
     alone = [Probe(f"probe {index + 1} alone", prompt) for index, prompt in enumerate(prompts)]
     for probe in alone:
         generate(engine, [probe], NEW_TOKENS)
-    count = min(MAX_TOGETHER, engine.limits.max_batch_size)
+    most = engine.limits.num_blocks if engine.capabilities.fixed_slots else MAX_TOGETHER
+    count = min(most, engine.limits.max_batch_size)
     together = [
         Probe(
             f"probe {slot % len(prompts) + 1} in slot {slot + 1} of a batch",

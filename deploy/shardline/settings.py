@@ -44,6 +44,12 @@ SETTINGS = (
     Setting(
         "huggingface_hub_cache", values.text, "Where downloads are kept; by default the Hub's cache"
     ),
+    Setting("weights_cache_override", values.text, "A folder that already holds the weights"),
+    Setting(
+        "tokenizer_config_path",
+        values.text,
+        "A tokenizer_config.json whose chat template replaces the model's",
+    ),
     Setting(
         "device", values.one_of("auto", *KINDS), "What computes the model", ("SHARDLINE_DEVICE",)
     ),
@@ -54,8 +60,8 @@ SETTINGS = (
     ),
     Setting(
         "quantize",
-        values.one_of("int8", "eetq", "bitsandbytes"),
-        "Hold the weights as int8; eetq and bitsandbytes are TGI's names for it",
+        values.one_of(*"int8 eetq bitsandbytes awq gptq marlin fp8 compressed-tensors".split()),
+        "int8, eetq or bitsandbytes hold the weights as int8; the others name a stored format",
         ("HF_MODEL_QUANTIZE", "QUANTIZE"),
     ),
     Setting("rope_scaling", values.one_of("linear", "dynamic"), "Replace the model's rope scaling"),
@@ -255,6 +261,4 @@ IDLE_FLAGS = {
 # and is also read as a flag.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "KV_CACHE_DTYPE": (),
-    "TOKENIZER_CONFIG_PATH": (),
-    "WEIGHTS_CACHE_OVERRIDE": (),
 }

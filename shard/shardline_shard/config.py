@@ -13,6 +13,8 @@ class ShardConfig:
     revision: str | None = None
     hub_token: str | None = field(default=None, repr=False)
     huggingface_hub_cache: str | None = None
+    weights_cache_override: str | None = None
+    tokenizer_config_path: str | None = None
     trust_remote_code: bool = False
     rope_scaling: str | None = None
     rope_factor: float = 1.0
@@ -20,7 +22,7 @@ class ShardConfig:
 
     device: str = "auto"
     dtype: str | None = None
-    quantize: str | None = None  # any value means int8
+    quantize: str | None = None  # see `int8`
     disable_custom_kernels: bool = False
     use_flash_attention: bool = True
     cuda_graphs: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
@@ -59,6 +61,11 @@ class ShardConfig:
     def kind(self) -> Kind:
         """The command has replaced `auto` by then, wherever there is an accelerator."""
         return KINDS["cpu" if self.device == "auto" else self.device]
+
+    @property
+    def int8(self) -> bool:
+        """The other values of `quantize` name how the checkpoint is stored, and change nothing."""
+        return self.quantize in ("int8", "eetq", "bitsandbytes")
 
     @property
     def num_parts(self) -> int:

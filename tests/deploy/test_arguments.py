@@ -54,7 +54,7 @@ def test_flags_and_variables_read_as_tgis_do(flags, variables, expected):
         (["--num-nodes=2", "--master-addr=a"], {}, "give --node-rank and --master-addr"),
         (["--num-nodes=2", "--master-addr=a", "--node-rank=0", "--replicas=2"], {}, "Leave out"),
         (["--model-id", ""], {}, "not empty"),
-        (["--quantize", "fp8"], {}, "one of int8"),
+        (["--quantize", "exl2"], {}, "one of int8"),
         (["--port", "http"], {}, "--port is 'http', but must be a whole number"),
         ([], {"MAX_BATCH_SIZE": "0"}, "MAX_BATCH_SIZE is '0'"),
         (["--dtype", "int4"], {}, "one of float32, bfloat16, float16"),

@@ -28,6 +28,7 @@ class Probe:
     prompt_ids: tuple[int, ...]
     generated_ids: list[int] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)  # behind each generated token
+    adapter: str = ""
 
     @property
     def token_ids(self) -> tuple[int, ...]:
@@ -50,10 +51,13 @@ def probe_prompts(engine: Engine, vocab_size: int) -> list[tuple[int, ...]]:
     ]
 
 
-def run_probes(engine: Engine, prompts: list[tuple[int, ...]]) -> tuple[list[Probe], list[Probe]]:
+def run_probes(
+    engine: Engine, prompts: list[tuple[int, ...]], adapter: str = ""
+) -> tuple[list[Probe], list[Probe]]:
     """Each prompt alone, and then all of them together, over and over, in one batch."""
     alone = [Probe(f"probe {index + 1} alone", prompt) for index, prompt in enumerate(prompts)]
     for probe in alone:
+        probe.adapter = adapter
         generate(engine, [probe], NEW_TOKENS)
     most = engine.limits.num_blocks if engine.capabilities.fixed_slots else MAX_TOGETHER
     count = min(most, engine.limits.max_batch_size)
@@ -61,10 +65,13 @@ def run_probes(engine: Engine, prompts: list[tuple[int, ...]]) -> tuple[list[Pro
         Probe(
             f"probe {slot % len(prompts) + 1} in slot {slot + 1} of a batch",
             prompts[slot % len(prompts)],
+            adapter=adapter,
         )
         for slot in range(count)
     ]
-    generate(engine, together, NEW_TOKENS)
+    # An adapter must find its own rows among the base model's.
+    company = [Probe("a probe of the base model", prompts[0])] if adapter else []
+    generate(engine, [*together[:1], *company, *together[1:]], NEW_TOKENS)
     return alone, together
 
 
@@ -95,4 +102,5 @@ def _request(engine: Engine, probe: Probe, num_tokens: int) -> Request:
         sampling=Sampling(temperature=1.0, top_k=20, seed=len(probe.prompt_ids)),
         ignore_eos=True,
         on_logits=probe.keep,
+        adapter=probe.adapter,
     )

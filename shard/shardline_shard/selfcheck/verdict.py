@@ -47,6 +47,7 @@ class Subject:
     fingerprint: str
     reader: Reader
     engine: Engine
+    adapter: str = ""  # the probes choose it, and the reader has it merged
 
 
 def check(subject: Subject) -> Verdict:
@@ -54,12 +55,12 @@ def check(subject: Subject) -> Verdict:
     engine, config = subject.engine, subject.config
     prompts = probe_prompts(engine, subject.checkpoint.vocab_size)
     if config.skip_self_check:
-        generate(engine, [Probe("its first token", prompts[0])], 1)
+        generate(engine, [Probe("its first token", prompts[0], adapter=subject.adapter)], 1)
         return Verdict(SelfCheck.SKIPPED, "only one token was generated")
 
-    alone, together = run_probes(engine, prompts)
+    alone, together = run_probes(engine, prompts, subject.adapter)
     has_experts = any(".experts." in name for name in subject.checkpoint.tensors)
-    yardstick = Yardstick("int8" if config.quantize else subject.checkpoint.dtype, has_experts)
+    yardstick = Yardstick("int8" if config.int8 else subject.checkpoint.dtype, has_experts)
     why_not = "transformers itself runs this model"
     try:
         if isinstance(spec := subject.checkpoint.model, ModelSpec):
@@ -157,5 +158,5 @@ def _rope_faults(ours: Turn, theirs: Turn) -> Iterator[str]:
 
 
 def _refusal(difference: str, config: ShardConfig) -> Refusal:
-    remedy = REMEDY.format(", or leave out --quantize" if config.quantize else "")
+    remedy = REMEDY.format(", or leave out --quantize" if config.int8 else "")
     return Refusal(f"The self-check failed: {difference}. {remedy}")

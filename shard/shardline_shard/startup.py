@@ -20,6 +20,7 @@ from shardline_shard.ranks.messages import Step
 from shardline_shard.sampling.answers import Answerer
 from shardline_shard.sampling.grammar import Grammars
 from shardline_shard.sampling.text import Vocabulary
+from shardline_shard.selfcheck.adapters import check_adapters
 from shardline_shard.selfcheck.verdict import Subject, check
 from shardline_shard.state import LoadedModel, Phase
 
@@ -48,7 +49,12 @@ def load_model(
         Phase.CHECKING,
         f"on {device.name}, with KV for {limits.max_batch_total_tokens} tokens (up to {kv_size})",
     )
-    verdict = check(Subject(config, checkpoint, fingerprint, reader, engine))
+    subject = Subject(config, checkpoint, fingerprint, reader, engine)
+    verdict = check(subject)
+    for name, own in check_adapters(subject):
+        record.note("adapter check", f"{name} is {own.level.value}: {own.detail}", "the probes")
+        log.info("  %s", record[-1])
+        enter(Phase.CHECKING, "the adapters")  # so that each has the phase's whole deadline
     return_freed_memory()
     source = "--skip-self-check" if config.skip_self_check else "the probes"
     record.note("self-check", f"{verdict.level.value}: {verdict.detail}", source)
@@ -70,6 +76,7 @@ def load_model(
         decisions=record,
         self_check=verdict.level,
         grammars=grammars,
+        adapters=[adapter.name for adapter in checkpoint.adapters],
     )
 
 
@@ -94,7 +101,7 @@ def _find(config: ShardConfig, group: Group, record: Record) -> tuple[Checkpoint
     reader = Reader(checkpoint.tensors, getattr(torch, checkpoint.dtype))
     tokenizer_json = checkpoint.text.tokenizer.to_str().encode()
     fingerprint = _fingerprint(config, checkpoint, reader.digest() + tokenizer_json)
-    group.require_agreement(int(fingerprint[:15], 16), "model, --dtype or --quantize")
+    group.require_agreement(int(fingerprint[:15], 16), "model, adapter, --dtype or --quantize")
     return checkpoint, reader, fingerprint
 
 
@@ -115,5 +122,10 @@ def _load_device(
 def _fingerprint(config: ShardConfig, checkpoint: Checkpoint, content: bytes) -> str:
     model, text = checkpoint.model, checkpoint.text
     shape = model if isinstance(model, ModelSpec) else checkpoint.config
-    settings = (shape, checkpoint.dtype, bool(config.quantize), text.eos_ids, text.chat_template)
+    adapters = sorted(
+        (each.name, each.options, Reader(each.stored, torch.float32).digest())
+        for each in checkpoint.adapters
+    )
+    chat = text.chat_template, sorted(text.special_tokens.items())
+    settings = (shape, checkpoint.dtype, config.int8, text.eos_ids, chat, adapters)
     return hashlib.sha256(repr(settings).encode() + content).hexdigest()[:32]

@@ -6,7 +6,11 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
+from shardline.arguments import make_config, parse
 from shardline_shard.checkpoint import reader
+from shardline_shard.checkpoint.inspection import inspect
+from shardline_shard.checkpoint.record import Record
+from shardline_shard.config import ShardConfig
 from shardline_shard.devices import int8
 from shardline_shard.errors import Refusal
 from tests.support import tokenizers
@@ -241,6 +245,44 @@ def test_int8_computes_the_rounded_weights(tmp_path, family, plain):
 def test_int8_raises_smollm2s_perplexity_by_under_half_a_percent():
     before, after = (perplexity(load(SMOLLM2, quantize=q).engine) for q in (None, "int8"))
     assert before != after < 1.005 * before < 100
+
+
+@pytest.mark.parametrize("flag", ["gptq", "marlin"])
+def test_a_flag_that_names_the_stored_format_changes_nothing(tmp_path, model, flag):
+    store(tmp_path, model, gptq_packer(4, GROUP, False), quant_method="gptq", group_size=GROUP)
+    loaded = load(tmp_path, quantize=flag)
+    assert_matches(model, loaded.engine, [(5, 6, 7)])
+    assert loaded.fingerprint == load(tmp_path).fingerprint
+
+
+STORED_AS = {
+    "unquantised": (None, []),
+    "awq": ({"quant_method": "awq"}, ["awq", "marlin"]),
+    "gptq": ({"quant_method": "gptq"}, ["gptq", "marlin"]),
+    "fp8": ({"quant_method": "fp8"}, ["fp8"]),
+    "fbgemm-fp8": ({"quant_method": "fbgemm_fp8"}, ["fp8"]),
+    "compressed-tensors": (
+        {"quant_method": "compressed-tensors", "format": "float-quantized"},
+        ["compressed-tensors", "fp8"],
+    ),
+}
+
+
+@pytest.mark.parametrize("method", STORED_AS)
+def test_a_flag_that_names_another_format_is_refused_with_both_names(folder, method):
+    scheme, accepted = STORED_AS[method]
+    edit_json(folder / "config.json", quantization_config=scheme)
+
+    def size(*flags):
+        config = make_config(ShardConfig, parse(["check", str(folder), *flags], {})[1])
+        return inspect(config, Record(), download=False).weight_bytes
+
+    for flag in ("awq", "gptq", "marlin", "fp8", "compressed-tensors"):
+        if flag in accepted:
+            assert size("--quantize", flag) == size()
+        else:
+            with pytest.raises(Refusal, match=f"--quantize {flag} needs .* are {method}"):
+                size("--quantize", flag)
 
 
 def test_tgis_names_for_int8_say_what_they_became(tiny_model):

@@ -2,6 +2,8 @@
 
 import io
 import json
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 import sentencepiece
@@ -11,8 +13,10 @@ from tokenizers.processors import TemplateProcessing
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.checkpoint.tokenizer import read_text_format
+from shardline_shard.engine.request import Request, Sampling
 from shardline_shard.errors import Refusal
 from tests.support import tokenizers
+from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.models import edit_json, save_tiny
 from tests.support.processes import Http
 from tests.support.streams import events
@@ -29,6 +33,31 @@ def test_every_files_end_tokens_count(folder):
     edit_json(folder / "generation_config.json", eos_token_id=[9, None, 8])
     edit_json(folder / SETTINGS, eos_token={"content": "<|end|>", "lstrip": False})
     assert read(folder, eos_token_id=7).eos_ids == (tokenizers.END, 7, 8, 9)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "plain"), [("llama", False), ("llama", True), ("gpt_neox", False)]
+)
+def test_any_listed_end_id_ends_an_uneven_batch_that_has_no_pad_token(tmp_path, model_type, plain):
+    save_tiny(tmp_path, model_type, intermediate_size=100)
+    requests = [
+        Request(prompt, 20, sampling=Sampling(temperature=1, seed=len(prompt)))
+        for prompt in random_prompts([1, 9, 30])
+    ]
+    endless = generate(load(tmp_path).engine, [replace(r, max_new_tokens=4) for r in requests])
+    endless = [[token.id for token in tokens] for tokens in endless]
+    counts = Counter(token_id for ids in endless for token_id in ids)
+    ends = [next(i for i in ids[::-1] if counts[i] == 1) for ids in endless]
+    edit_json(tmp_path / "config.json", eos_token_id=ends[:2])
+    edit_json(tmp_path / "generation_config.json", eos_token_id=ends[2])
+
+    engine = load(tmp_path, disable_custom_kernels=plain).engine
+    sequences = [engine.submit(request) for request in requests]
+    outputs = finish_all(engine)
+    for sequence, ids, end in zip(sequences, endless, ends, strict=True):
+        *tokens, last = tokens_of(outputs[sequence])
+        assert [token.id for token in (*tokens, last)] == ids[: ids.index(end) + 1]
+        assert last.special  # which keeps it out of the reply's text
 
 
 def test_a_tokenizer_class_that_no_library_knows_does_not_matter(folder):
@@ -81,6 +110,50 @@ def test_a_template_that_does_not_parse_is_a_warning(folder, template, is_broken
     (folder / "chat_template.jinja").write_text(template)
     read(folder, record := Record())
     assert [d.source for d in record if d.topic == "warning"] == ["chat_template.jinja"] * is_broken
+
+
+def read_given(folder, path, record=None):
+    record = Record() if record is None else record
+    return read_text_format([Folder(folder)], {}, False, record, str(path))
+
+
+def test_another_tokenizer_config_gives_the_template_and_the_tokens_it_prints(folder, tmp_path):
+    (folder / "chat_template.jinja").write_text("the model's")
+    given = {"chat_template": "mine", "eos_token": {"content": "<|end|>"}, "bos_token": None}
+    (tmp_path / "chat.json").write_text(json.dumps(given, indent=1), "utf-8-sig", newline="\r\n")
+    model, usual = load(folder, tokenizer_config_path=str(tmp_path / "chat.json")), load(folder)
+    assert model.chat_template == "mine"
+    assert model.special_tokens == {"bos_token": "<s>", "eos_token": "<|end|>"}
+    assert model.tokenizer_json == usual.tokenizer_json
+    assert model.fingerprint != usual.fingerprint
+
+
+def test_a_tokenizer_config_with_no_template_takes_the_one_beside_it_or_warns(folder, tmp_path):
+    (path := tmp_path / SETTINGS).write_text('{"eos_token": "</s>"}')
+    assert read_given(folder, path, record := Record()).chat_template == tokenizers.TEMPLATE
+    assert [d.source for d in record if d.topic == "warning"] == ["--tokenizer-config-path"]
+    (tmp_path / "chat_template.jinja").write_text("beside")
+    assert read_given(folder, path).chat_template == "beside"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        (".", None, "is not a file"),
+        ("absent.json", None, "absent.json does not exist"),
+        ("tokenizer.json", None, "tokenizer.json has neither a chat template nor special tokens"),
+        ("config.json", None, "config.json has neither a chat template"),
+        ("model.safetensors", None, "model.safetensors is not UTF-8"),
+        ("mine.jinja", "{{ messages }}", "mine.jinja is a bare template"),
+        ("mine.yaml", "chat_template: x", "mine.yaml is not valid JSON"),
+        ("mine.json", '{"chat_template": 3}', "mine.json: .*chat_template"),
+    ],
+)
+def test_a_wrong_kind_of_tokenizer_config_is_refused_by_name(folder, name, content, cause):
+    if content:
+        (folder / name).write_text(content)
+    with pytest.raises(Refusal, match=f"^--tokenizer-config-path cannot be used.*{cause}"):
+        read_given(folder, folder / name)
 
 
 def test_a_tokenizer_that_appends_an_end_token_is_a_warning(folder):

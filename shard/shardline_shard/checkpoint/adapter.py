@@ -158,7 +158,7 @@ def _merged(
     path, magnitude = next(iter(parts.values())).path, parts.get("lora_magnitude_vector")
     if magnitude and is_embedding:
         raise Refusal(f"{path}: use_dora on the embedding {module} is not supported. {REMEDY}")
-    if not (down and up and len(down.shape) == len(up.shape) == 2):
+    if not (down and up and len(down.shape) == len(up.shape) == 2 and 0 not in down.shape):
         raise Refusal(f"{path}: the LoRA tensors of {module} are missing or empty. Save it again.")
 
     shape, rank = (up.shape[0], down.shape[1]), down.shape[0]
@@ -168,6 +168,8 @@ def _merged(
             f"{path}: the adapter's {module} is {list(shape)}, but the base model's is "
             f"{list(base.shape)}. Check base_model_name_or_path in {CONFIG_FILE}."
         )
+    if magnitude and math.prod(magnitude.shape) != shape[0]:
+        raise Refusal(f"{path}: {magnitude.name} does not fit its matrix. Save it again.")
     patterns = options.alpha_pattern.items()
     alpha = next(
         (a for p, a in patterns if re.fullmatch(rf"(.*\.)?({p})", module)), options.lora_alpha

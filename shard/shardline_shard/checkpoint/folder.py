@@ -9,6 +9,16 @@ from shardline_shard.errors import Refusal
 LFS_POINTER = b"version https://git-lfs"
 
 
+def user_path(text: str) -> Path:
+    """A path from a setting, which can then be asked what it is without an error."""
+    try:
+        path = Path(text).expanduser()
+        path.exists()
+    except (OSError, RuntimeError) as error:  # out of reach, too long, or under nobody's ~
+        raise Refusal(f"{text} cannot be reached: {getattr(error, 'strerror', error)}") from None
+    return path
+
+
 class Folder:
     """A folder on this machine. A Hub repository is one whose large files arrive on demand."""
 

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, cast
 
@@ -26,7 +27,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id  # type: ignore[attr-defined]
 
-from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.folder import Folder, user_path
 from shardline_shard.checkpoint.record import Record, some
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
@@ -45,25 +46,33 @@ HEADER_BLOCK_BYTES = 2**16
 
 
 def locate(
-    model_id: str, revision: str | None, config: ShardConfig, record: Record, *, download: bool
+    model_id: str,
+    revision: str | None,
+    config: ShardConfig,
+    record: Record,
+    *,
+    download: bool,
+    is_adapter: bool = False,
 ) -> Folder:
     """Without `download`, the headers of weight files that are not cached are read from the Hub."""
-    path = Path(model_id).expanduser()
-    if path.is_dir():
+    if (path := user_path(model_id)).is_dir():
         if revision not in (None, "main"):
-            record.note(
-                "warning", f"revision {revision} has nothing to do in a folder", "--revision"
-            )
+            flag = "--lora-adapters" if is_adapter else "--revision"
+            record.note("warning", f"revision {revision} has nothing to do in a folder", flag)
         return Folder(path)
     if path.exists():
-        raise Refusal(f"{path} is a file. Give the folder that holds config.json.")
+        file = "adapter_config.json" if is_adapter else "config.json"
+        raise Refusal(f"{path} is a file. Give the folder that holds {file}.")
     try:
         validate_repo_id(model_id)
     except HFValidationError:
         raise Refusal(f"{model_id} is neither a folder nor a Hub id such as owner/name.") from None
 
     disable_progress_bars()
-    cache = Path(config.huggingface_hub_cache or constants.HF_HUB_CACHE).expanduser()
+    # TGI's images set this, and huggingface_hub before 1.0 then insists on the package.
+    if getattr(constants, "HF_HUB_ENABLE_HF_TRANSFER", False) and not find_spec("hf_transfer"):
+        vars(constants)["HF_HUB_ENABLE_HF_TRANSFER"] = False
+    cache = _choose_cache(model_id, revision, config, record)
     cached = _cached_snapshot(model_id, revision, cache)
     if constants.HF_HUB_OFFLINE:
         if cached is None:
@@ -71,7 +80,7 @@ def locate(
                 f"{model_id} is not a folder, is not in the cache, and HF_HUB_OFFLINE is set."
             )
         return cached
-    if not os.access(next(p for p in (cache, *cache.absolute().parents) if p.exists()), os.W_OK):
+    if not _is_writable(cache):
         if cached:
             return cached
         scratch = Path(tempfile.gettempdir()) / f"shardline-hub-{os.getuid()}"
@@ -145,6 +154,43 @@ class Repository(Folder):
             raise _refusal(self._id, self.sha, error) from None
 
 
+def _choose_cache(model_id: str, revision: str | None, config: ShardConfig, record: Record) -> Path:
+    """TGI's older images keep models in /data, and its newer ones in /data/hub."""
+    usual = user_path(config.huggingface_hub_cache or constants.HF_HUB_CACHE)
+    if usual.exists() and not usual.is_dir():
+        raise Refusal(
+            f"The Hub's cache, {usual}, is a file. Give --huggingface-hub-cache a folder."
+        )
+    other = usual.parent if usual.name == "hub" else usual / "hub"
+    repository = "models--" + model_id.replace("/", "--")
+    if not os.access(other / repository, os.R_OK):
+        return usual
+
+    def worth(cache: Path) -> tuple[bool, int]:
+        """Another revision counts too, since it may share its large files with this one."""
+        snapshot = _cached_snapshot(model_id, revision, cache)
+        names = snapshot.names if snapshot else ()
+        has_weights = any(name.endswith((".safetensors", ".bin")) for name in names)
+        return has_weights, _size(cache / repository / "blobs") * _is_writable(cache)
+
+    if worth(other) <= worth(usual):
+        return usual
+    record.note("repair", f"{model_id} is cached in {other}, which is used for it", usual)
+    return other
+
+
+def _is_writable(path: Path) -> bool:
+    return os.access(next(p for p in (path, *path.absolute().parents) if p.exists()), os.W_OK)
+
+
+def _size(blobs: Path) -> int:
+    total = 0
+    for blob in blobs.glob("*"):
+        with suppress(FileNotFoundError):  # renamed as it completed
+            total += blob.stat().st_size
+    return total
+
+
 def _cached_snapshot(model_id: str, revision: str | None, cache: Path) -> Folder | None:
     for name in ("config.json", "adapter_config.json"):
         if isinstance(path := try_to_load_from_cache(model_id, name, cache, revision), str):
@@ -163,7 +209,7 @@ def _refusal(model_id: str, revision: str | None, error: Exception) -> Refusal:
             "model, set HF_TOKEN to a token that can read it."
         )
     elif isinstance(error, RevisionNotFoundError):
-        why = f"has no revision {revision!r}. Check --revision."
+        why = f"has no revision {revision!r}. Check its branches and tags on the Hub."
     else:
         cause = " ".join(str(error.__cause__ or error).split()) or type(error).__name__
         why = (
@@ -177,22 +223,15 @@ def _refusal(model_id: str, revision: str | None, error: Exception) -> Refusal:
 def _progress(blobs: Path) -> Iterator[None]:
     """Log how the cache grows. Unlike a progress bar, this reads well in a container's log."""
 
-    def size() -> int:
-        total = 0
-        for blob in blobs.glob("*"):
-            with suppress(FileNotFoundError):  # renamed as it completed
-                total += blob.stat().st_size
-        return total
-
     def report() -> None:
-        megabytes = (size() - before) / 1e6
+        megabytes = (_size(blobs) - before) / 1e6
         log.info("Downloaded %.0f MB (%.1f MB/s)", megabytes, megabytes / (time.time() - start))
 
     def watch() -> None:
         while not done.wait(PROGRESS_INTERVAL_S):
             report()
 
-    before, start, done = size(), time.time(), threading.Event()
+    before, start, done = _size(blobs), time.time(), threading.Event()
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield

@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardline_shard.checkpoint import adapter, matching, names, quantised
+from shardline_shard.checkpoint import adapter, choosable, matching, names, quantised
 from shardline_shard.checkpoint.adapter import Adapter
-from shardline_shard.checkpoint.entries import FLOAT_BYTES, Tensors
+from shardline_shard.checkpoint.choosable import MERGE_INSTEAD, Choosable
+from shardline_shard.checkpoint.entries import FLOAT_BYTES, Stored, Tensors
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.foreign import ForeignModel
 from shardline_shard.checkpoint.hub import locate
@@ -19,7 +20,7 @@ from shardline_shard.checkpoint.model_config import find_family, read_spec, text
 from shardline_shard.checkpoint.record import Record, size_text
 from shardline_shard.checkpoint.rope_config import with_rope_flags
 from shardline_shard.checkpoint.tokenizer import TextFormat, read_text_format
-from shardline_shard.checkpoint.weight_files import has_weights, hint, read_stored
+from shardline_shard.checkpoint.weight_files import has_weights, hint, read_overridden, read_stored
 from shardline_shard.config import ShardConfig
 from shardline_shard.devices.legacy.support import require_support
 from shardline_shard.engine.limits import check_lengths
@@ -38,11 +39,17 @@ class Checkpoint:
     text: TextFormat
     vocab_size: int
     dtype: str
-    weight_bytes: int  # on each rank, once loaded
+    weight_bytes: int  # on each rank, once loaded, with the adapters
+    adapters: tuple[Choosable, ...] = ()
 
 
 def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoint:
     """All that can be refused without the weights is refused before they are downloaded."""
+    if config.lora_adapters and config.kind.static_shapes:
+        raise Refusal(
+            f"--device {config.device} compiles one model, and cannot take --lora-adapters. "
+            f"{MERGE_INSTEAD}"
+        )
     folder = locate(config.model_id, config.revision, config, record, download=download)
     if folder.sha:
         record.note("revision", folder.sha, "--revision" if config.revision else "the main branch")
@@ -53,20 +60,27 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     whole_config = base.read_json("config.json")
     raw = with_rope_flags(text_config(whole_config, base.path / "config.json", record), config)
     scheme = quantised.read_scheme(base, whole_config)
+    quantised.check_flag(config.quantize, scheme, base, record)
     model = _read_model(raw, base, config, record)
     check_lengths(config, model.context_length)
     if config.device == "neuron-legacy" and isinstance(model, ModelSpec):
         require_support(config, model)
-    text = read_text_format([folder, base], raw, config.trust_remote_code, record)
+    text = read_text_format(
+        [folder, base], raw, config.trust_remote_code, record, config.tokenizer_config_path
+    )
+    found = choosable.find(config, text, record, download=download)
 
-    tensors = _read_tensors(base, folder, lora, scheme, model, record)
+    override = config.weights_cache_override
+    stored = read_overridden(base, override, record) if override else read_stored(base, record)
+    tensors = _read_tensors(stored, folder, lora, scheme, model, record)
+    adapters: tuple[Choosable, ...] = ()
     if isinstance(model, ModelSpec):
         model, tensors = matching.match(tensors, model, base, record)
         dtype, vocab_size = _choose_dtype(config, tensors, record), model.vocab_size
         weights = weight_table(model, Share(0, config.num_parts)).values()
-        weight_bytes = sum(
-            w.loaded_bytes(FLOAT_BYTES[dtype], bool(config.quantize)) for w in weights
-        )
+        weight_bytes = sum(w.loaded_bytes(FLOAT_BYTES[dtype], config.int8) for w in weights)
+        adapters = tuple(choosable.fit(found, model, tensors, config, dtype, record))
+        weight_bytes += sum(each.weight_bytes for each in adapters)
     else:
         dtype = config.dtype or "float32"
         record.note(
@@ -76,16 +90,17 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
             model.follow_embedding(tensors)
         vocab_size, num_values = model.outline(tensors, base, record)
         weight_bytes = num_values * FLOAT_BYTES[dtype]
-    if config.quantize:
+    if config.int8:
         standing_in = "" if config.quantize == "int8" else f", in place of {config.quantize}"
         record.note("quantisation", f"weights are held as int8{standing_in}", "--quantize")
     where = f" on each of {config.num_parts} ranks" * (config.num_parts > 1)
     size = f"{size_text(weight_bytes)} of weights once loaded{where}"
+    size += ", adapters included" * bool(adapters)
     record.note("size", size, "the tensors' shapes")
     if isinstance(model, ModelSpec) and config.num_parts > 1:
         record.note("split", _describe_split(model, config.num_parts), "--num-shard")
     _compare_vocabularies(text, vocab_size, record)
-    return Checkpoint(folder, raw, model, tensors, text, vocab_size, dtype, weight_bytes)
+    return Checkpoint(folder, raw, model, tensors, text, vocab_size, dtype, weight_bytes, adapters)
 
 
 def _find_base(
@@ -127,10 +142,11 @@ def _read_model(
 
     model = ForeignModel.find(raw, folder, config.trust_remote_code)
     for flag, is_set in (
-        ("--quantize", config.quantize),
+        (f"--quantize {config.quantize}", config.int8),
         (f"--device {config.device}", config.kind.static_shapes),
         ("a --num-shard above 1; use --replicas", config.num_parts > 1),
         ("--rope-scaling or --rope-factor", config.has_rope_flags),
+        (f"--lora-adapters. {MERGE_INSTEAD.removesuffix('.')}", config.lora_adapters),
     ):
         if is_set:
             raise Refusal(
@@ -147,7 +163,7 @@ def _read_model(
 
 
 def _read_tensors(
-    base: Folder,
+    stored: Mapping[str, Stored],
     folder: Folder,
     lora: Adapter | None,
     scheme: quantised.Scheme | None,
@@ -155,7 +171,7 @@ def _read_tensors(
     record: Record,
 ) -> Tensors:
     family = model.family if isinstance(model, ModelSpec) else None
-    stored = names.rename(read_stored(base, record), family, record)
+    stored = names.rename(stored, family, record)
     own = {names.usual_name(n, family): t for n, t in lora.stored().items()} if lora else {}
 
     # A trainer's full state holds the base and the adapter side by side, still unmerged.

@@ -23,6 +23,14 @@ COMPRESSED_FORMATS = {
     "dense",
     "mixed-precision",
 }
+# Marlin is a kernel for GPTQ's and AWQ's weights. Those saved in its own packing are refused.
+METHODS_BY_FLAG = {
+    "awq": ("awq",),
+    "gptq": ("gptq",),
+    "marlin": ("gptq", "awq"),
+    "fp8": ("fp8", "fbgemm-fp8"),
+    "compressed-tensors": ("compressed-tensors",),
+}
 # What a quantised module keeps beside its codes. Activations and KV are never quantised here.
 COMPANIONS = (
     "qweight qzeros scales g_idx weight_packed weight_shape weight_scale weight_scale_inv "
@@ -90,6 +98,21 @@ def read_scheme(folder: Folder, config: Mapping[str, Any]) -> Scheme | None:
             f"FP8 and compressed-tensors. {REMEDY}"
         )
     return scheme
+
+
+def check_flag(asked: str | None, scheme: Scheme | None, folder: Folder, record: Record) -> None:
+    """A --quantize that names a format asks for a checkpoint that is stored so."""
+    if asked not in METHODS_BY_FLAG:
+        return
+    method = scheme.quant_method if scheme else "unquantised"
+    is_compressed_fp8 = scheme is not None and scheme.format == "float-quantized"
+    if method not in METHODS_BY_FLAG[asked] and not (asked == "fp8" and is_compressed_fp8):
+        raise Refusal(
+            f"--quantize {asked} needs a checkpoint that is stored so, but the weights of {folder} "
+            f"are {method}. Leave the flag out, or use --quantize int8 if memory is short."
+        )
+    value = f"{asked} only names the stored format; int8 is what saves memory"
+    record.note("quantisation", value, "--quantize")
 
 
 def gather(stored: Mapping[str, Stored], scheme: Scheme | None, record: Record) -> Tensors:

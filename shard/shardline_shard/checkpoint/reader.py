@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -40,7 +41,7 @@ class Reader:
             values = self._rows(entry, start, min(start + step, end))
             self._num_values_read += values.numel()
             if (values := values[..., columns]).numel():
-                self._check(values, name)
+                self._check(values, f"{entry.origin.path}: {name}")
                 yield values
             if self._num_values_read > VALUES_BETWEEN_CLOSES:
                 self.close()
@@ -57,6 +58,24 @@ class Reader:
 
     def row(self, name: str, index: int) -> Tensor:
         return self._rows(self.tensors[name], index, index + 1)[0]
+
+    def factors(self, name: str) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Down, up and any gain, such that a merged matrix is (its base + up @ down) x gain."""
+        entry = self.tensors[name]
+        assert isinstance(entry, Merged) and entry.up  # noqa: PT018
+
+        def checked(stored: Stored, scale: float = 1) -> Tensor:
+            values = self._load(stored).float() * scale
+            self._check(values, f"{stored.path}: {stored.name}")
+            return values
+
+        down, up = checked(entry.down), checked(entry.up, entry.scale)
+        if entry.magnitude is None:
+            return down, up, None
+        summed = Reader({name: replace(entry, magnitude=None)}, torch.float32).stretches(name)
+        squares = [rows.square().sum(dim=0 if entry.transposed else 1) for rows in summed]
+        lengths = (torch.stack(squares).sum(0) if entry.transposed else torch.cat(squares)).sqrt()
+        return down, up, checked(entry.magnitude).flatten() / lengths
 
     def are_equal(self, name: str, other: str, rows: slice) -> bool:
         pairs = zip(self.stretches(name, rows), self.stretches(other, rows), strict=True)
@@ -78,9 +97,8 @@ class Reader:
     def close(self) -> None:
         self._open_files, self._num_values_read = {}, 0
 
-    def _check(self, rows: Tensor, name: str) -> None:
+    def _check(self, rows: Tensor, where: str) -> None:
         largest = torch.stack(torch.aminmax(rows)).abs().max().item()
-        where = f"{self.tensors[name].origin.path}: {name}"
         if not math.isfinite(largest):
             raise Refusal(
                 f"{where} holds NaN or infinity: training diverged, or a conversion overflowed. "

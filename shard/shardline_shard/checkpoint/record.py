@@ -1,6 +1,10 @@
 """The one record of what the loader decided, for the log, Describe, /info and `shardline check`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+from shardline_shard.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,15 @@ class Record(list[Decision]):
         texts = (" ".join(str(text).split()) for text in (value, source))
         if (decision := Decision(topic, *texts)) not in self:
             self.append(decision)
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Have any refusal begin with the setting that led to it."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise Refusal(f"{what} cannot be used. {refusal}") from None
 
 
 def size_text(num_bytes: int) -> str:

@@ -11,12 +11,14 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from shardline_shard.checkpoint.fields import convert, stated
-from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.folder import Folder, user_path
 from shardline_shard.checkpoint.library import one_line, quiet_transformers
-from shardline_shard.checkpoint.record import Record, some
+from shardline_shard.checkpoint.record import Record, blaming, some
 from shardline_shard.errors import Refusal
 
 SETTINGS_FILE = "tokenizer_config.json"
+SETTINGS_FLAG = "--tokenizer-config-path"
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", SETTINGS_FILE)
 SPECIAL_TOKEN_NAMES = [
     f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 ]
@@ -42,6 +44,15 @@ class _Settings(msgspec.Struct):
     chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
 
 
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _AddedTokens(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
+
+
 class _EndTokens(msgspec.Struct):
     eos_token_id: int | list[int | None] | None = None
 
@@ -59,8 +70,12 @@ def read_text_format(
     model_config: Mapping[str, Any],
     trust_remote_code: bool,
     record: Record,
+    settings_path: str | None = None,
 ) -> TextFormat:
-    """Each part comes from the first of the folders that has it: an adapter's, then its base's."""
+    """Each part comes from the first of the folders that has it: an adapter's, then its base's.
+
+    A file at `settings_path` comes before them for the template, and the tokens that it prints.
+    """
     folder = next((f for f in folders if any(matching(f.names, p) for p in VOCABULARY_FILES)), None)
     if folder is None:
         raise Refusal(
@@ -70,13 +85,7 @@ def read_text_format(
     raw = stated(folder.read_json("special_tokens_map.json")) | stated(
         folder.read_json(SETTINGS_FILE)
     )
-    named = {name: raw[name] for name in SPECIAL_TOKEN_NAMES if raw.get(name)}
-    special_tokens = {
-        name: token if isinstance(token, str) else token.content
-        for name, token in convert(
-            named, dict[str, str | _Token], folder.path / SETTINGS_FILE
-        ).items()
-    }
+    special_tokens = _special_tokens(raw, folder.path / SETTINGS_FILE)
     tokenizer = _read_tokenizer(folder, trust_remote_code, record)
     _add_listed_tokens(tokenizer, folder, record)
     # The settings name these as special, whatever the vocabulary says.
@@ -88,7 +97,59 @@ def read_text_format(
     if (last := tokenizer.encode("a").ids[-1:]) and last[0] in eos_ids:
         value = "it ends each raw prompt with an end token, so replies may ignore the prompt"
         record.note("warning", value, "the tokenizer's add_eos_token")
-    return TextFormat(tokenizer, eos_ids, special_tokens, _read_chat_template(folders, record))
+
+    template_files = [(each, name) for each in folders for name in TEMPLATE_FILES]
+    if settings_path:
+        with blaming(SETTINGS_FLAG):
+            given_files, given_tokens = _read_given_settings(settings_path, record)
+        template_files, special_tokens = given_files + template_files, special_tokens | given_tokens
+    template = _read_chat_template(template_files, record)
+    return TextFormat(tokenizer, eos_ids, special_tokens, template)
+
+
+def own_text_parts(folder: Folder, text: TextFormat) -> list[str]:
+    """What an adapter's folder has that differs from the text format in use."""
+    parts = []
+    template = _read_chat_template([(folder, name) for name in TEMPLATE_FILES], Record())
+    if template not in (None, text.chat_template):
+        parts.append("chat template")
+    file = "tokenizer.json"
+    added = convert(folder.read_json(file), _AddedTokens, folder.path / file).added_tokens
+    if new := [t.content for t in added if text.tokenizer.token_to_id(t.content) != t.id]:
+        parts.append(f"tokens ({some(new)})")
+    return parts
+
+
+def _special_tokens(raw: Mapping[str, Any], file: object) -> dict[str, str]:
+    named = {name: raw[name] for name in SPECIAL_TOKEN_NAMES if raw.get(name)}
+    return {
+        name: token if isinstance(token, str) else token.content
+        for name, token in convert(named, dict[str, str | _Token], file).items()
+    }
+
+
+def _read_given_settings(
+    settings_path: str, record: Record
+) -> tuple[list[tuple[Folder, str]], dict[str, str]]:
+    """Where the file's template is, and its special tokens."""
+    remedy = f'Give a file like {SETTINGS_FILE}: {{"chat_template": "..."}}.'
+    if not (path := user_path(settings_path)).is_file():
+        what = "is not a file" if path.exists() else "does not exist"
+        raise Refusal(f"{path} {what}. {remedy}")
+    if path.name.endswith(("jinja", ".jinja2", ".j2")):
+        raise Refusal(f"{path} is a bare template. {remedy}")
+    folder = Folder(path.parent)
+    tokens = _special_tokens(folder.read_json(path.name), path)
+    if not (tokens or _template_in(folder, path.name)):
+        raise Refusal(f"{path} has neither a chat template nor special tokens. {remedy}")
+    # transformers 5 saves the template beside the settings.
+    files = [(folder, name) for name in (path.name, TEMPLATE_FILES[0])]
+    if any(_template_in(*file) for file in files):
+        record.note("tokenizer config", f"{path} gives the chat template", SETTINGS_FLAG)
+    else:
+        value = f"{path} has no chat template, so it gives only the tokens that the model's prints"
+        record.note("warning", value, SETTINGS_FLAG)
+    return files, tokens
 
 
 def _read_tokenizer(folder: Folder, trust_remote_code: bool, record: Record) -> Tokenizer:
@@ -168,24 +229,25 @@ def _read_eos_ids(
     return tuple(sorted(source_of))
 
 
-def _read_chat_template(folders: Sequence[Folder], record: Record) -> str | None:
-    for folder in folders:
-        for name in ("chat_template.jinja", "chat_template.json", SETTINGS_FILE):
-            if name not in folder.names:
-                continue
-            found = (
-                folder.read_text(name)
-                if name.endswith("jinja")
-                else _settings(folder, name).chat_template
-            )
-            if isinstance(found, list):
-                found = {each.name: each.template for each in found}
-            if template := found.get("default") if isinstance(found, dict) else found:
-                record.note("chat template", f"{len(template)} characters", name)
-                _check_syntax(template, name, record)
-                return template
+def _read_chat_template(files: Sequence[tuple[Folder, str]], record: Record) -> str | None:
+    for folder, name in files:
+        if template := _template_in(folder, name):
+            record.note("chat template", f"{len(template)} characters", name)
+            _check_syntax(template, name, record)
+            return template
     record.note("chat template", "none, so only raw prompts are served", SETTINGS_FILE)
     return None
+
+
+def _template_in(folder: Folder, name: str) -> str | None:
+    if name not in folder.names:
+        return None
+    if name.endswith("jinja"):
+        return folder.read_text(name)
+    found = _settings(folder, name).chat_template
+    if isinstance(found, list):
+        found = {each.name: each.template for each in found}
+    return found.get("default") if isinstance(found, dict) else found
 
 
 def _check_syntax(template: str, file: str, record: Record) -> None:

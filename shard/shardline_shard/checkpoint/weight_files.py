@@ -8,13 +8,14 @@ import msgspec
 
 from shardline_shard.checkpoint.entries import Stored
 from shardline_shard.checkpoint.fields import convert
-from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.folder import Folder, user_path
 from shardline_shard.checkpoint.headers import read_header
-from shardline_shard.checkpoint.record import Record, some
+from shardline_shard.checkpoint.record import Record, blaming, some
 from shardline_shard.errors import Refusal
 
 FORMATS = (("model", "safetensors"), ("pytorch_model", "bin"))  # in order of preference
 BIN = "pytorch_model.bin"
+OVERRIDE_FLAG = "--weights-cache-override"
 
 # What a folder may hold in place of a model, and what to do about it.
 HINTS = {
@@ -70,6 +71,18 @@ def read_stored(folder: Folder, record: Record) -> dict[str, Stored]:
         return _read_files(folder, others, record)
     remedy = f"keep one of {some(sorted(others))}" if others else "export or download it again"
     raise Refusal(f"{folder} has no model.safetensors or pytorch_model.bin. {hint(folder, remedy)}")
+
+
+def read_overridden(model: Folder, override: str, record: Record) -> dict[str, Stored]:
+    """As in TGI, the flag stands in for a download, and not for a local folder's own weights."""
+    with blaming(OVERRIDE_FLAG):
+        if not (path := user_path(override)).is_dir():
+            what = "is a file" if path.exists() else "does not exist"
+            raise Refusal(f"{path} {what}. Give the folder that holds the weights.")
+        if model.sha or not has_weights(model):
+            return read_stored(Folder(path), record)
+    record.note("warning", f"{path} is not read, since {model} has its own weights", OVERRIDE_FLAG)
+    return read_stored(model, record)
 
 
 def _read_indexed(folder: Folder, index: str, single: str, record: Record) -> dict[str, Stored]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardline_shard.checkpoint.choosable import blaming_adapter
 from shardline_shard.checkpoint.inspection import Checkpoint
 from shardline_shard.checkpoint.matching import end_names
 from shardline_shard.checkpoint.reader import Reader
@@ -14,6 +15,7 @@ from shardline_shard.devices.ops import MatrixT, Ops
 from shardline_shard.engine.limits import Limits
 from shardline_shard.engine.plan import Capabilities, Executor
 from shardline_shard.errors import Refusal
+from shardline_shard.model.adapter_weights import load_adapter
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.model.split import Share
 from shardline_shard.model.weights import Weights
@@ -48,6 +50,13 @@ class Loading:
         if not spec.tied_head and all(reader.are_equal(*end_names(spec), r) for r in own_rows):
             spec = replace(spec, tied_head=True)  # stored twice, but held once
         weights = Weights(spec, ops, reader, shares)
+        for adapter in self.checkpoint.adapters:
+            [share] = shares  # only static shapes stack several, and they take no adapters
+            own = adapter.changes, Reader(adapter.tensors, reader.dtype)
+            with blaming_adapter(adapter.name):
+                weights.adapters[adapter.name] = load_adapter(
+                    spec, ops, (weights, reader), own, share
+                )
         reader.close()
         return weights
 

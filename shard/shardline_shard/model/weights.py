@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardline_shard.devices.ops import MatrixT, Norm, Ops
+from shardline_shard.model.adapted import AdapterWeights
 from shardline_shard.model.layout import Weight, weight_table
 from shardline_shard.model.spec import LayerSpec, ModelSpec
 from shardline_shard.model.split import Run, Share
@@ -49,15 +50,17 @@ class Weights(Generic[MatrixT]):
         source: TensorSource,
         shares: Sequence[Share],
     ) -> None:
-        loader = _Loader(spec, ops, source, shares)
+        loader = Loader(spec, ops, source, shares)
         self.embedding = loader.matrix("embedding")
         self.positions = None if spec.ropes else loader.matrix("positions")
         self.layers = [loader.layer(f"{index}.", each) for index, each in enumerate(spec.layers)]
         self.final_norm = loader.norm("final_norm")
         self.head = self.embedding if spec.tied_head else loader.matrix("head")
+        self.by_name = loader.loaded | {"head": self.head}
+        self.adapters: dict[str, AdapterWeights[MatrixT]] = {}  # that a request may choose
 
 
-class _Loader(Generic[MatrixT]):
+class Loader(Generic[MatrixT]):
     def __init__(
         self,
         spec: ModelSpec,
@@ -70,6 +73,7 @@ class _Loader(Generic[MatrixT]):
         self._ops = ops
         self._source = source
         self._tables = [weight_table(spec, share) for share in shares]
+        self.loaded: dict[str, MatrixT | Norm] = {}
 
     def layer(self, at: str, spec: LayerSpec) -> Layer[MatrixT]:
         def optional_norm(role: str) -> Norm | None:
@@ -96,16 +100,19 @@ class _Loader(Generic[MatrixT]):
         spec, weight, store = self._spec, self._tables[0][name], self._ops.vector
         scale = store(self._vector(weight, "weight") + spec.family.norm_offset)
         bias = store(self._vector(weight, "bias")) if weight.has_bias else None
-        return Norm(scale, bias, spec.norm_eps, spec.family.layer_norm, spec.update_scale)
+        norm = Norm(scale, bias, spec.norm_eps, spec.family.layer_norm, spec.update_scale)
+        self.loaded[name] = norm
+        return norm
 
     def matrix(self, name: str) -> MatrixT:
         first = self._tables[0][name]
         parts = [first] if first.delicate else [table[name] for table in self._tables]
         rows = (stretch for weight in parts for stretch in self._rows(weight))
-        biases = [self._bias(w, s.rank) for w, s in zip(parts, self._shares, strict=False)]
+        biases = [self.bias(w, s.rank) for w, s in zip(parts, self._shares, strict=False)]
         bias = torch.cat(biases) if first.has_bias else None
         shape = first.shape[0] * len(parts), first.shape[1]
-        return self._ops.matrix(rows, shape, bias, delicate=first.delicate)
+        self.loaded[name] = matrix = self._ops.matrix(rows, shape, bias, delicate=first.delicate)
+        return matrix
 
     def _rows(self, weight: Weight) -> Iterator[Tensor]:
         columns = weight.columns or Run.whole(weight.shape[1])
@@ -122,7 +129,7 @@ class _Loader(Generic[MatrixT]):
             if num_read < run.size:
                 yield torch.zeros(run.size - num_read, columns.size)
 
-    def _bias(self, weight: Weight, rank: int) -> Tensor:
+    def bias(self, weight: Weight, rank: int) -> Tensor:
         is_added_elsewhere = weight.columns and rank  # the ranks' results are summed
         if weight.has_bias and not is_added_elsewhere:
             return self._vector(weight, "bias")

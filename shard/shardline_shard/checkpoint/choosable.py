@@ -1,0 +1,205 @@
+"""Find the adapters of --lora-adapters, and work out what each changes in the base model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import msgspec
+
+from shardline_shard.checkpoint import adapter, matching, names
+from shardline_shard.checkpoint.adapter import Adapter, Options
+from shardline_shard.checkpoint.entries import FLOAT_BYTES, Entry, Merged, Stored, Tensors
+from shardline_shard.checkpoint.folder import user_path
+from shardline_shard.checkpoint.hub import locate
+from shardline_shard.checkpoint.record import Record, blaming, size_text, some
+from shardline_shard.checkpoint.tokenizer import TextFormat, own_text_parts
+from shardline_shard.checkpoint.weight_files import hint
+from shardline_shard.config import ShardConfig
+from shardline_shard.errors import Refusal
+from shardline_shard.model.changes import (
+    LOOKED_UP,
+    Changes,
+    Copy,
+    Correction,
+    loaded_bytes,
+    untied_table,
+)
+from shardline_shard.model.layout import Weight
+from shardline_shard.model.spec import ModelSpec
+from shardline_shard.model.split import Share
+
+FLAG = "--lora-adapters"
+MERGE_INSTEAD = (
+    "To serve an adapter merged, give it as --model-id, or merge it with PEFT's merge_and_unload."
+)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One item of the flag."""
+
+    name: str
+    location: str  # a Hub id or a folder
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class Choosable:
+    """An adapter that a request may choose."""
+
+    name: str
+    options: Options  # without those that only say where its base is
+    stored: Mapping[str, Stored]
+    tensors: Tensors  # the whole model's, as if it were merged
+    changes: Changes
+    weight_bytes: int  # on each rank, once loaded
+
+
+def blaming_adapter(name: str) -> AbstractContextManager[None]:
+    return blaming(f"The adapter {name!r} of {FLAG}")
+
+
+def parse(items: Sequence[str], model_id: str) -> list[Listed]:
+    listed: dict[str, Listed] = {}
+    for item in items:
+        own = _parse_one(item)
+        if own.name in (model_id, "tgi"):
+            raise Refusal(
+                f"{FLAG}: in a request, {own.name!r} means the base model. Give the adapter "
+                "another name, as name=path."
+            )
+        if listed.setdefault(own.name, own) != own:
+            raise Refusal(
+                f"{FLAG} has two adapters named {own.name!r}. Name each, as name=path or "
+                "name=id@revision."
+            )
+    return list(listed.values())
+
+
+def _parse_one(item: str) -> Listed:
+    def is_folder(text: str) -> bool:  # whose name may hold = or @, as a sweep's runs do
+        try:
+            return user_path(text).is_dir()
+        except Refusal:
+            return False
+
+    is_named = "=" in item and not is_folder(item)
+    name, rest = (part.strip() for part in item.split("=", 1)) if is_named else ("", item.strip())
+    has_revision = "@" in rest and not is_folder(rest)
+    location, revision = rest.rsplit("@", 1) if has_revision else (rest, None)
+    if not location or revision == "" or (is_named and not name):
+        raise Refusal(f"{FLAG} has {item!r}, which is not id, id@revision or name=path.")
+    return Listed(name or location, location, revision)
+
+
+def find(
+    config: ShardConfig, text: TextFormat, record: Record, *, download: bool
+) -> dict[str, Adapter]:
+    """All that needs no weights, the base's least of all."""
+    found = {}
+    for each in parse(config.lora_adapters, config.model_id):
+        with blaming_adapter(each.name):
+            folder = locate(
+                each.location, each.revision, config, record, download=download, is_adapter=True
+            )
+            if adapter.CONFIG_FILE not in folder.names:
+                remedy = hint(folder, "give an adapter that was saved with PEFT's save_pretrained")
+                raise Refusal(f"{folder} has no {adapter.CONFIG_FILE}. {remedy}")
+            found[each.name] = Adapter.read(folder)
+            if parts := own_text_parts(folder, text):
+                value = f"the adapter {each.name} has its own {' and '.join(parts)}"
+                record.note("warning", f"{value}, but the base model's serve for it", folder)
+    return found
+
+
+def fit(
+    found: Mapping[str, Adapter],
+    spec: ModelSpec,
+    base: Tensors,
+    config: ShardConfig,
+    dtype: str,
+    record: Record,
+) -> Iterator[Choosable]:
+    table = untied_table(spec, Share(0, config.num_parts))
+    for name, lora in found.items():
+        with blaming_adapter(name):
+            stored = {names.usual_name(n, spec.family): t for n, t in lora.stored().items()}
+            tensors = adapter.merge(
+                base, stored, lora.options, Record(), is_transposed=spec.family.transposed
+            )
+            changes = _changes(spec, table, base, tensors)
+        size = loaded_bytes(changes, table, FLOAT_BYTES[dtype], config.int8)
+        value = f"{name}: {_describe(changes, table)}; {size_text(size)}"
+        if trained_on := lora.options.base_model_name_or_path:
+            value += f"; trained on {trained_on}"
+        sha = lora.folder.sha
+        record.note("adapter", value, f"{lora.folder} at {sha}" if sha else lora.folder)
+        options = msgspec.structs.replace(lora.options, base_model_name_or_path="", revision=None)
+        yield Choosable(name, options, stored, tensors, changes, size)
+
+
+def _changes(
+    spec: ModelSpec, table: Mapping[str, Weight], base: Tensors, tensors: Tensors
+) -> Changes:
+    embedding, head = matching.end_names(spec)
+    changes: dict[str, Copy | Correction] = {}
+    for name, weight in table.items():
+        changed = {key: tensors[key] for key, _ in weight.stored_shapes()}
+        changed = {key: entry for key, entry in changed.items() if entry != base[key]}
+        for key, entry in changed.items():
+            _check(entry, base[key], is_end=key in (embedding, head))
+        if not changed:
+            continue
+        if name.endswith(("query_norm", "key_norm")):  # the attention op applies these
+            raise Refusal(
+                f"Its modules_to_save changes {next(iter(changed))}, which cannot differ between "
+                f"requests. {MERGE_INSTEAD}"
+            )
+        if name == "head" and tensors[head] == tensors[embedding]:
+            changes[name] = Copy("embedding")
+        elif name in LOOKED_UP or weight.inputs is None:
+            changes[name] = Copy(name)
+        else:
+            changes[name] = _correction(weight, changed, base) or Copy(name)
+    return changes
+
+
+def _check(entry: Entry, base: Entry, *, is_end: bool) -> None:
+    if is_end and entry.shape != base.shape and entry.shape[1:] == base.shape[1:]:
+        raise Refusal(
+            f"It resizes the vocabulary from {base.shape[0]} to {entry.shape[0]} tokens, but all "
+            f"requests share one. {MERGE_INSTEAD}"
+        )
+    matching.check_tensor(entry, base.shape)
+
+
+def _correction(weight: Weight, changed: Mapping[str, Entry], base: Tensors) -> Correction | None:
+    """None if some module's matrix is not the base's own plus LoRA."""
+    lora_ranks, has_gain = {}, False
+    for module in weight.modules:
+        if entry := changed.get(key := f"{module}.weight"):
+            if not isinstance(entry, Merged):
+                return None
+            if (entry.base, entry.transposed) != (base[key], weight.transposed):
+                return None
+            lora_ranks[module] = entry.down.shape[0]
+            has_gain |= entry.magnitude is not None
+    has_own_bias = len(changed) > len(lora_ranks)
+    return Correction(lora_ranks, has_gain, weight.has_bias and (has_gain or has_own_bias))
+
+
+def _describe(changes: Changes, table: Mapping[str, Weight]) -> str:
+    def short(modules: list[str]) -> str:
+        return some(list(dict.fromkeys(module.rpartition(".")[2] for module in modules)), 8)
+
+    corrections = [change for change in changes.values() if isinstance(change, Correction)]
+    lora_ranks = {module: rank for each in corrections for module, rank in each.lora_ranks.items()}
+    copies = [m for name, c in changes.items() if isinstance(c, Copy) for m in table[name].modules]
+    parts = []
+    if lora_ranks:
+        method = "DoRA" if any(each.has_gain for each in corrections) else "LoRA"
+        ranks = ", ".join(map(str, sorted(set(lora_ranks.values()))))
+        parts.append(f"{method} of rank {ranks} on {short([*lora_ranks])}")
+    if copies:
+        parts.append(f"its own {short(copies)}")
+    return "; ".join(parts) or ("its own biases" if changes else "it changes nothing for text")

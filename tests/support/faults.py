@@ -36,7 +36,7 @@ def crossed_kv_slots():
 
 def transposed_weight(name="1.attention_out"):
     """One matrix, of one layer, is laid out the wrong way round."""
-    matrix = weights._Loader.matrix
+    matrix = weights.Loader.matrix
 
     def wrong(self, own_name):
         if own_name != name:
@@ -44,7 +44,7 @@ def transposed_weight(name="1.attention_out"):
         values = torch.cat([*self._rows(weight := self._tables[0][name])]).T
         return self._ops.matrix([values.reshape(weight.shape)], weight.shape, None)
 
-    return patch.object(weights._Loader, "matrix", wrong)
+    return patch.object(weights.Loader, "matrix", wrong)
 
 
 def corrupt_scales():

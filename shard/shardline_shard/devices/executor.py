@@ -40,5 +40,6 @@ def follow(decoder: Decoder[Any, Any, Any], step: Step) -> None:
 
 def _logits(decoder: Decoder[Any, Any, Any], step: Step) -> Iterator[Tensor]:
     states = decoder.forward(step.spans, step.rows)
-    starts = range(0, len(states), LOGIT_ROWS)
-    return (decoder.logits(states[start : start + LOGIT_ROWS]) for start in starts)
+    adapters = decoder.adapters_of(step.spans, step.rows)
+    stretches = (slice(start, start + LOGIT_ROWS) for start in range(0, len(states), LOGIT_ROWS))
+    return (decoder.logits(states[rows], adapters[rows]) for rows in stretches)

@@ -46,7 +46,7 @@ def load(loading: Loading) -> Device:
         config.cache_dir,
         {
             "model": fields,
-            "options": options | {"int8": bool(config.quantize)},
+            "options": options | {"int8": config.int8},
             "library": library.__version__,
             "compiler": [compiler_version, os.environ.get("NEURON_CC_FLAGS", "").split()],
         },
@@ -105,7 +105,7 @@ def _neuron_config(library: Any, loading: Loading, shapes: Shapes) -> Any:
         continuous_batching=library.ContinuousBatchingConfig(
             batch_size_for_shared_caches=shapes.limits.num_blocks
         ),
-        quant=int8 if config.quantize else None,
+        quant=int8 if config.int8 else None,
         compilation_worker_count=max(1, workers),
     )
 

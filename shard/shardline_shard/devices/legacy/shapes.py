@@ -58,7 +58,7 @@ def choose_shapes(config: ShardConfig, spec: ModelSpec, dtype: str) -> Shapes:
         remedies = [
             (f"set --max-batch-size to {room // total}", room >= total),
             (f"set --max-total-tokens to {room // least_slots}", room >= 2 * least_slots),
-            ("use --quantize int8", not config.quantize),
+            ("use --quantize int8", not config.int8),
             ("raise --num-shard", True),
         ]
         raise Refusal(
@@ -84,5 +84,5 @@ def _weight_bytes(config: ShardConfig, spec: ModelSpec, value_bytes: int, kv_wid
     layer, cores = spec.layers[0], config.num_parts
     query_width = math.ceil(layer.attention.heads / cores) * layer.attention.head_dim
     layer_rows = 2 * query_width + kv_width + 3 * math.ceil(layer.mlp_size / cores)
-    layers = len(spec.layers) * layer_rows * (1 if config.quantize else value_bytes)
+    layers = len(spec.layers) * layer_rows * (1 if config.int8 else value_bytes)
     return spec.hidden_size * (layers + math.ceil(spec.vocab_size / cores) * value_bytes)

@@ -44,9 +44,7 @@ class Runtime(Protocol):
 def load_static(loading: Loading, runtime: Runtime) -> Device:
     config, spec, group, shares = loading.config, loading.spec, loading.group, runtime.shares
     store = Store(runtime.place)
-    ops = StaticOps(
-        store, loading.reader.dtype, len(shares), len(spec.layers), bool(config.quantize)
-    )
+    ops = StaticOps(store, loading.reader.dtype, len(shares), len(spec.layers), config.int8)
 
     # From sizes alone, and not from what is free: the count is part of each graph's shape.
     block_bytes = sum(ops.block_bytes(shares[0].attention(each.attention)) for each in spec.layers)

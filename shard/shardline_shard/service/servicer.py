@@ -31,7 +31,7 @@ READS_PER_TURN = 32  # of the event loop
 PATIENCE_S = 1  # after this, Prefill gives way to the Generate that is first in line
 WAITING = "An earlier request is waiting for room."
 
-_STATUS_CODES = {
+STATUS_CODES = {
     pb.ERROR_CODE_INVALID: StatusCode.INVALID_ARGUMENT,
     pb.ERROR_CODE_NEVER_FITS: StatusCode.OUT_OF_RANGE,
     pb.ERROR_CODE_DRAINING: StatusCode.UNAVAILABLE,
@@ -160,7 +160,7 @@ class Servicer(ShardServicer):
                 read = await read_request(request, serving.model, caller.reading)
             except RequestError as error:
                 await _abort(context, error_message(error))
-            await self._wait_for_room(batch, request, read, context)
+            await self.wait_for_room(batch, request, read, context)
             while True:
                 await self._batch(
                     batch.id, context, owned
@@ -176,7 +176,7 @@ class Servicer(ShardServicer):
             caller.num_streams -= 1
             serving.batches.close(batch)
 
-    async def _wait_for_room(
+    async def wait_for_room(
         self, batch: Batch, message: pb.Request, read: Reply, context: "ServicerContext[Any, Any]"
     ) -> None:
         async with self._line:
@@ -260,4 +260,4 @@ async def _limit(context: "ServicerContext[Any, Any]", name: str, items: Sized, 
 
 
 async def _abort(context: "ServicerContext[Any, Any]", error: pb.Error) -> None:
-    await context.abort(_STATUS_CODES.get(error.code, StatusCode.INTERNAL), error.message)
+    await context.abort(STATUS_CODES.get(error.code, StatusCode.INTERNAL), error.message)

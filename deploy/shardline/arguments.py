@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, TypeVar
 
 from shardline import values
@@ -100,6 +101,8 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dic
         raise UsageError(
             "SHARDLINE_TLS_CERT is set, but `serve` has private sockets and plain HTTP. Unset it."
         )
+    if flags["command"] == "shard":
+        _listen_as_tgi(flags, environment)
     for flag, reason in IDLE_FLAGS.items():
         if flags[flag] is not None:
             log.info("%s has nothing to do: %s.", flag, reason)
@@ -187,6 +190,23 @@ def _read(setting: Setting, flagged: list[str] | None, environment: Mapping[str,
             return None
         raise UsageError(f"{source} is {','.join(texts)!r}, but must be {error}.") from None
     return parsed if setting.repeats else parsed[-1]
+
+
+def _listen_as_tgi(flags: dict[str, Any], environment: Mapping[str, str]) -> None:
+    """Turn --shard-uds-path into --listen. TGI's router dials that path with -0 appended."""
+    source = "--shard-uds-path"
+    path, flags[source] = flags[source], None
+    if path is None:
+        source = "SHARD_UDS_PATH"
+        path = environment.get(source, "").strip()
+        if not path or flags["listen"] or environment.get("SHARDLINE_LISTEN", "").strip():
+            return
+    elif flags["listen"] or not path.strip():
+        raise UsageError(f"Give either {source} with a path, or --listen.")
+    try:
+        flags["listen"] = [values.address(f"unix://{Path(path.strip() + '-0').absolute()}")]
+    except ValueError as error:
+        raise UsageError(f"{source} is {path!r}, but must be {error}.") from None
 
 
 def _check_lengths(given: Mapping[str, Any]) -> None:

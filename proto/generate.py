@@ -1,4 +1,4 @@
-"""Write the Python stubs for shard.proto: into this folder, or into the one given."""
+"""Write the Python stubs for the proto files: into this folder, or into the one given."""
 
 import os
 import subprocess
@@ -10,12 +10,23 @@ HERE = Path(__file__).parent
 
 
 def generate(target: Path) -> None:
-    outputs = [f"--{kind}_out={target}" for kind in ("python", "grpc_python", "mypy", "mypy_grpc")]
+    def outputs(*kinds: str) -> list[str]:
+        return [f"--{kind}_out={target}" for kind in kinds]
+
+    _protoc(outputs("python", "mypy", "grpc_python", "mypy_grpc"), "shard")
+    _protoc(outputs("python", "mypy"), "tgi")
+    # A `_pb2` module would claim TGI's service names in protobuf's global pool, where a user's own
+    # TGI stubs need them. Only reflection wants these descriptors, and it reads them from a file.
+    descriptors = f"--descriptor_set_out={target}/shardline_proto/tgi_services.binpb"
+    _protoc([*outputs("grpc_python", "mypy_grpc"), descriptors], "tgi_v2", "tgi_v3")
+
+
+def _protoc(flags: list[str], *names: str) -> None:
     # Mapping the folder to the package's name makes the stubs import each other absolutely.
-    source = [f"-Ishardline_proto={HERE}", str(HERE / "shard.proto")]
+    sources = [f"-Ishardline_proto={HERE}", *(str(HERE / f"{name}.proto") for name in names)]
     plugins = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     subprocess.run(
-        [sys.executable, "-m", "grpc_tools.protoc", *outputs, *source],
+        [sys.executable, "-m", "grpc_tools.protoc", *flags, *sources],
         env=os.environ | {"PATH": plugins},
         check=True,
     )

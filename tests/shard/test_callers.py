@@ -14,11 +14,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shardline_proto import shard_pb2 as pb
+from shardline_proto import tgi_pb2 as tgi
 from shardline_proto.shard_pb2_grpc import ShardStub
 from shardline_shard.service.callers import Callers
 from tests.shard.test_protocol import COUNT, Batch, endless, status_of, text_of
 from tests.support.certificates import Authority
 from tests.support.processes import Http, Shard, wait_until
+from tests.support.tgi_router import TgiRouter
 
 CAP = 2
 
@@ -86,6 +88,40 @@ def test_a_batch_id_is_of_no_use_to_another_caller(callers):
     assert text_of(batch.finish()[0]) == COUNT
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_tgi_callers_with_the_same_ids_do_not_reach_each_other(callers, version):
+    one, other = (TgiRouter(caller.channel, version) for caller in callers)
+    held = one.prefill(one.request(0, " one")).batch
+    for call in (lambda: other.decode(held), lambda: other.filter(held.id)):
+        assert status_of(call)[0] == StatusCode.NOT_FOUND
+    other.clear(held.id)
+    other.clear()
+    assert other.run(other.request(0, " red"))[0].text == " green blue"
+    assert one.finish(held)[0].text == COUNT
+
+
+def test_tgi_requests_and_others_count_towards_one_cap(callers):
+    greedy, other = (TgiRouter(caller.channel, 3) for caller in callers)
+    batch = Batch(callers[0], endless())
+    greedy.prefill(greedy.endless(0))
+    code, message = status_of(lambda: greedy.prefill(greedy.endless(1), batch_id=1))
+    assert code == StatusCode.RESOURCE_EXHAUSTED
+    assert "room for 0 of the 2" in message
+    assert batch.add(endless(1))[0].error.code == pb.ERROR_CODE_BUSY
+    assert other.run(other.request(0, " one"))[0].text == COUNT
+    greedy.clear()
+    assert free_requests(callers[0]) == CAP - 1  # ClearCache has left the other service's batch
+    batch.filter(close=True)
+
+
+def test_tgi_calls_need_the_client_certificate_too(shard, authority):
+    trusting = grpc.ssl_channel_credentials(authority.path.read_bytes())
+    options = [("grpc.ssl_target_name_override", "shard.test"), ("grpc.enable_http_proxy", 0)]
+    with grpc.secure_channel(shard.address, trusting, options) as anonymous:
+        for channel in (anonymous, shard.channel):
+            assert status_of(TgiRouter(channel, 3).clear)[0] == StatusCode.UNAVAILABLE
+
+
 def test_ended_requests_cannot_pile_up_unconfirmed(callers):
     batch = Batch(callers[0])
     for n in range(2 * CAP):
@@ -136,6 +172,8 @@ def test_a_router_queues_what_is_beyond_its_cap(shard, authority):
 
 SCALARS = {
     Field.TYPE_BOOL: st.booleans(),
+    Field.TYPE_BYTES: st.binary(max_size=4),
+    Field.TYPE_FLOAT: st.floats(0, 1, width=32) | st.floats(width=32),
     Field.TYPE_DOUBLE: st.floats(0, 1) | st.floats(),
     Field.TYPE_ENUM: st.integers(-1, 3),
     Field.TYPE_STRING: st.text(max_size=20),
@@ -146,6 +184,8 @@ SCALARS = {
 
 def any_fields(descriptor):
     def values(field):
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            return st.dictionaries(*map(values, field.message_type.fields), max_size=4)
         one = any_fields(field.message_type) if field.message_type else SCALARS[field.type]
         return st.lists(one, max_size=4) if field.is_repeated else one
 
@@ -198,3 +238,33 @@ def test_nothing_that_a_caller_sends_disturbs_a_bystander(shard, callers):
             is_over.set()
         standing.result()
     assert shard.describe().status.phase == pb.PHASE_READY
+
+
+def test_any_tgi_request_runs_or_is_refused_and_clearing_frees_all(callers):
+    def fields_of(kind):
+        return any_fields(kind.DESCRIPTOR)
+
+    plausible = st.fixed_dictionaries(
+        {
+            "inputs": st.text(min_size=1),
+            "parameters": fields_of(tgi.NextTokenChooserParameters),
+            "stopping_parameters": st.fixed_dictionaries({"max_new_tokens": st.integers(1, 3)}),
+        }
+    )
+
+    @settings(max_examples=60, suppress_health_check=list(HealthCheck))
+    @given(st.sampled_from([2, 3]), fields_of(tgi.Request), plausible, st.booleans())
+    def send_anything(version, anything, runnable, is_mixed):
+        router = TgiRouter(callers[0].channel, version)
+        try:
+            router.decode(
+                router.prefill(tgi.Request(**(anything if is_mixed else {}) | runnable)).batch
+            )
+        except grpc.RpcError as error:
+            refusals = (StatusCode.INVALID_ARGUMENT, StatusCode.OUT_OF_RANGE, StatusCode.NOT_FOUND)
+            if error.code() not in refusals:
+                raise
+        router.clear()
+        assert free_requests(callers[0]) == CAP
+
+    send_anything()

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.engine.engine import Engine, StepOutputs
@@ -24,6 +25,9 @@ from shardline_shard.service.messages import output_message
 log = logging.getLogger(__name__)
 
 MAX_REPLY_BYTES = 2**20  # well under the 4 MB that a gRPC client accepts by default
+
+Routes = dict[Sequence, tuple["Batch", int]]  # where running sequences report
+BatchT = TypeVar("BatchT", bound="Batch")
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,7 @@ class Entry:
 
 
 class Batch:
-    def __init__(
-        self, engine: Engine, routes: dict[Sequence, tuple["Batch", int]], owned: set["Batch"]
-    ) -> None:
+    def __init__(self, engine: Engine, routes: Routes, owned: set["Batch"]) -> None:
         self.owned = owned  # its owner's open batches
         self.id = secrets.token_hex(16)
         self.members: dict[int, Member] = {}
@@ -137,11 +139,14 @@ class Batches:
         self._engine = engine
         self._lease_s = lease_s
         self._batches: dict[str, Batch] = {}
-        self._routes: dict[Sequence, tuple[Batch, int]] = {}  # where running sequences report
+        self._routes: Routes = {}
 
     def open(self, owned: set[Batch]) -> Batch:
+        return self.open_as(Batch, owned)
+
+    def open_as(self, kind: type[BatchT], owned: set[Batch]) -> BatchT:
         """The batch is in `owned` until it closes."""
-        batch = Batch(self._engine, self._routes, owned)
+        batch = kind(self._engine, self._routes, owned)
         owned.add(batch)
         self._batches[batch.id] = batch
         return batch

@@ -20,7 +20,7 @@ class Caller:
     max_requests: int
     num_calls: int = 0
     num_bytes: int = 0
-    num_streams: int = 0  # Generate calls, waiting or running
+    num_streams: int = 0  # Generate calls, and TGI's requests that have yet to be admitted
     batches: set[Batch] = field(default_factory=set)  # those that Prefill has opened
     reading: asyncio.Lock = field(default_factory=asyncio.Lock)  # it gets one tokenizer thread
 

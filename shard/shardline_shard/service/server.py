@@ -4,14 +4,17 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from shardline_proto import shard_pb2, shard_pb2_grpc
+from shardline_proto import shard_pb2, shard_pb2_grpc, tgi_pb2, tgi_v2_pb2_grpc, tgi_v3_pb2_grpc
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
 from shardline_shard.service.callers import SPARE_CALLS
@@ -19,11 +22,13 @@ from shardline_shard.service.gate import Gate
 from shardline_shard.service.lifecycle import Lifecycle
 from shardline_shard.service.messages import MAX_MESSAGE_BYTES
 from shardline_shard.service.servicer import Servicer
+from shardline_shard.service.tgi.servicer import TgiServicer
 from shardline_shard.state import Phase
 
 log = logging.getLogger(__name__)
 
 SERVICE_NAME = shard_pb2.DESCRIPTOR.services_by_name["Shard"].full_name
+TGI_SERVICES = {2: tgi_v2_pb2_grpc, 3: tgi_v3_pb2_grpc}
 CLOSE_GRACE_S = 0.5  # for replies that are on their way
 MAX_CALLS = 16384  # of all callers together; more if one alone could take a quarter
 OPTIONS = [
@@ -42,11 +47,15 @@ async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asy
             max(MAX_CALLS, 4 * (config.requests_per_caller + SPARE_CALLS)), 2**31 - 1
         ),
     )
-    shard_pb2_grpc.add_ShardServicer_to_server(Servicer(shard), server)
+    address = _bind(server, config.listen, _credentials(config))
+    servicer = Servicer(shard)
+    shard_pb2_grpc.add_ShardServicer_to_server(servicer, server)
+    for version, stubs in TGI_SERVICES.items():
+        adapter = TgiServicer(shard, version, address, servicer.wait_for_room)
+        stubs.add_TextGenerationServiceServicer_to_server(adapter, server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
+    _enable_reflection(server)
 
     async def report_health() -> None:
         states = health_pb2.HealthCheckResponse
@@ -66,7 +75,7 @@ async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asy
         await shard.drain()
 
     await report_health()
-    log.info("Listening on %s", _bind(server, config.listen, _credentials(config)))
+    log.info("Listening on %s", address)
     await server.start()
     shard.start()
     following, draining = map(asyncio.create_task, (follow_start(), drain_when_told()))
@@ -77,6 +86,19 @@ async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asy
     shard.close()
     if shard.failure.done():
         raise shard.failure.result()
+
+
+def _enable_reflection(server: grpc.aio.Server) -> None:
+    """From a pool of its own, which leaves TGI's service names free in the global one."""
+    pool = DescriptorPool()
+    for module in (shard_pb2, tgi_pb2, health_pb2, reflection_pb2):
+        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    described = files("shardline_proto").joinpath("tgi_services.binpb").read_bytes()
+    for file in FileDescriptorSet.FromString(described).file:
+        pool.Add(file)
+        names += [f"{file.package}.{service.name}" for service in file.service]
+    reflection.enable_server_reflection(names, server, pool)
 
 
 def _credentials(config: ShardConfig) -> grpc.ServerCredentials | None:

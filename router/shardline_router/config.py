@@ -32,5 +32,11 @@ class RouterConfig:
     validation_workers: int = 2
     disable_grammar_support: bool = False
 
+    log_level: str = "info"
+    json_output: bool = False
+    prometheus_port: int | None = None
+    otlp_endpoint: str | None = None
+    otlp_service_name: str = "text-generation-inference.router"
+
     resume_timeout: float = 120
     graceful_termination_timeout: float = 25

@@ -55,6 +55,11 @@ class ShardConfig:
     batch_lease: float = 60
     graceful_termination_timeout: float = 25
 
+    log_level: str = "info"
+    json_output: bool = False
+    otlp_endpoint: str | None = None
+    otlp_service_name: str = "text-generation-inference.router"
+
     @property
     def kind(self) -> Kind:
         """The command has replaced `auto` by then, wherever there is an accelerator."""

@@ -1,0 +1,1 @@
+"""Logs and traces, which both ends of the wire write alike."""

@@ -3,22 +3,22 @@
 import argparse
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, fields
 from importlib.metadata import version
 from typing import Any, TypeVar
 
 from shardline import values
-from shardline.settings import IDLE_FLAGS, SETTINGS, UNSUPPORTED, Setting
+from shardline.report import log_given, log_platform
+from shardline.settings import ALIASES, IDLE_FLAGS, IDLE_VARIABLES, SETTINGS, UNSUPPORTED, Setting
+from shardline.sources import UsageError as UsageError
+from shardline.sources import read, variable
 from shardline_router.config import RouterConfig
 from shardline_shard.config import ShardConfig
 
 log = logging.getLogger(__name__)
 
 ConfigT = TypeVar("ConfigT", RouterConfig, ShardConfig)
-
-
-class UsageError(Exception):
-    """A setting is missing, malformed or at odds with another."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Command:
 SHARD_TLS = ("tls_cert", "tls_key", "tls_client_ca")
 CALLER_TLS = ("shard_tls_ca", "shard_tls_cert", "shard_tls_key", "shard_tls_name")
 HEALTH_SETTINGS = [setting for setting in SETTINGS if setting.name in CALLER_TLS]
+LOG_SETTINGS = [setting for setting in SETTINGS if setting.name in ("log_level", "json_output")]
 # The first of each pair does nothing without the second.
 TLS_NEEDS = (
     ("tls_cert", "tls_key"),
@@ -75,6 +76,8 @@ COMMANDS = {
             "skip_self_check",
             "cache_dir",
             "max_requests_per_caller",
+            "otlp_endpoint",
+            "otlp_service_name",
             *SHARD_TLS,
         ),
     ),
@@ -84,47 +87,74 @@ COMMANDS = {
 
 def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
     """The command's name, and the settings that were given."""
-    flags = vars(_parser().parse_args(argv))
+    flags = _flags(argv)
     if flags["command"] == "health":
-        read = {s.name: _read(s, flags[s.name], environment) for s in HEALTH_SETTINGS}
-        tls = {name: value for name, value in read.items() if value is not None}
+        tls = {
+            s.name: r.value for s in HEALTH_SETTINGS if (r := read(s, flags[s.name], environment))
+        }
         _check_tls(tls)
         return "health", {"shard": (flags["address"],), "live": flags["live"], **tls}
     command = COMMANDS[flags["command"]]
-    for variable, harmless in UNSUPPORTED.items():
-        flagged = flags[variable.lower()]
-        if (flagged or environment.get(variable, "")).strip().lower() not in ("", *harmless):
-            name = _flag(variable) if flagged else variable
-            raise UsageError(f"{name} is set, but Shardline does not support it. Unset it.")
+    if flags["env"]:
+        log_platform()
+    _refuse_unsupported(flags, environment)
     if flags["command"] == "serve" and environment.get("SHARDLINE_TLS_CERT", "").strip():
         raise UsageError(
             "SHARDLINE_TLS_CERT is set, but `serve` has private sockets and plain HTTP. Unset it."
         )
-    for flag, reason in IDLE_FLAGS.items():
-        if flags[flag] is not None:
-            log.info("%s has nothing to do: %s.", flag, reason)
+    _note_idle(command, flags, environment)
 
     given: dict[str, Any] = {}
     if flags["command"] == "check":
         given["json"] = flags["json"]
-        flags["model_id"] = flags["model_id"] if flags["model"] is None else [flags["model"]]
+        flags["model_id"] += [("--model-id", flags["model"])] * (flags["model"] is not None)
+    stated = {}
     for setting in command.settings:
-        if (value := _read(setting, flags.get(setting.name), environment)) is not None:
-            given[setting.name] = value
+        if found := read(setting, flags.get(setting.name, []), environment):
+            stated[setting.name], given[setting.name] = found, found.value
         elif command.fields[setting.name].default is MISSING:
             raise UsageError(f"Give {setting.flag}, or set {setting.variable_names[-1]}.")
+    if given.get("sharded") is False and variable(environment, "HF_NUM_CORES"):
+        del given["sharded"], stated["sharded"]  # on Neuron, TGI's one shard drives all the cores
     _check_lengths(given)
     _check_tls(given)
     _check_ranks(flags["command"], given)
+    log_given(stated, command.fields)
     return flags["command"], given
+
+
+def log_settings(argv: Sequence[str], environment: Mapping[str, str]) -> dict[str, Any]:
+    """How to log, which must be known before `parse` logs. A bad value is left for it to refuse."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    found = {}
+    for setting in LOG_SETTINGS:
+        _add_flag(parser, setting, "")
+        with suppress(UsageError, argparse.ArgumentError):
+            flagged = getattr(parser.parse_known_args(argv)[0], setting.name)
+            if stated := read(setting, flagged, environment):
+                found[setting.name] = stated.value
+    return found
 
 
 def make_config(kind: type[ConfigT], given: Mapping[str, Any]) -> ConfigT:
     return kind(**{field.name: given[field.name] for field in fields(kind) if field.name in given})
 
 
-def _flag(variable: str) -> str:
-    return "--" + variable.lower().replace("_", "-")
+def _flag(name: str) -> str:
+    return "--" + name.lower().replace("_", "-")
+
+
+def _name(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def _flags(argv: Sequence[str]) -> dict[str, Any]:
+    parser = _parser()
+    flags, unknown = parser.parse_known_args(argv)
+    if unknown:  # what follows a misspelt flag may be a secret
+        names = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+        parser.error(f"unrecognized arguments: {' '.join(names or unknown)}")
+    return vars(flags)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -135,58 +165,65 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(
             name, help=command.help, description=command.help, allow_abbrev=False
         )
-        for variable in UNSUPPORTED:
-            sub.add_argument(_flag(variable), help=argparse.SUPPRESS)
-        for flag in IDLE_FLAGS:
-            sub.add_argument(flag, dest=flag, nargs="?", const="", help=argparse.SUPPRESS)
+        sub.add_argument("-V", "--version", action="version", version=version("shardline"))
+        sub.add_argument("-e", "--env", action="store_true", help="Log the platform, and go on")
+        for flag in sorted({*IDLE_FLAGS, *map(_flag, UNSUPPORTED)}):
+            if _name(flag) not in command.fields:
+                sub.add_argument(flag, dest=flag, nargs="?", const="true", help=argparse.SUPPRESS)
         if name == "check":
             sub.add_argument("model", nargs="?", metavar="M", help="The same as --model-id")
             sub.add_argument("--json", action="store_true", help="Print the result as JSON")
         for setting in (each for each in command.settings if each.has_flag):
             default = command.fields[setting.name].default
             shown = "" if default in (None, MISSING) else f"; default {str(default).lower()}"
-            is_switch = setting.parse is values.boolean
-            sub.add_argument(
-                setting.flag,
-                *setting.other_flags,
-                action="append",
-                nargs="?" if is_switch else None,
-                const="true" if is_switch else None,
-                metavar="true|false" if is_switch else "VALUE",
-                help=f"{setting.help} [{', '.join(setting.variable_names)}{shown}]",
-            )
+            aliases = (alias.variable for alias in ALIASES if alias.name == setting.name)
+            variables = ", ".join((*setting.variable_names, *aliases))
+            _add_flag(sub, setting, f"{setting.help} [{variables}{shown}]")
     health = commands.add_parser("health", help="Exit with 0 if a shard is ready")
     health.add_argument("address", type=values.address, help="host:port or unix:///path")
     health.add_argument("--live", action="store_true", help="Ask only that it has not failed")
     for setting in HEALTH_SETTINGS:
-        described = f"{setting.help} [{setting.variable_names[0]}]"
-        health.add_argument(setting.flag, action="append", metavar="VALUE", help=described)
+        _add_flag(health, setting, f"{setting.help} [{setting.variable_names[0]}]")
     return parser
 
 
-def _read(setting: Setting, flagged: list[str] | None, environment: Mapping[str, str]) -> object:
-    source, texts = setting.flag, flagged
-    if texts is None:
-        stated = {n: t for n in setting.variable_names if (t := environment.get(n, "").strip())}
-        if not stated:
-            return None
-        if setting.has_flag and len(set(stated.values())) > 1:
-            raise UsageError(f"{' and '.join(stated)} differ, but name one setting. Keep one.")
-        source, text = next(iter(stated.items()))
-        texts = [text]
-    if setting.repeats:
-        texts = [part for text in texts for part in text.split(",")]
-    try:
-        parsed = tuple(setting.parse(text.strip()) for text in texts)
-    except ValueError as error:
-        # Docker and Kubernetes put the container's name in HOSTNAME.
-        if source == "HOSTNAME":
-            return None
-        # Kubernetes sets NAME_PORT to a URL for each Service in the namespace.
-        if source.endswith("_PORT") and "://" in texts[0]:
-            return None
-        raise UsageError(f"{source} is {','.join(texts)!r}, but must be {error}.") from None
-    return parsed if setting.repeats else parsed[-1]
+class _Record(argparse.Action):
+    """Keeps each use of a flag, with its spelling."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), (flag, text)])
+
+
+def _add_flag(parser: argparse.ArgumentParser, setting: Setting, described: str) -> None:
+    is_switch = setting.parse is values.boolean
+    parser.add_argument(
+        setting.flag,
+        *setting.other_flags,
+        action=_Record,
+        default=[],
+        nargs="?" if is_switch else None,
+        const="true" if is_switch else None,
+        metavar="true|false" if is_switch else "VALUE",
+        help=described,
+    )
+
+
+def _refuse_unsupported(flags: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+    for name, harmless in UNSUPPORTED.items():
+        flagged = flags[_flag(name)]
+        if (flagged or variable(environment, name)).lower() not in ("", *harmless):
+            source = _flag(name) if flagged else name
+            raise UsageError(f"{source} is set, but Shardline does not support it. Unset it.")
+
+
+def _note_idle(command: Command, flags: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+    for flag, reason in IDLE_FLAGS.items():
+        name = _name(flag).upper()
+        if name.lower() not in command.fields and (flags[flag] or variable(environment, name)):
+            log.info("%s has nothing to do: %s.", flag if flags[flag] else name, reason)
+    for name, reason in IDLE_VARIABLES.items():
+        if variable(environment, name):
+            log.info("%s has nothing to do: %s.", name, reason)
 
 
 def _check_lengths(given: Mapping[str, Any]) -> None:
@@ -221,7 +258,7 @@ def _check_ranks(command: str, given: Mapping[str, Any]) -> None:
     ranks, sharded = given.get("num_shard", nodes), given.get("sharded")
     if sharded is False and ranks > 1:
         raise UsageError(f"--sharded is false, but {ranks} ranks are asked for. Keep one.")
-    if sharded and ranks == 1:
+    if sharded and given.get("num_shard") == 1:
         raise UsageError("--sharded is true, which needs a --num-shard of 2 or more.")
     if ranks % nodes:
         raise UsageError(

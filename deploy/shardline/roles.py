@@ -11,6 +11,8 @@ from typing import NoReturn
 
 import uvloop
 
+from shardline.report import log_effective
+from shardline_proto.telemetry.tracing import start_tracing, stop_tracing
 from shardline_router.config import RouterConfig
 from shardline_router.errors import CannotStart
 from shardline_shard.config import ShardConfig
@@ -40,16 +42,22 @@ def run_role(
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        failure = None
         try:
+            log_effective(config)
+            if config.otlp_endpoint:
+                role = "router" if isinstance(config, RouterConfig) else "shard"
+                start_tracing(config.otlp_endpoint, config.otlp_service_name, role)
             await _entry_point(config, report_ready)(stop)
         except (Refusal, CannotStart) as error:
-            report_failure(str(error))
+            failure = str(error)
         except BaseException as error:
             log.exception("Stopped by an unexpected error")
-            report_failure(f"{type(error).__name__}: {error}")
-        else:
-            _exit(0)
-        _exit(1)
+            failure = f"{type(error).__name__}: {error}"
+        stop_tracing()  # first, since the cause of a failure is the last line of the log
+        if failure is not None:
+            report_failure(failure)
+        _exit(int(failure is not None))
 
     uvloop.run(main())
 

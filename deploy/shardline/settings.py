@@ -4,8 +4,10 @@ A setting goes to each process whose config class has a field of its name, and t
 default.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from shardline import values
 from shardline_shard.devices.kinds import KINDS
@@ -42,7 +44,7 @@ SETTINGS = (
         has_flag=False,
     ),
     Setting(
-        "huggingface_hub_cache", values.text, "Where downloads are kept; by default the Hub's cache"
+        "huggingface_hub_cache", values.folder, "Where downloads are kept; by default the Hub's"
     ),
     Setting(
         "device", values.one_of("auto", *KINDS), "What computes the model", ("SHARDLINE_DEVICE",)
@@ -75,7 +77,10 @@ SETTINGS = (
         ("SHARDLINE_SKIP_SELF_CHECK",),
     ),
     Setting(
-        "cache_dir", values.text, "Where the self-check keeps its scores", ("SHARDLINE_CACHE_DIR",)
+        "cache_dir",
+        values.folder,
+        "Where the self-check keeps its scores",
+        ("SHARDLINE_CACHE_DIR",),
     ),
     Setting("disable_custom_kernels", values.boolean, "Run plain torch, not the C kernels"),
     Setting("use_flash_attention", values.boolean, "Use the Triton kernel for attention on a GPU"),
@@ -97,7 +102,6 @@ SETTINGS = (
         "max_input_tokens",
         values.count(),
         "The longest prompt; by default one less than the total",
-        ("MAX_INPUT_TOKENS", "MAX_INPUT_LENGTH"),
         other_flags=("--max-input-length",),
     ),
     Setting(
@@ -192,6 +196,12 @@ SETTINGS = (
         "The name to expect in a shard's certificate; by default the host that was given",
         ("SHARDLINE_SHARD_TLS_NAME",),
     ),
+    # Logs, metrics and traces
+    Setting("log_level", values.log_filter, "debug, info, warn or error; or module=level, ..."),
+    Setting("json_output", values.boolean, "Write each line of the log as JSON"),
+    Setting("prometheus_port", values.count(0, 65535), "A second port, for /metrics alone"),
+    Setting("otlp_endpoint", values.collector, "The gRPC port of a collector; turns traces on"),
+    Setting("otlp_service_name", values.text, "The service.name of the traces"),
     # Processes
     Setting(
         "listen", values.address, "The shard's host:port or unix:///path", ("SHARDLINE_LISTEN",)
@@ -242,8 +252,71 @@ SETTINGS = (
     ),
 )
 
-# TGI's flags that have nothing to do here, and why. Each is accepted with one line in the log.
+
+@dataclass(frozen=True)
+class Alias:
+    """Another variable for a setting, as a platform or an older TGI names it."""
+
+    variable: str
+    name: str
+    parse: Callable[[str], object] | None = None  # if not the setting's; None asks for nothing
+    # Given the value so far and this one's, the one that holds, or None for a contradiction.
+    merge: Callable[[Any, Any], object] = lambda own, alias: own if own == alias else None
+    meets_flag: bool = False  # otherwise the flag beats it
+
+
+ALIASES = (
+    Alias("MAX_INPUT_LENGTH", "max_input_tokens"),
+    Alias("TGI_WIGGLE_ROOM", "cuda_memory_fraction", merge=operator.mul, meets_flag=True),
+    # SageMaker
+    Alias("SM_NUM_GPUS", "num_shard", values.gpu_count, merge=lambda own, gpus: gpus),
+    # Neuron, where TGI's one shard drives all the cores
+    Alias(
+        "HF_NUM_CORES",
+        "num_shard",
+        merge=lambda own, cores: cores if own in (1, cores) else None,
+        meets_flag=True,
+    ),
+    Alias("HF_BATCH_SIZE", "max_batch_size"),
+    Alias("HF_SEQUENCE_LENGTH", "max_total_tokens"),
+    Alias("HF_AUTO_CAST_TYPE", "dtype", values.cast_type),
+    # TPU
+    Alias("QUANTIZATION", "quantize", values.tpu_quantization),
+    Alias("JSON_OUTPUT_DISABLE", "json_output", lambda text: False),
+    # Vertex AI
+    Alias("AIP_HTTP_PORT", "port", merge=lambda own, port: port, meets_flag=True),
+)
+
+# Settings that only some devices have a use for. Any other says so with one line in the log.
+ONLY_ON = {
+    "cuda_graphs": ("cuda",),
+    "cuda_memory_fraction": ("cuda", "xpu"),
+    "use_flash_attention": ("cuda", "xpu"),
+    "disable_custom_kernels": ("cpu", "cuda", "xpu"),
+}
+
+# TGI's variables that have no flag and nothing to do here, and why. Each gets one line in the log.
+IDLE_VARIABLES = {
+    "ATTENTION": "each device has one attention kernel",
+    "LOG_COLORIZE": "the log has no colours",
+    "MAX_IMAGE_FETCH_SIZE": "requests with images are refused",
+    "RANK": "a shard numbers its own ranks",
+    "WORLD_SIZE": "--num-shard counts the ranks",
+    "CUSTOM_CACHE_REPO": "compiled graphs are kept under --cache-dir",
+    "JETSTREAM_PT_DISABLE": "there is one engine for TPUs",
+    "SKIP_WARMUP": "a shard compiles before it reports ready, so that no request waits for that",
+    "AIP_STORAGE_URI": "the model comes from --model-id",
+}
+
+# The same for TGI's flags, and their variables, in a command that has no setting of that name.
 IDLE_FLAGS = {
+    "--usage-stats": "none are ever sent",
+    "--watermark-gamma": "requests for a watermark are refused",
+    "--watermark-delta": "requests for a watermark are refused",
+    "--ngrok-authtoken": "no tunnel is opened",
+    "--ngrok-edge": "no tunnel is opened",
+    "--ngrok": "no tunnel is opened",
+    "--speculate": "no tokens are drafted",
     "--enable-prefill-logprobs": "prompt logprobs are always available",
     "--max-waiting-tokens": "prompts share steps with running requests",
     "--waiting-served-ratio": "prompts share steps with running requests",
@@ -254,6 +327,8 @@ IDLE_FLAGS = {
 # in an inherited environment would be a silent fault. Each maps to the values that ask for nothing,
 # and is also read as a flag.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
+    "NGROK": ("false", "0"),
+    "SPECULATE": ("0",),
     "KV_CACHE_DTYPE": (),
     "TOKENIZER_CONFIG_PATH": (),
     "WEIGHTS_CACHE_OVERRIDE": (),

@@ -2,12 +2,18 @@
 
 import ipaddress
 import math
+import os
 import re
 import ssl
+import stat
 from collections.abc import Callable
 from pathlib import Path
 
+from shardline_proto.telemetry.logs import read_filter
+
 MAX_SOCKET_PATH_BYTES = 107
+_HOST = r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\])"
+_CAST_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def text(value: str) -> str:
@@ -59,12 +65,62 @@ def boolean(text: str) -> bool:
     return one_of("true", "false", "1", "0")(text) in ("true", "1")
 
 
+def gpu_count(text: str) -> int | None:
+    """SageMaker says 0 on a host that has none."""
+    return count(0, 1024)(text) or None
+
+
+def cast_type(text: str) -> str:
+    name = one_of(*_CAST_TYPES, *_CAST_TYPES.values())(text.removeprefix("torch."))
+    return _CAST_TYPES.get(name, name)
+
+
+def tpu_quantization(text: str) -> str | None:
+    choice = one_of("jetstream_int8", "int8", "true", "1", "false", "0")(text)
+    return None if choice in ("false", "0") else "int8"
+
+
+def log_filter(value: str) -> str:
+    try:
+        read_filter(text(value))
+    except KeyError:
+        raise ValueError(
+            "debug, info, warn or error, or a list such as info,shardline_router=debug"
+        ) from None
+    return value
+
+
+def collector(text: str) -> str:
+    """As a URL, whose scheme says whether to use TLS."""
+    match = re.fullmatch(rf"(?:(https?|grpc)://)?({_HOST})(?::(\d{{1,5}}))?/?", text)
+    if not match or int(match[3] or 0) > 65535:
+        raise ValueError("a collector's gRPC port, with no path: http://host:4317, or https://")
+    scheme, usual_port = ("https", 443) if match[1] == "https" else ("http", 4317)
+    return f"{scheme}://{match[2]}:{match[3] or usual_port}"
+
+
+def folder(value: str) -> str:
+    """It need not exist yet."""
+    path = Path(os.path.expanduser(text(value)))  # noqa: PTH111 (Path's raises for an unknown user)
+    for each in (path, *path.parents):
+        if _file_type(each) not in (None, stat.S_IFDIR):
+            raise ValueError(f"a folder, and {each} is a file")
+    return value
+
+
+def is_ip_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text.strip("[]"))
+    except ValueError:
+        return False
+    return True
+
+
 def hostname(text: str) -> str:
     """No name is ever resolved."""
-    try:
-        return "127.0.0.1" if text == "localhost" else str(ipaddress.ip_address(text.strip("[]")))
-    except ValueError:
-        raise ValueError("an IP address, or localhost") from None
+    if text != "localhost" and not is_ip_address(text):
+        raise ValueError("an IP address, or localhost")
+    return "127.0.0.1" if text == "localhost" else text.strip("[]")
 
 
 def address(text: str) -> str:
@@ -75,8 +131,10 @@ def address(text: str) -> str:
             raise ValueError(
                 f"a socket path of at most {MAX_SOCKET_PATH_BYTES} bytes, without #, % or ?"
             )
+        if _file_type(Path(text.removeprefix("unix://"))) not in (None, stat.S_IFSOCK):
+            raise ValueError("the path of a socket, and another kind of file is there")
         return text
-    match = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d+)", text)
+    match = re.fullmatch(rf"{_HOST}:(\d+)", text)
     if not match or int(match[1]) > 65535:
         raise ValueError("host:port, or unix:///path")
     return text
@@ -103,7 +161,16 @@ def check_key(path: str, certificate_path: str) -> None:
         raise ValueError(f"the private key of its certificate ({reason})") from None
 
 
+def _file_type(path: Path) -> int | None:
+    try:
+        return stat.S_IFMT(path.stat().st_mode)
+    except OSError:
+        return None
+
+
 def _check_pem(path: str, label: str) -> None:
+    if _file_type(Path(path)) not in (None, stat.S_IFREG, stat.S_IFDIR):
+        raise ValueError("a regular file, not a pipe or a device")  # reading those may never end
     try:
         data = Path(path).read_bytes()
     except OSError as error:

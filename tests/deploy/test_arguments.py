@@ -1,3 +1,4 @@
+import os
 from dataclasses import fields
 
 import pytest
@@ -63,11 +64,10 @@ def test_flags_and_variables_read_as_tgis_do(flags, variables, expected):
         ([], {"MAX_INPUT_LENGTH": "8", "MAX_INPUT_TOKENS": "9"}, "differ"),
         (["--max-input-tokens=9", "--max-total-tokens=9"], {}, "must be less than"),
         (["--max-total-tokens=9", "--max-batch-total-tokens=8"], {}, "must not exceed"),
-        (
-            [],
-            {"API_KEY": "secret"},
-            "^API_KEY is set, but Shardline does not support it. Unset it.$",
-        ),
+        (["--max-input-tokens=8", "--max-input-length=9"], {}, "differ"),
+        ([], {"LOG_LEVEL": "loud"}, "LOG_LEVEL is 'loud', but must be debug, info"),
+        (["--otlp-endpoint=http://a:4318/v1/traces"], {}, "gRPC port, with no path"),
+        (["--otlp-endpoint=http://me:secret@a"], {}, "--otlp-endpoint is 'http://...@a'"),
     ],
 )
 def test_a_bad_setting_is_refused_by_name(flags, variables, message):
@@ -94,6 +94,7 @@ def test_the_hub_token_does_not_show_in_a_printed_config():
         ("shard --tls-client-ca ca", "--tls-client-ca is set, so give --tls-cert too"),
         ("shard --tls-cert missing --tls-key key", "--tls-cert must be .*No such file"),
         ("shard --tls-cert . --tls-key key", "--tls-cert must be .*Is a directory"),
+        ("shard --tls-cert pipe --tls-key key", "--tls-cert must be a regular file"),
         ("shard --tls-cert key --tls-key key", "--tls-cert must be .* holds a certificate"),
         ("shard --tls-cert cert --tls-key cert", "--tls-key must be .* holds a private key"),
         ("shard --tls-cert ca --tls-key key", "--tls-key must be .*mismatch"),
@@ -109,6 +110,7 @@ def test_a_bad_tls_file_is_refused_by_its_flag(tmp_path, monkeypatch, line, mess
     monkeypatch.chdir(tmp_path)
     for path, name in zip(Authority(tmp_path).issue("a"), ("cert", "key"), strict=True):
         path.rename(name)
+    os.mkfifo("pipe")
     (tmp_path / "torn").write_text("-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n")
     key = serialization.load_pem_private_key((tmp_path / "key").read_bytes(), None)
     form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
@@ -116,6 +118,29 @@ def test_a_bad_tls_file_is_refused_by_its_flag(tmp_path, monkeypatch, line, mess
     (tmp_path / "locked").write_bytes(locked)
     with pytest.raises(UsageError, match=message):
         parse(line.split(), {"MODEL_ID": "m", "SHARDLINE_SHARD": "a:1"})
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--cache-dir", "{}"),
+        ("--huggingface-hub-cache", "{}"),
+        ("--huggingface-hub-cache", "{}/inside"),
+        ("--listen", "unix://{}"),
+    ],
+)
+def test_a_file_in_place_of_a_folder_or_socket_is_refused_by_its_flag(tmp_path, flag, value):
+    argv = ["shard", "--model-id=m", flag, value.format(path := tmp_path / "f")]
+    assert len(parse(argv, {})[1]) == 2
+    path.touch()
+    with pytest.raises(UsageError, match=f"^{flag} is .* file"):
+        parse(argv, {})
+
+
+def test_a_misspelt_flag_is_named_and_its_value_is_not(capsys):
+    with pytest.raises(SystemExit):
+        given("--apikey", "secret", "--key=secret")
+    assert capsys.readouterr().err.endswith("unrecognized arguments: --apikey --key\n")
 
 
 def test_a_key_given_in_place_of_its_path_is_not_repeated(tmp_path):

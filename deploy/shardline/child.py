@@ -7,11 +7,10 @@ when a shard is, and the cause of a failure. The kernel ends the child when the 
 import os
 import pickle
 import socket
-import sys
 from dataclasses import dataclass
 
-from shardline.logs import start_logging
 from shardline.roles import run_role
+from shardline_proto.telemetry.logs import start_logging
 from shardline_router.config import RouterConfig
 from shardline_shard.config import ShardConfig
 from shardline_shard.ranks.processes import die_with_parent
@@ -27,10 +26,10 @@ class Orders:
 
 
 def main() -> None:
-    start_logging(sys.argv[1])
     lifeline = socket.socket(fileno=0)
     orders, supervisor_id = pickle.load(lifeline.makefile("rb"))
     die_with_parent(supervisor_id)
+    start_logging(orders.name, orders.config.log_level, orders.config.json_output)
     if orders.cores:
         os.sched_setaffinity(0, orders.cores)
     run_role(

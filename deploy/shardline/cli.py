@@ -6,11 +6,11 @@ import os
 import sys
 from typing import Any
 
-from shardline.arguments import COMMANDS, UsageError, make_config, parse
+from shardline.arguments import COMMANDS, UsageError, log_settings, make_config, parse
 from shardline.check import check
-from shardline.logs import start_logging
 from shardline.roles import run_role
 from shardline.supervisor import supervise
+from shardline_proto.telemetry.logs import start_logging
 from shardline_router.config import RouterConfig
 from shardline_shard.config import ShardConfig
 
@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 
 def main() -> int:
-    start_logging(next((word for word in sys.argv[1:] if word in COMMANDS), ""))
+    role = next((word for word in sys.argv[1:] if word in COMMANDS), "")
+    start_logging(role, **log_settings(sys.argv[1:], os.environ))
     try:
         return _run(*parse(sys.argv[1:], os.environ))
     except UsageError as error:

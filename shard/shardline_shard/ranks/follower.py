@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 
+from shardline_proto.telemetry.logs import start_logging
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
 from shardline_shard.ranks.messages import End, Link, Meet, Pulse, Step
@@ -25,7 +26,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     config, rank, descriptor, parent_id = pickle.load(sys.stdin.buffer)
     die_with_parent(parent_id)
-    logging.basicConfig(format=f"%(levelname)s rank {rank}: %(message)s", level=logging.ERROR)
+    start_logging(f"rank-{rank}", "error", config.json_output)  # rank 0 says the rest
     link, place = Link(socket.socket(fileno=descriptor)), Place(rank)
 
     def pulse() -> None:

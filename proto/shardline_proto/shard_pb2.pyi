@@ -748,6 +748,7 @@ class DecodeRequest(_message.Message):
     BATCH_ID_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
     MAX_WAIT_MS_FIELD_NUMBER: _builtins.int
+    STEPS_AFTER_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.str
     cursor: _builtins.int
     """The `cursor` of the last reply that you received for this batch; 0 at first. The shard forgets
@@ -757,20 +758,28 @@ class DecodeRequest(_message.Message):
     """How long to wait for output before returning none. Unset means 1,000; the most is 10,000.
     The call returns at once if no request of the batch is still running.
     """
+    steps_after: _builtins.int
+    """Report the shard's steps whose `number` is above this. Unset asks for none."""
     def __init__(
         self,
         *,
         batch_id: _builtins.str = ...,
         cursor: _builtins.int = ...,
         max_wait_ms: _builtins.int | None = ...,
+        steps_after: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wait_ms", b"_max_wait_ms", "max_wait_ms", b"max_wait_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wait_ms", b"_max_wait_ms", "_steps_after", b"_steps_after", "max_wait_ms", b"max_wait_ms", "steps_after", b"steps_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wait_ms", b"_max_wait_ms", "batch_id", b"batch_id", "cursor", b"cursor", "max_wait_ms", b"max_wait_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wait_ms", b"_max_wait_ms", "_steps_after", b"_steps_after", "batch_id", b"batch_id", "cursor", b"cursor", "max_wait_ms", b"max_wait_ms", "steps_after", b"steps_after"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_wait_ms: _TypeAlias = _typing.Literal["max_wait_ms"]  # noqa: Y015
     _WhichOneofArgType__max_wait_ms: _TypeAlias = _typing.Literal["_max_wait_ms", b"_max_wait_ms"]  # noqa: Y015
+    _WhichOneofReturnType__steps_after: _TypeAlias = _typing.Literal["steps_after"]  # noqa: Y015
+    _WhichOneofArgType__steps_after: _TypeAlias = _typing.Literal["_steps_after", b"_steps_after"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_wait_ms) -> _WhichOneofReturnType__max_wait_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__steps_after) -> _WhichOneofReturnType__steps_after | None: ...
 
 Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
 
@@ -782,6 +791,7 @@ class DecodeResponse(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     NUM_UNFINISHED_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     cursor: _builtins.int
     num_unfinished: _builtins.int
     """How many requests of the batch have more to say after this reply."""
@@ -791,6 +801,10 @@ class DecodeResponse(_message.Message):
 
     @_builtins.property
     def status(self) -> Global___Status: ...
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepTime]:
+        """With `steps_after`: oldest first, for all callers together. The shard keeps its last 256."""
+
     def __init__(
         self,
         *,
@@ -798,14 +812,46 @@ class DecodeResponse(_message.Message):
         cursor: _builtins.int = ...,
         num_unfinished: _builtins.int = ...,
         status: Global___Status | None = ...,
+        steps: _abc.Iterable[Global___StepTime] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "num_unfinished", b"num_unfinished", "outputs", b"outputs", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "num_unfinished", b"num_unfinished", "outputs", b"outputs", "status", b"status", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecodeResponse: _TypeAlias = DecodeResponse  # noqa: Y015
+
+@_typing.final
+class StepTime(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    HAS_PROMPTS_FIELD_NUMBER: _builtins.int
+    FORWARD_S_FIELD_NUMBER: _builtins.int
+    TEXT_S_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """From 1, as `Counters.steps` counts them."""
+    has_prompts: _builtins.bool
+    """Whether it computed any of a prompt."""
+    forward_s: _builtins.float
+    """Seconds to run the model and sample, and then to make text of the tokens."""
+    text_s: _builtins.float
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        has_prompts: _builtins.bool = ...,
+        forward_s: _builtins.float = ...,
+        text_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forward_s", b"forward_s", "has_prompts", b"has_prompts", "number", b"number", "text_s", b"text_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepTime: _TypeAlias = StepTime  # noqa: Y015
 
 @_typing.final
 class FilterRequest(_message.Message):

@@ -7,7 +7,10 @@ for the device, which runs outside the lock.
 import logging
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
 
 from shardline_shard.engine.limits import Limits
 from shardline_shard.engine.plan import Capabilities, Chunk, ChunkResult, Executor
@@ -38,6 +41,13 @@ class Counters:
     set_asides: int
 
 
+class StepTime(NamedTuple):
+    number: int
+    has_prompts: bool
+    forward_s: float
+    text_s: float
+
+
 class Engine:
     def __init__(
         self, executor: Executor, capabilities: Capabilities, limits: Limits, vocabulary: Vocabulary
@@ -51,6 +61,7 @@ class Engine:
         self._replies: dict[Sequence, Reply] = {}
         self._changed = threading.Condition()
         self._num_steps = 0
+        self._step_times: deque[StepTime] = deque(maxlen=256)
         self._num_computed_tokens = 0
 
     def submit(self, request: Request) -> Sequence:
@@ -100,9 +111,9 @@ class Engine:
                     return []
                 self._changed.wait()
 
-        self.step_began_at = time.monotonic()
+        self.step_began_at = began_at = time.monotonic()
         results = self._executor.run(list(plan.values()))
-        self.step_began_at = None
+        self.step_began_at, ran_at = None, time.monotonic()
 
         with self._changed:
             self._num_steps += 1
@@ -113,7 +124,14 @@ class Engine:
                     self._scheduler.pool.withdraw(chunk.blocks)  # they may hold NaN
                 if output := self._record(sequence, chunk, result):
                     outputs.append((sequence, output))
+            has_prompts = any(c.start < len(c.request.prompt_ids) for c in plan.values())
+            seconds = ran_at - began_at, time.monotonic() - ran_at
+            self._step_times.append(StepTime(self._num_steps, has_prompts, *seconds))
             return outputs
+
+    def steps_after(self, number: int) -> list[StepTime]:
+        with self._changed:
+            return [*takewhile(lambda s: s.number > number, reversed(self._step_times))][::-1]
 
     def load(self) -> Load:
         with self._changed:

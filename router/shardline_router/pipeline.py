@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from shardline_router.config import RouterConfig
 from shardline_router.errors import GenerationFailed, Overloaded, RouterError, Unavailable
 from shardline_router.generation import Completion, Event, Parameters, Prompt, Request
@@ -13,6 +15,7 @@ from shardline_router.model import ServedModel
 from shardline_router.prompt.preparer import Preparer
 from shardline_router.scheduling.dispatcher import Dispatcher
 from shardline_router.shards.fleet import Fleet
+from shardline_router.telemetry.calls import CALL, Call
 
 LAST_WORDS_S = 1  # for handlers to tell their clients that the drain's deadline has passed
 
@@ -31,7 +34,7 @@ class Generation:
         self._has_ended = asyncio.Event()
         self._num_unfinished = len(requests)
         self.jobs = [
-            dispatcher.submit(r, partial(self._receive, i)) for i, r in enumerate(requests)
+            dispatcher.submit(r, partial(self._receive, i), began) for i, r in enumerate(requests)
         ]
 
     async def follow(self, listener: Listener) -> None:
@@ -60,7 +63,7 @@ class Generation:
             self._listener(index, event)
             self._num_unfinished -= event.finish is not None
         except Exception as error:  # it is this call's alone, and must not reach the shard's loop
-            self._error = error
+            self._error, self.jobs[index].error_type = error, type(error)
         if self._error or not self._num_unfinished:
             self._has_ended.set()
 
@@ -75,6 +78,7 @@ class Pipeline:
     def __init__(self, config: RouterConfig) -> None:
         self.config = config
         self.dispatcher = Dispatcher(config.resume_timeout)
+        self.metrics = self.dispatcher.metrics
         self.fleet = Fleet(config, self.dispatcher)
         self.preparer = Preparer(config)
         self._num_admitted = 0
@@ -115,11 +119,15 @@ class Pipeline:
     ) -> AsyncIterator[Generation]:
         """Every refusal is raised on entry, before a reply begins. Leaving cancels what remains."""
         began = time.monotonic()
-        with self.admit(len(prompts)) as model:
+        call = CALL.get(None) or Call(self.metrics)
+        with call.accounting(len(prompts)) as jobs, self.admit(len(prompts)) as model:
             requests = [await self.preparer.prepare(model, p, parameters) for p in prompts]
             if self.model().fingerprint != model.fingerprint:
                 raise Unavailable("the model has just been replaced. Try again.")
+            if call.span:
+                requests = [replace(each, traceparent=call.span.traceparent) for each in requests]
             generation = Generation(requests, self.dispatcher, began)
+            jobs += generation.jobs
             try:
                 yield generation
             finally:

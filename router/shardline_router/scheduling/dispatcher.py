@@ -10,7 +10,8 @@ from shardline_router.generation import Event, Request
 from shardline_router.scheduling.job import Job
 from shardline_router.scheduling.lane import Lane
 from shardline_router.scheduling.placement import choose
-from shardline_router.scheduling.port import ShardPort
+from shardline_router.scheduling.port import ShardLost, ShardPort
+from shardline_router.telemetry.metrics import Metrics
 
 # A request may be what kills a shard, and must not take down them all. One that was never accepted
 # has more likely been sent to a shard that was dead already, so that is counted apart.
@@ -22,6 +23,7 @@ class Dispatcher:
     def __init__(self, resume_timeout_s: float) -> None:
         self._resume_timeout_s = resume_timeout_s
         self._deadline: asyncio.TimerHandle | None = None  # while jobs wait for a ready shard
+        self.metrics = Metrics()
         self.lanes: list[Lane] = []
         self._queue: dict[int, Job] = {}  # oldest first
         self._ids = itertools.count()
@@ -38,9 +40,14 @@ class Dispatcher:
     def num_running(self) -> int:
         return sum(len(lane.jobs) for lane in self.lanes)
 
-    def submit(self, request: Request, report: Callable[[Event | RouterError], None]) -> Job:
+    def submit(
+        self,
+        request: Request,
+        report: Callable[[Event | RouterError], None],
+        received_at: float | None = None,
+    ) -> Job:
         """`report` is told of each event. The last is one with `finish`, or an error."""
-        job = Job(next(self._ids), request, report)
+        job = Job(next(self._ids), request, report, received_at or time.monotonic())
         self._queue[job.id] = job
         self._place([])
         return job
@@ -58,13 +65,20 @@ class Dispatcher:
 
     async def use(self, shard: ShardPort) -> None:
         """Place requests on this shard until it has retired, or raise why it was lost."""
-        lane = Lane(shard, self._place)
+        lane = Lane(shard, self._place, self.metrics)
         self.lanes.append(lane)
         try:
             await lane.run()
+        except ShardLost:
+            if lane.jobs and not shard.room.is_draining:
+                self.metrics.add_failed_step("prefill" if lane.unanswered else "decode")
+            raise
         finally:
             self.lanes.remove(lane)
-            self._place([job for job in list(lane.jobs.values()) if _survives(job, lane)])
+            survivors = [job for job in list(lane.jobs.values()) if _survives(job, lane)]
+            unaccepted = lane.unsent.keys() | lane.unanswered
+            lane.count_resumes(job for job in survivors if job.id not in unaccepted)
+            self._place(survivors)
 
     def retire(self, shard: ShardPort) -> None:
         """Place no more on this shard, and let it finish what it has."""

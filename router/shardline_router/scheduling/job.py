@@ -1,12 +1,13 @@
 """A request on its way through the queue and one shard or more."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from shardline_router.errors import RouterError
-from shardline_router.generation import Event, Request
+from shardline_router.generation import Event, Finish, Request
 from shardline_router.scheduling.prefixes import Prefix, prefixes_of
 
 
@@ -15,7 +16,14 @@ class Job:
     id: int  # rises with the order of arrival
     request: Request
     report: Callable[[Event | RouterError], None]
-    started_at: float | None = None  # when it first left the queue, by time.monotonic
+    received_at: float = field(default_factory=time.monotonic)
+    queued_at: float = field(default_factory=time.monotonic)
+    started_at: float | None = None  # when it first left the queue
+    first_token_at: float = 0
+    last_token_at: float = 0
+    finish: Finish | None = None
+    error_type: type | None = None  # of what ended it, or of what its listener raised
+    num_resumes: int = 0
     num_shards_lost: int = 0  # that had accepted it
     num_unanswered: int = 0  # shards that were lost between being sent it and answering
     unanswered_at: float = 0  # when the last of those was

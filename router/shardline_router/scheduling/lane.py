@@ -13,6 +13,7 @@ from shardline_router.generation import Event
 from shardline_router.scheduling.job import Job
 from shardline_router.scheduling.port import NotNow, ShardPort
 from shardline_router.scheduling.prefixes import PrefixMemory
+from shardline_router.telemetry.metrics import Metrics
 
 # An idle lane still calls Decode: that renews the batch's lease, shows that the shard is alive, and
 # brings news of room that other callers have freed.
@@ -21,7 +22,9 @@ MAX_PREFILL_BYTES = 3 * 2**20  # keeps a call within the size that a shard accep
 
 
 class Lane:
-    def __init__(self, shard: ShardPort, on_change: Callable[[list[Job]], None]) -> None:
+    def __init__(
+        self, shard: ShardPort, on_change: Callable[[list[Job]], None], metrics: Metrics
+    ) -> None:
         """`on_change` is called when there may be new room, with any jobs that must queue again."""
         self.shard = shard
         self.jobs: dict[int, Job] = {}
@@ -30,9 +33,8 @@ class Lane:
         self.prefixes = PrefixMemory(shard.room.kv_tokens_total)
         self.is_retiring = False  # it takes no more, and ends with its last job
         self._on_change = on_change
-        self._joining: dict[
-            int, tuple[int, int]
-        ] = {}  # tokens and bytes that `room` is yet to count
+        self._metrics = metrics
+        self._joining: dict[int, tuple[int, int]] = {}  # tokens and bytes that `room` lacks yet
         self._joining_tokens = self._joining_bytes = 0
         self._heard_at = time.monotonic()
         self._leaving: set[int] = set()
@@ -73,6 +75,12 @@ class Lane:
                 self._leaving.add(job.id)
             self._has_changes.set()
 
+    def count_resumes(self, jobs: Iterable[Job]) -> None:
+        """The shard had accepted these, and will not finish them."""
+        for job in jobs:
+            job.num_resumes += 1
+            self._metrics.resumes["drained" if self.shard.room.is_draining else "lost"].value += 1
+
     async def run(self) -> None:
         """Returns when it has retired. Raises when the shard is lost."""
         loops = [asyncio.create_task(loop()) for loop in (self._send_changes, self._collect)]
@@ -96,14 +104,20 @@ class Lane:
             await self._has_changes.wait()
             self._has_changes.clear()
             if leaving := self._leaving:
-                self._leaving = set()
+                self._leaving, began_at = set(), time.monotonic()
                 await self.shard.filter(leaving)
+                self._metrics.filter_s.observe(time.monotonic() - began_at)
             self._on_change(await self._prefill() if self.unsent else [])
 
     async def _prefill(self) -> list[Job]:
         requests = {job.id: job.resume() for job in self.unsent.values()}
         self.unsent, self.unanswered = {}, set(requests)
+        joins_others, began_at = len(self.jobs) > len(requests), time.monotonic()
         refusals = await self.shard.prefill(requests)
+        self._metrics.prefill_size.observe(len(requests))
+        if joins_others:
+            self._metrics.joins.value += 1
+            self._metrics.join_s.observe(time.monotonic() - began_at)
         self._has_work.set()
         self.unanswered = set()
         for job_id in requests:
@@ -115,23 +129,34 @@ class Lane:
             self._has_work.clear()
             news, has_more = await self.shard.decode()
             self._heard_at = time.monotonic()
-            self._on_change(self._deliver(news))
+            self.count_resumes(returned := self._deliver(news))
+            self._on_change(returned)
             if not has_more:
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._has_work.wait(), IDLE_POLL_S)
 
     def _deliver(self, news: Iterable[tuple[int, Event | NotNow | RouterError]]) -> list[Job]:
         """Returns the jobs that the shard has handed back."""
-        returned = []
+        returned, now, observe_gap = [], self._heard_at, self._metrics.between_tokens_s.observe
         for job_id, event in news:
             if (job := self.jobs.get(job_id)) is None:  # its client has left
                 continue
-            if not isinstance(event, Event) or event.finish:
+            if not isinstance(event, Event):
                 del self.jobs[job_id]
-            if isinstance(event, Event):
-                job.receive(event)
-            elif isinstance(event, NotNow):
-                returned.append(job)
-            else:
-                job.report(event)
+                if isinstance(event, NotNow):
+                    returned.append(job)
+                else:
+                    job.report(event)
+                continue
+            if event.token:
+                if job.last_token_at:
+                    observe_gap(now - job.last_token_at)
+                else:
+                    job.first_token_at = now
+                    self._metrics.first_token_s.observe(now - job.received_at)
+                job.last_token_at = now
+            if event.finish:
+                job.finish = event.finish
+                del self.jobs[job_id]
+            job.receive(event)
         return returned

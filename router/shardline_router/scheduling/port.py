@@ -26,6 +26,20 @@ class Room:
     reuses_prefixes: bool = False
 
 
+SHARD_STATES = (
+    "unreachable starting downloading loading compiling checking ready draining failed "
+    "refused duplicate"
+).split()
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """What was last seen at a shard's address."""
+
+    state: str  # one of SHARD_STATES
+    room: Room | None = None  # while it is in use
+
+
 class NotNow:
     """The answer for a request that this shard may take later, or another may take now."""
 

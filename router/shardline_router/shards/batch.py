@@ -11,6 +11,7 @@ from shardline_router.errors import RouterError
 from shardline_router.generation import Event, Request
 from shardline_router.scheduling.port import NotNow, Room, ShardLost
 from shardline_router.shards.messages import read_error, read_output, request_message
+from shardline_router.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
     from shardline_proto.shard_pb2_grpc import ShardAsyncStub
@@ -24,9 +25,14 @@ ReplyT = TypeVar("ReplyT", pb.PrefillResponse, pb.DecodeResponse, pb.FilterRespo
 class RemoteBatch:
     """The ShardPort of scheduling. The first `prefill`, which may be empty, opens the batch."""
 
-    def __init__(self, stub: "ShardAsyncStub", warmup: pb.WarmupResponse) -> None:
+    def __init__(
+        self, stub: "ShardAsyncStub", warmup: pb.WarmupResponse, metrics: Metrics, last_step: int
+    ) -> None:
+        """The shard's steps after `last_step` go into `metrics`."""
         self._stub = stub
         self._warmup = warmup
+        self._metrics = metrics
+        self._last_step = last_step
         self._batch_id = ""
         self._cursor = 0
         self.room = self._room(warmup.status)
@@ -43,9 +49,14 @@ class RemoteBatch:
         }
 
     async def decode(self) -> tuple[list[tuple[int, Event | NotNow | RouterError]], bool]:
-        call = pb.DecodeRequest(batch_id=self._batch_id, cursor=self._cursor)
+        call = pb.DecodeRequest(
+            batch_id=self._batch_id, cursor=self._cursor, steps_after=self._last_step
+        )
         reply = await self._await(self._stub.Decode(call, timeout=CALL_TIMEOUT_S))
         self._cursor = reply.cursor
+        for step in reply.steps:
+            method, self._last_step = "prefill" if step.has_prompts else "decode", step.number
+            self._metrics.add_step(method, step.forward_s, step.text_s)
         news = [(each.request_id, event) for each in reply.outputs for event in read_output(each)]
         return news, reply.num_unfinished > 0
 

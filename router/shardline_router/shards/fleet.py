@@ -7,6 +7,7 @@ from typing import Any
 from shardline_router.config import RouterConfig
 from shardline_router.model import ServedModel
 from shardline_router.scheduling.dispatcher import Dispatcher
+from shardline_router.scheduling.port import Sighting
 from shardline_router.shards.channel import open_channel, read_credentials
 from shardline_router.shards.discovery import dns_name, follow
 from shardline_router.shards.joining import Joiner
@@ -30,6 +31,9 @@ class Fleet:
     @property
     def model(self) -> ServedModel | None:
         return self._joiner.model
+
+    def sightings(self) -> dict[str, Sighting]:
+        return {address: link.sighting() for (address, _), link in self._links.items()}
 
     async def run(self) -> None:
         """Ends only by raising CannotStart, if the first shard contradicts our settings."""

@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 HEAD_START_S = 1  # for one shard to send the tokenizer, before the next is asked as well
 
 
+class OtherModel(ShardLost):
+    """The shard does not serve what the others do."""
+
+
 class Joiner:
     def __init__(self, config: RouterConfig, dispatcher: Dispatcher) -> None:
         self.model: ServedModel | None = None
@@ -48,7 +52,7 @@ class Joiner:
         warmup = await stub.Warmup(wanted, timeout=CALL_TIMEOUT_S)
         if warmup.status.boot_id != described.status.boot_id:
             raise ShardLost("it has restarted")
-        batch = RemoteBatch(stub, warmup)
+        batch = RemoteBatch(stub, warmup, self._dispatcher.metrics, described.counters.steps)
         await batch.prefill({})
         if self._in_use is not in_use:  # what was checked no longer holds, so begin again
             await batch.close()
@@ -56,11 +60,14 @@ class Joiner:
         if self.model and self.model.fingerprint != warmup.model.fingerprint:
             self._dispatcher.fail_all(GenerationFailed("the shard came back with another model."))
         self.model = in_use or self._read_model(warmup, encoder)
+        self._dispatcher.metrics.set_limits(
+            self.model.max_input_tokens, self.model.max_total_tokens
+        )
         return batch
 
     def _require_same(self, model: pb.Model) -> None:
         if self._in_use and self._in_use.fingerprint != model.fingerprint:
-            raise ShardLost(f"it serves {model.id}, not the same model as the others")
+            raise OtherModel(f"it serves {model.id}, not the same model as the others")
 
     async def _encoder(self, stub: "ShardAsyncStub", model: pb.Model) -> Encoder:
         while not (self.model and self.model.fingerprint == model.fingerprint):

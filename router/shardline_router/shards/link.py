@@ -11,10 +11,10 @@ from shardline_proto.shard_pb2_grpc import ShardStub
 from shardline_router.config import RouterConfig
 from shardline_router.errors import CannotStart
 from shardline_router.scheduling.dispatcher import Dispatcher
-from shardline_router.scheduling.port import ShardLost
+from shardline_router.scheduling.port import ShardLost, Sighting
 from shardline_router.shards.batch import CALL_TIMEOUT_S, RemoteBatch
 from shardline_router.shards.channel import explain, is_not_up
-from shardline_router.shards.joining import Joiner
+from shardline_router.shards.joining import Joiner, OtherModel
 
 if TYPE_CHECKING:
     from shardline_proto.shard_pb2_grpc import ShardAsyncStub
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 RETRY_S = 0.2
 MAX_REASONS = 8  # that are logged for one outage
+_STATES = {n: name.removeprefix("PHASE_").lower() for name, n in pb.Phase.items() if n}
 
 
 class Link:
@@ -44,6 +45,12 @@ class Link:
         self._batch: RemoteBatch | None = None  # the latest, whether in use or lost
         self._has_left = False
         self._reasons: set[str] = set()
+        self._state = "unreachable"
+
+    def sighting(self) -> Sighting:
+        if self._state != "ready" or self._batch is None:
+            return Sighting(self._state)
+        return Sighting("draining" if self._batch.room.is_draining else "ready", self._batch.room)
 
     def leave(self) -> None:
         """Take no new requests. `run` returns when those that the shard has are over."""
@@ -60,6 +67,9 @@ class Link:
                 try:
                     await self._serve(stub)
                 except (grpc.aio.AioRpcError, ShardLost) as error:
+                    if isinstance(error, grpc.aio.AioRpcError):
+                        is_refusal = error.code() == grpc.StatusCode.FAILED_PRECONDITION
+                        self._state = "refused" if is_refusal else "unreachable"
                     self._report(self._why_not(error))
                 finally:
                     self._release()
@@ -69,19 +79,26 @@ class Link:
         # Describe is polled, because a Warmup that waits would not notice a shard that freezes.
         described = await stub.Describe(pb.DescribeRequest(), timeout=CALL_TIMEOUT_S)
         if described.status.phase != pb.PHASE_READY:
+            self._state = _STATES.get(described.status.phase, "starting")
             raise ShardLost(described.detail if described.status.phase == pb.PHASE_FAILED else "")
         if self._batch:  # the shard may only have stalled, and still hold those requests
             await self._batch.close()
             self._batch = None
         if not await self._claim(described.status.boot_id):
             return
-        self._batch = batch = await self._joiner.join(stub, described)
+        try:
+            self._batch = batch = await self._joiner.join(stub, described)
+        except OtherModel:
+            self._state = "refused"
+            raise
         if not self._has_left:
             log.info("Ready: serving %s from the shard at %s", described.model.id, self._address)
             self._reasons.clear()
+            self._state = "ready"
             try:
                 await self._dispatcher.use(batch)
             except ShardLost as error:
+                self._state = "unreachable"
                 if batch.room.is_draining:
                     log.info("The shard at %s has shut down", self._address)
                 else:
@@ -93,6 +110,7 @@ class Link:
         """False, once it has let go, if another link has this shard."""
         if other := self._claims.get(boot_id):
             log.info("%s and %s are one shard, which is used once", other._address, self._address)
+            self._state = "duplicate"
             while boot_id in self._claims and not self._has_left:  # noqa: ASYNC110
                 await asyncio.sleep(RETRY_S)
         if other or self._has_left:

@@ -117,6 +117,7 @@ class Servicer(ShardServicer):
     async def Decode(
         self, request: pb.DecodeRequest, context: "ServicerContext[Any, Any]"
     ) -> pb.DecodeResponse:
+        engine = (await self._serving(context)).model.engine
         batch = await self._batch(request.batch_id, context)
         wait_ms = request.max_wait_ms if request.HasField("max_wait_ms") else DEFAULT_WAIT_MS
         if wait_ms > MAX_WAIT_MS:
@@ -128,11 +129,13 @@ class Servicer(ShardServicer):
                 StatusCode.INVALID_ARGUMENT, f"This batch never gave the cursor {request.cursor}."
             )
         outputs, cursor = await batch.collect(request.cursor, wait_ms / 1000)
+        steps = engine.steps_after(request.steps_after) if request.HasField("steps_after") else []
         return pb.DecodeResponse(
             outputs=outputs,
             cursor=cursor,
             num_unfinished=batch.num_unfinished(cursor),
             status=self._status(),
+            steps=[pb.StepTime(**step._asdict()) for step in steps],
         )
 
     async def Filter(

@@ -1,0 +1,1 @@
+"""What the router measures, and what it says of each request: no HTTP and no gRPC types."""

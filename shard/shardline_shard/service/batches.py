@@ -20,6 +20,7 @@ from shardline_shard.engine.request import Output
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.errors import RequestError
 from shardline_shard.service.messages import output_message
+from shardline_shard.service.spans import Spans
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ class Batch:
         self._entries: deque[Entry] = deque()
         self._sent = 0  # the newest cursor that has gone out in a reply
         self._news = asyncio.Event()
+        self._spans = Spans()
         self._last_used = time.monotonic()
 
     @property
@@ -79,11 +81,13 @@ class Batch:
         self.members[message.id] = Member(digest_of(message), sequence.request.seed)
         self.running[message.id] = sequence
         self._routes[sequence] = (self, message.id)
+        self._spans.begin(message, sequence)
 
     def append(self, request_id: int, output: Output) -> None:
         is_last = output.end is not None
         self.cursor += 1
         self._entries.append(Entry(self.cursor, output_message(request_id, output), is_last))
+        self._spans.note(request_id, output)
         if is_last:
             self._stop(request_id)
         self._news.set()
@@ -128,6 +132,7 @@ class Batch:
         if sequence := self.running.pop(request_id, None):
             self._engine.cancel(sequence)
             del self._routes[sequence]
+            self._spans.end(request_id)
 
 
 class Batches:

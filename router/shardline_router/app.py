@@ -8,6 +8,7 @@ from aiohttp import web
 from shardline_router.api import openai, status, tgi
 from shardline_router.api.bodies import LARGE_BODIES_AT_ONCE, TURNS, take_turns
 from shardline_router.api.http import PIPELINE, report_errors
+from shardline_router.api.observing import observe
 from shardline_router.config import RouterConfig
 from shardline_router.errors import CannotStart
 from shardline_router.pipeline import Pipeline
@@ -21,6 +22,7 @@ def make_app(pipeline: Pipeline) -> web.Application:
     app = web.Application(middlewares=[report_errors, take_turns])
     app[TURNS] = asyncio.Semaphore(LARGE_BODIES_AT_ONCE)
     app[PIPELINE] = pipeline
+    observe(app)
     for dialect in (tgi, openai, status):
         app.add_routes(dialect.routes)
     return app

@@ -78,7 +78,8 @@ class Clients:
 
 def left_over(router, shards):
     """The gauges and the shards' counts that are not at zero."""
-    values = {name: value for name, value in router.gauges().items() if "capacity" not in name}
+    held = ("tgi_queue_size", "tgi_batch_current_size", "shardline_kv_used_tokens")
+    values = {name: value for name, value in router.gauges().items() if name in held}
     for shard in shards:
         status = shard.describe().status
         values[f"{shard.address} requests"] = status.num_requests

@@ -1,15 +1,10 @@
-"""Routes about the server itself: /health, /live, /info and /metrics."""
+"""Routes about the server itself: /health, /live and /info."""
 
-from collections.abc import Iterator
 from importlib.metadata import version
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
 
 from shardline_router.api.http import PIPELINE, json_reply
-from shardline_router.scheduling.dispatcher import Dispatcher
 
 VERSION = version("shardline")
 
@@ -54,30 +49,3 @@ async def info(request: web.Request) -> web.Response:
             "decisions": model.decisions,
         }
     )
-
-
-class Gauges(Collector):
-    """Read from the scheduler at each scrape, so they cannot drift from it."""
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        dispatcher = self._dispatcher
-        rooms = [lane.shard.room for lane in dispatcher.lanes]
-        used, total = sum(r.kv_tokens_used for r in rooms), sum(r.kv_tokens_total for r in rooms)
-        for name, meaning, value in (
-            ("tgi_queue_size", "Requests waiting for a shard", dispatcher.num_queued),
-            ("tgi_batch_current_size", "Requests on a shard", dispatcher.num_running),
-            ("shardline_kv_used_tokens", "KV memory that running requests hold", used),
-            ("shardline_kv_capacity_tokens", "KV memory of the connected shards", total),
-        ):
-            yield GaugeMetricFamily(name, meaning, value)
-
-
-@routes.get("/metrics")
-async def metrics(request: web.Request) -> web.Response:
-    registry = CollectorRegistry()
-    registry.register(Gauges(request.app[PIPELINE].dispatcher))
-    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    return web.Response(body=generate_latest(registry), headers=headers)

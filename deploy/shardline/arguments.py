@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, fields
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, TypeVar
 
 from shardline import values
@@ -102,6 +103,9 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dic
         raise UsageError(
             "SHARDLINE_TLS_CERT is set, but `serve` has private sockets and plain HTTP. Unset it."
         )
+    if flags["command"] == "shard":
+        _listen_as_tgi(flags, environment)
+        environment = {**environment, "SHARD_UDS_PATH": ""}
     _note_idle(command, flags, environment)
 
     given: dict[str, Any] = {}
@@ -169,7 +173,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("-e", "--env", action="store_true", help="Log the platform, and go on")
         for flag in sorted({*IDLE_FLAGS, *map(_flag, UNSUPPORTED)}):
             if _name(flag) not in command.fields:
-                sub.add_argument(flag, dest=flag, nargs="?", const="true", help=argparse.SUPPRESS)
+                sub.add_argument(flag, dest=flag, nargs="?", const="", help=argparse.SUPPRESS)
         if name == "check":
             sub.add_argument("model", nargs="?", metavar="M", help="The same as --model-id")
             sub.add_argument("--json", action="store_true", help="Print the result as JSON")
@@ -211,19 +215,37 @@ def _add_flag(parser: argparse.ArgumentParser, setting: Setting, described: str)
 def _refuse_unsupported(flags: Mapping[str, Any], environment: Mapping[str, str]) -> None:
     for name, harmless in UNSUPPORTED.items():
         flagged = flags[_flag(name)]
-        if (flagged or variable(environment, name)).lower() not in ("", *harmless):
-            source = _flag(name) if flagged else name
+        text = variable(environment, name) if flagged is None else flagged or "true"
+        if text.lower() not in ("", *harmless):
+            source = name if flagged is None else _flag(name)
             raise UsageError(f"{source} is set, but Shardline does not support it. Unset it.")
 
 
 def _note_idle(command: Command, flags: Mapping[str, Any], environment: Mapping[str, str]) -> None:
     for flag, reason in IDLE_FLAGS.items():
-        name = _name(flag).upper()
-        if name.lower() not in command.fields and (flags[flag] or variable(environment, name)):
-            log.info("%s has nothing to do: %s.", flag if flags[flag] else name, reason)
+        if _name(flag) in command.fields:
+            continue
+        if flags[flag] is not None:
+            log.info("%s has nothing to do: %s.", flag, reason)
+        elif variable(environment, name := _name(flag).upper()):
+            log.info("%s has nothing to do: %s.", name, reason)
     for name, reason in IDLE_VARIABLES.items():
         if variable(environment, name):
             log.info("%s has nothing to do: %s.", name, reason)
+
+
+def _listen_as_tgi(flags: dict[str, Any], environment: Mapping[str, str]) -> None:
+    """Turn --shard-uds-path into --listen. TGI's router dials that path with -0 appended."""
+    source = "--shard-uds-path"
+    path, flags[source] = flags[source], None
+    if path is None:
+        source = "SHARD_UDS_PATH"
+        path = variable(environment, source)
+        if not path or flags["listen"] or variable(environment, "SHARDLINE_LISTEN"):
+            return
+    elif flags["listen"] or not path.strip():
+        raise UsageError(f"Give either {source} with a path, or --listen.")
+    flags["listen"] = [(source, f"unix://{Path(path.strip() + '-0').absolute()}")]
 
 
 def _check_lengths(given: Mapping[str, Any]) -> None:

@@ -320,7 +320,7 @@ IDLE_FLAGS = {
     "--enable-prefill-logprobs": "prompt logprobs are always available",
     "--max-waiting-tokens": "prompts share steps with running requests",
     "--waiting-served-ratio": "prompts share steps with running requests",
-    "--shard-uds-path": "`serve` picks a private socket, and `shard` takes --listen",
+    "--shard-uds-path": "only `shard` reads it, and `serve` picks private sockets",
 }
 
 # TGI's settings that would change the output, or who may call, and that we lack. Passing over one

@@ -55,8 +55,8 @@ def variable(environment: Mapping[str, str], name: str) -> str:
 def _from_flags(setting: Setting, flagged: Flagged) -> Stated:
     if setting.repeats:
         return _stated(setting, setting.flag, ",".join(text for _, text in flagged))
-    # The last of a repeated flag counts, but an old name must agree with the new one.
-    by_name = {flag if flag.startswith("--") else setting.flag: text for flag, text in flagged}
+    # The last of a repeated flag counts, but two long names must agree.
+    by_name = {setting.flag if len(flag) == 2 else flag: text for flag, text in flagged}
     first, *others = (_stated(setting, flag, text) for flag, text in by_name.items())
     if any(other.value != first.value for other in others):
         raise UsageError(f"{' and '.join(by_name)} differ, but name one setting. Keep one.")

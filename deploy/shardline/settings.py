@@ -46,7 +46,7 @@ SETTINGS = (
     Setting(
         "huggingface_hub_cache", values.folder, "Where downloads are kept; by default the Hub's"
     ),
-    Setting("weights_cache_override", values.text, "A folder that already holds the weights"),
+    Setting("weights_cache_override", values.folder, "A folder that already holds the weights"),
     Setting(
         "tokenizer_config_path",
         values.text,

@@ -45,6 +45,8 @@ WORKING = [
     ("--master-addr", "localhost", "localhost"),
     ("--master-port", "7", 7),
     ("--huggingface-hub-cache", "/data", "/data"),
+    ("--weights-cache-override", "/data", "/data"),
+    ("--tokenizer-config-path", "/data/t.json", "/data/t.json"),
     ("--disable-grammar-support", None, True),
     ("--json-output", None, True),
     ("--graceful-termination-timeout", "90", 90),

@@ -163,3 +163,11 @@ def test_the_router_process_has_no_torch_in_it(tiny):
         "router": False,
         "shard": True,
     }
+
+
+@pytest.mark.slow
+def test_an_output_past_grpcs_default_size_reaches_its_client(scripted_model):
+    flags = "--max-batch-prefill-tokens", 4096, "--max-top-n-tokens", 100
+    with Http("serve", "--model-id", scripted_model, *flags) as server:
+        options = {"decoder_input_details": True, "top_n_tokens": 100, "max_new_tokens": 1}
+        assert len(server.ready().generate("x" * 4000, **options)["details"]["prefill"]) > 4000

@@ -72,7 +72,14 @@ def test_both_hosts_notice_a_cut_cable(serve, hosts, scripted_model):
     with leader.ready().post("/generate_stream", ENDLESS, stream=True):
         hosts[1].cut()
         leader.wait_for_log("Rank 1 gave no sign of life")
-        worker.wait_for_log("connection to rank 0 has closed or been cut")
+        worker.wait_for_log("connection to rank 0 has closed|Rank 0 gave no sign of life")
+
+
+@pytest.mark.slow
+def test_the_other_host_notices_a_frozen_rank_0(serve, scripted_model):
+    leader, worker = (serve(node, scripted_model) for node in (0, 1))
+    leader.ready().children()["shard"].suspend()
+    worker.wait_for_log("Rank 0 gave no sign of life for 10 s")
 
 
 @pytest.mark.slow

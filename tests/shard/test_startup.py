@@ -1,6 +1,8 @@
 import pytest
 
+from shardline_shard.config import ShardConfig
 from shardline_shard.devices import backend, select
+from shardline_shard.engine.limits import derive_limits
 from shardline_shard.errors import Refusal
 from tests.support.engines import load
 from tests.support.models import save_tiny
@@ -27,6 +29,11 @@ def test_the_kv_cache_takes_half_of_the_free_memory(folder, monkeypatch):
     bytes_per_token = 2 * 2 * 2 * 8 * 4  # layers, K and V, heads, head_dim, float32
     limits = load(folder, disable_custom_kernels=True).engine.limits
     assert limits.max_batch_total_tokens == 2**19 // bytes_per_token
+
+
+def test_replicas_with_slightly_different_memory_have_the_same_length_limits():
+    limits = [derive_limits(ShardConfig(""), 10**6, 16, blocks) for blocks in (700, 710)]
+    assert [each.max_total_tokens for each in limits] == [8192, 8192]
 
 
 def test_without_compiled_kernels_plain_torch_runs_with_one_log_line(folder, monkeypatch, caplog):

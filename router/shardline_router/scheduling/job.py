@@ -33,7 +33,7 @@ class Job:
     _num_to_skip: int = 0  # of those, how many the present shard has yet to repeat
 
     def __post_init__(self) -> None:
-        self.prefixes = prefixes_of(self.request.prompt_ids)
+        self.prefixes = prefixes_of(self.request.prompt_ids, self.request.parameters.adapter)
 
     @property
     def num_tokens(self) -> int:

@@ -12,9 +12,9 @@ MAX_PREFIXES = 8192  # for each shard
 Prefix = tuple[int, int]  # a length and a checksum; a collision only misplaces a request
 
 
-def prefixes_of(prompt_ids: Sequence[int]) -> list[Prefix]:
+def prefixes_of(prompt_ids: Sequence[int], adapter: str = "") -> list[Prefix]:
     """Shortest first."""
-    ids, prefixes, start, checksum = array("I", prompt_ids), [], 0, 0
+    ids, prefixes, start, checksum = array("I", prompt_ids), [], 0, crc32(adapter.encode())
     for length in LENGTHS:
         if length > len(ids):
             break

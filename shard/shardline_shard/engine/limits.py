@@ -44,8 +44,12 @@ def derive_limits(
 ) -> Limits:
     """`affordable_blocks` is how many KV blocks the device has memory for."""
     room = affordable_blocks * block_size
+    # A power of two, so that replicas whose free memory differs a little still have equal limits.
+    steady = 2 ** room.bit_length() // 2
+    if steady <= (config.max_input_tokens or 0):
+        steady = room
     total = config.max_total_tokens or min(
-        context_length, room, config.max_batch_total_tokens or room
+        context_length, steady, config.max_batch_total_tokens or room
     )
     if room < max(total, 2):
         remedy = f"set --max-total-tokens to {room} or less" if room else "use a smaller model"

@@ -45,6 +45,7 @@ class Leader:
             self._nodes[node] = link
             lost = f"The connection to node {node} ({self._ranks_text(node)}) has closed."
             self._listen(link, lost.__str__)
+            threading.Thread(target=self._pulse, args=(link,), daemon=True).start()
         return str(link.socket.getsockname()[0]).removeprefix("::ffff:")
 
     def send(self, message: Message) -> None:
@@ -89,6 +90,12 @@ class Leader:
 
         self._links.append(link)
         threading.Thread(target=listen, daemon=True).start()
+
+    def _pulse(self, node: Link) -> None:
+        """The kernel of a frozen process keeps its connections alive."""
+        while True:
+            node.send(Pulse(0, self.place.progress))
+            time.sleep(PULSE_S)
 
     def _watch_pulses(self) -> None:
         # Time is counted in turns, so that a pause of the whole host accuses nobody.

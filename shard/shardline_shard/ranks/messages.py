@@ -86,6 +86,9 @@ class Link:
             return None
         return message
 
+    def has_news(self, timeout_s: float) -> bool:
+        return self._connection.poll(timeout_s)
+
     def __iter__(self) -> Iterator[Message]:
         return iter(self.receive, None)
 

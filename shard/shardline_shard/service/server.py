@@ -34,6 +34,7 @@ MAX_CALLS = 16384  # of all callers together; more if one alone could take a qua
 OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second shard on the same port would take half the callers
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # admits the router's keepalive
 ]
 
 

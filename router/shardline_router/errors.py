@@ -30,6 +30,10 @@ class TemplateFailed(RouterError):
     status, error_type, prefix = 422, "template_error", "Template error: "
 
 
+class ToolError(RouterError):
+    status, error_type, prefix = 422, "tool_error", "Tool error: "
+
+
 class SuffixNotSupported(RouterError):
     status, error_type = 422, "suffix not supported"
 

@@ -36,5 +36,8 @@ class GrammarField(Struct):
             if self.type != "json_object":
                 raise Invalid(f"a grammar of type `{self.type}` needs a schema.")
             schema = {"type": "object"}
-        text = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
+        try:
+            text = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
+        except RecursionError:
+            raise Invalid("the schema is nested too deeply.") from None
         return Grammar("json_schema", text)

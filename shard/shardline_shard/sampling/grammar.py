@@ -7,7 +7,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from shardline_proto.grammars import compile_source, first_lines
+from shardline_proto.grammars import compile_source, first_lines, try_out
 from shardline_proto.shard_pb2 import Grammar
 from shardline_shard.errors import ErrorCode, RequestError
 
@@ -29,6 +29,7 @@ class Grammars:
     def _compile(self, grammar: Grammar, generated_ids: Sequence[int]) -> LLMatcher:
         try:
             source = compile_source(grammar)
+            try_out(source)  # only for safety: any fault is found below, with the real tokenizer
             matcher = LLMatcher(self._tokenizer.result(), source, log_level=0, limits=LIMITS)
         except ValueError as error:
             raise _invalid(str(error)) from None

@@ -5,6 +5,13 @@ from enum import Enum
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from shardline_router.prompt.formats import Layout
+
+Message = Mapping[str, Any]  # as a chat template takes it
+# Odd and irregular, so that the choices of one seed are not those of the next.
+SEED_STEP = 0x9E3779B97F4A7C15
 
 
 class TextPrompt(Struct, frozen=True):
@@ -12,11 +19,31 @@ class TextPrompt(Struct, frozen=True):
     truncate: int | None = None  # keep only this many tokens, from the end
 
 
+class IdsPrompt(Struct, frozen=True):
+    ids: Sequence[int]
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str
+    parameters: Mapping[str, Any]  # a JSON schema
+
+
+class Tools(Struct, frozen=True):
+    offered: Sequence[Tool]
+    is_required: bool = False
+    named: str | None = None  # the only one that may be called
+    is_parallel: bool = True
+    instruction: str | None = None
+
+
 class ChatPrompt(Struct, frozen=True):
-    messages: Sequence[Mapping[str, Any]]  # as the chat template takes them
+    messages: Sequence[Message]
+    tools: Tools | None = None
+    variables: Mapping[str, Any] = {}  # for the template
 
 
-Prompt = TextPrompt | ChatPrompt
+Prompt = TextPrompt | IdsPrompt | ChatPrompt
 
 
 class Sampling(Struct, frozen=True):
@@ -49,6 +76,7 @@ class Parameters(Struct, frozen=True):
     sampler_logprobs: bool = False  # after penalties and filters, not the model's own
     grammar: Grammar | None = None
     adapter: str = ""
+    num_choices: int = 1  # for each prompt
 
 
 class Request(Struct, frozen=True):
@@ -59,6 +87,16 @@ class Request(Struct, frozen=True):
     parameters: Parameters
     generated_ids: Sequence[int] = ()  # when it is resumed
     traceparent: str = ""
+    layout: Layout = Layout()  # of a chat's reply
+
+    def choices(self) -> list["Request"]:
+        """One for each choice, with a seed of its own. The first keeps the seed as it is."""
+        own, requests = self.parameters, []
+        for index in range(own.num_choices):
+            seed = ((own.sampling.seed or 0) + index * SEED_STEP) % 2**64
+            parameters = replace(own, sampling=replace(own.sampling, seed=seed), num_choices=1)
+            requests.append(replace(self, parameters=parameters))
+        return requests
 
 
 class Candidate(Struct, frozen=True, gc=False):

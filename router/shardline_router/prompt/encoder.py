@@ -6,7 +6,7 @@ where both read the text the same way.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -43,6 +43,17 @@ class Encoder:
         num_leading = len(list(takewhile(bool, is_added)))
         self.leading_ids: list[int] = probe.ids[:num_leading]
         self.trailing_ids: list[int] = probe.ids[len(is_added) - sum(is_added) + num_leading :]
+        # The tokens that a grammar must name by id, since llguidance keeps them out of all text.
+        self.marker_ids: dict[str, int] = {
+            token.content: token_id
+            for token_id, token in tokenizer.get_added_tokens_decoder().items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        # The batch form releases the GIL.
+        [text] = self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens=False)
+        return str(text)
 
     def spelling(self, token_id: int) -> str:
         return self._tokenizer.id_to_token(token_id) or ""

@@ -4,17 +4,24 @@ import asyncio
 import secrets
 from array import array
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from shardline_router.config import RouterConfig
 from shardline_router.errors import Invalid
-from shardline_router.generation import ChatPrompt, Parameters, Prompt, Request
+from shardline_router.generation import ChatPrompt, IdsPrompt, Parameters, Prompt, Request
 from shardline_router.model import ServedModel
+from shardline_router.prompt.conversation import write_chat
 from shardline_router.prompt.encoder import Stretch
+from shardline_router.prompt.formats import Layout
 from shardline_router.prompt.grammar import check_grammar
+from shardline_router.prompt.lark import reply_grammar
+from shardline_router.prompt.schemas import closed_grammar
+
+T = TypeVar("T")
 
 # TGI checks only this much of max_new_tokens against the context, and its clients rely on that to
 # ask for "as many as fit" with a large number.
@@ -28,13 +35,28 @@ class Preparer:
         self._compiler = ThreadPoolExecutor(config.validation_workers, "grammar")
 
     async def prepare(self, model: ServedModel, prompt: Prompt, parameters: Parameters) -> Request:
-        self._check_parameters(model, parameters)
-        loop = asyncio.get_running_loop()
         if parameters.grammar:
-            await loop.run_in_executor(self._compiler, check_grammar, parameters.grammar)
+            grammar = await self.in_worker(closed_grammar, parameters.grammar)
+            parameters = replace(parameters, grammar=grammar)
+        layout = Layout()
         if isinstance(prompt, ChatPrompt):
-            text = await loop.run_in_executor(self._workers, model.template.render, prompt.messages)
+            text, layout = await self.in_worker(write_chat, model, prompt)
+            if prompt.tools or parameters.grammar:
+                whole = await self.in_worker(
+                    reply_grammar, layout, prompt.tools, parameters.grammar
+                )
+                parameters = replace(parameters, grammar=whole)
+        self._check_parameters(model, parameters)
+
+        ids: Sequence[int]
+        if isinstance(prompt, ChatPrompt):
             ids = await self._encode(model, text, [], [], None)  # the template has written BOS
+        elif isinstance(prompt, IdsPrompt):
+            if len(ids := prompt.ids) > model.max_input_tokens:
+                raise Invalid(
+                    f"the prompt must have at most {model.max_input_tokens} tokens, but has "
+                    f"{len(ids)}. Shorten it."
+                )
         else:
             specials = model.encoder.leading_ids, model.encoder.trailing_ids
             ids = await self._encode(model, prompt.text, *specials, prompt.truncate)
@@ -54,11 +76,17 @@ class Preparer:
                 f"must be <= {model.max_total_tokens}. Shorten the prompt, or ask for {room} "
                 "tokens or fewer."
             )
+        if parameters.grammar:
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(self._compiler, check_grammar, parameters.grammar)
         # Chosen here, so that any shard can resume the request.
         if parameters.sampling.seed is None:
             sampling = replace(parameters.sampling, seed=secrets.randbits(64))
             parameters = replace(parameters, sampling=sampling)
-        return Request(array("I", ids), min(wanted, room), parameters)
+        return Request(array("I", ids), min(wanted, room), parameters, layout=layout)
+
+    async def in_worker(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work, *arguments)
 
     async def stretches(self, model: ServedModel, text: str) -> AsyncIterator[Stretch]:
         """One task for each, so that a long text takes turns with others, and can be abandoned."""
@@ -97,7 +125,11 @@ class Preparer:
         if parameters.grammar and config.disable_grammar_support:
             raise Invalid("grammars and tools are switched off, by --disable-grammar-support.")
         if parameters.grammar and parameters.ignore_eos:
-            raise Invalid("`ignore_eos` cannot go with a grammar, which decides the end.")
+            raise Invalid("`ignore_eos` cannot go with a grammar or tools, which decide the end.")
+        if (largest := max(parameters.sampling.logit_bias or [0])) >= model.vocab_size:
+            raise Invalid(
+                f"`logit_bias` has the id {largest}, but ids must be < {model.vocab_size}."
+            )
         if len(parameters.stop) > config.max_stop_sequences:
             raise Invalid(
                 f"`stop` has {len(parameters.stop)} sequences, but can have at most "
@@ -105,6 +137,6 @@ class Preparer:
             )
         if parameters.top_n_tokens > config.max_top_n_tokens:
             raise Invalid(
-                f"`top_n_tokens` or `top_logprobs` is {parameters.top_n_tokens}, but must be <= "
-                f"{config.max_top_n_tokens}."
+                f"`top_n_tokens`, `top_logprobs` or `logprobs` is {parameters.top_n_tokens}, but "
+                f"must be <= {config.max_top_n_tokens}."
             )

@@ -13,6 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardline_router.errors import TemplateFailed
+from shardline_router.generation import Message
 
 
 class _GenerationBlock(Extension):
@@ -35,33 +36,65 @@ _FUNCTIONS: dict[str, Callable[[str], str]] = {
 }
 
 
+def is_continued(messages: Sequence[Message]) -> bool:
+    return messages[-1]["role"] == "assistant"
+
+
+def _with_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
 class ChatTemplate:
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
         self._source = source
         self._special_tokens = special_tokens
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def mentions(self, word: str) -> bool:
+        return word in (self._source or "")
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The prompt for the assistant's next message, or for the rest of a final one."""
+        given = {"documents": None, **self._special_tokens, **(variables or {}), "tools": tools}
+        if not is_continued(messages):
+            return self._render(given, messages=messages, add_generation_prompt=True)
         *earlier, last = messages
-        if last["role"] != "assistant":
-            return self._render(messages, add_generation_prompt=True)
         # Mark where the message ends, and cut off whatever the template closes it with.
         mark = secrets.token_hex(16)
         marked = {**last, "content": f"{last['content']}{mark} "}
-        before, found, after = self._render([*earlier, marked], False).rpartition(mark)
+        text = self._render(given, messages=[*earlier, marked], add_generation_prompt=False)
+        before, found, after = text.rpartition(mark)
         if not found:
             raise TemplateFailed("the template drops the final message, so it cannot be continued.")
         return before if after.startswith(" ") else before.rstrip()  # the template trims messages
 
-    def _render(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool) -> str:
+    def _render(
+        self, given: Mapping[str, Any], messages: Sequence[Message], add_generation_prompt: bool
+    ) -> str:
+        if self._wants_parts:
+            messages = [*map(_with_parts, messages)]
+        return self._run(given, messages=messages, add_generation_prompt=add_generation_prompt)
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates loop over a message's parts, and print nothing at all for a string."""
+
+        def prints(message: Message) -> bool:
+            try:
+                return "WORDS" in self._run(self._special_tokens, messages=[message], tools=None)
+            except TemplateFailed:
+                return False
+
+        probe = {"role": "user", "content": "WORDS"}
+        return not prints(probe) and prints(_with_parts(probe))
+
+    def _run(self, given: Mapping[str, Any], **own: object) -> str:
         try:
-            return self._template.render(
-                messages=messages,
-                tools=None,
-                documents=None,
-                add_generation_prompt=add_generation_prompt,
-                **self._special_tokens,
-            )
+            return self._template.render(given, **own)
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateFailed(str(error)) from None
 

@@ -1,0 +1,133 @@
+"""A completion request, and its answer."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+from aiohttp import web
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from shardline_router.api.bodies import generating
+from shardline_router.api.fields import CountOrZero, Text
+from shardline_router.api.http import PIPELINE
+from shardline_router.api.openai.body import CommonBody
+from shardline_router.api.openai.reply import check_size, finish_reason, new_envelope, send_reply
+from shardline_router.errors import Invalid, SuffixNotSupported
+from shardline_router.generation import Candidate, Finish, IdsPrompt, Parameters, TextPrompt, Token
+from shardline_router.model import ServedModel
+
+
+class CompletionBody(CommonBody):
+    prompt: Text | Annotated[list[Text | CountOrZero | list[CountOrZero]], Meta(min_length=1)]
+    suffix: str | None = None
+    echo: bool | None = None
+    logprobs: CountOrZero | bool | None = None
+
+    @property
+    def has_logprobs(self) -> bool:
+        return self.logprobs is not None and self.logprobs is not False
+
+    def translate(self, model: ServedModel) -> Parameters:
+        if self.suffix:
+            raise SuffixNotSupported("`suffix` is not supported. Leave it out.")
+        return replace(
+            super().translate(model),
+            top_n_tokens=int(self.logprobs or 0),
+            prompt_logprobs=bool(self.echo) and self.has_logprobs,
+        )
+
+    def prompts(self) -> list[TextPrompt | IdsPrompt]:
+        entries = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        ids = [entry for entry in entries if isinstance(entry, int)]
+        if len(ids) == len(entries):
+            return [IdsPrompt(ids)]
+        if ids:
+            raise Invalid("`prompt` mixes token ids with prompts. Put each prompt's ids in a list.")
+        return [IdsPrompt(e) if isinstance(e, list) else TextPrompt(str(e)) for e in entries]
+
+
+class TextChoice(Struct, gc=False):
+    index: int
+    text: str
+    logprobs: dict[str, Any] | None
+    finish_reason: str | None
+
+
+async def answer_completion(request: web.Request, body: CompletionBody) -> web.StreamResponse:
+    pipeline, prompts = request.app[PIPELINE], body.prompts()
+    model = pipeline.model()
+    parameters = body.translate(model)
+    check_size(pipeline, len(prompts), parameters.num_choices)
+
+    async def echo_of(prompt: TextPrompt | IdsPrompt) -> str:
+        if isinstance(prompt, TextPrompt):
+            return prompt.text
+        return await pipeline.preparer.in_worker(model.encoder.decode, prompt.ids)
+
+    async with generating(request, prompts, parameters) as generation:
+        echoes = [await echo_of(prompt) if body.echo else "" for prompt in prompts]
+        writers = [
+            TextWriter(index, echoes[index // parameters.num_choices], body.has_logprobs)
+            for index in range(len(generation.jobs))
+        ]
+        envelope = new_envelope("text_completion", "cmpl", parameters.adapter or model.id)
+        num_characters = sum(len(p.text) for p in prompts if isinstance(p, TextPrompt))
+        return await send_reply(
+            request, body, generation, envelope, writers, num_characters, usage_on_finish=True
+        )
+
+
+class TextWriter:
+    def __init__(self, index: int, echo: str, has_logprobs: bool) -> None:
+        self._index, self._echo, self._has_logprobs = index, echo, has_logprobs
+        self._offset = self._num_sent = len(echo)
+
+    def write(
+        self, scored: Sequence[Candidate], tokens: Sequence[Token], finish: Finish | None
+    ) -> TextChoice:
+        echo, self._echo = self._echo, ""
+        logprobs = None
+        if self._has_logprobs:
+            listed: list[Candidate | Token] = [*scored, *tokens]
+            logprobs = {
+                "tokens": [token.piece for token in listed],
+                "token_logprobs": [token.logprob for token in listed],
+                "top_logprobs": [*map(_top, listed)],
+                "text_offset": [*_prompt_offsets(echo, scored), *self._offsets(tokens)],
+            }
+        text = echo + "".join([token.text for token in tokens])
+        return TextChoice(self._index, text, logprobs, finish_reason(finish) if finish else None)
+
+    def _offsets(self, tokens: Sequence[Token]) -> Iterator[int]:
+        """Pieces count text that waits for a stop string, and texts count divided characters."""
+        for token in tokens:
+            yield self._offset
+            self._num_sent += len(token.text)
+            length = 0 if token.special else len(token.piece.strip("\N{REPLACEMENT CHARACTER}"))
+            self._offset = max(self._offset + length, self._num_sent)
+
+
+def _top(token: Candidate | Token) -> dict[str, float | None] | None:
+    """The likeliest tokens and the one that is there. Of two that read alike, the likelier."""
+    if token.logprob is None:
+        return None
+    top: dict[str, float | None] = {}
+    for each in token.top:
+        top.setdefault(each.piece, each.logprob)
+    top.setdefault(token.piece, token.logprob)
+    return top
+
+
+def _prompt_offsets(text: str, tokens: Sequence[Candidate]) -> Iterator[int]:
+    """A token that is not spelled in the text (BOS, or part of a character) takes no room."""
+    at = slack = 0
+    for token in tokens:
+        piece = token.piece
+        if at == 0 and not text.startswith(piece):
+            piece = piece.removeprefix(" ")  # which SentencePiece adds
+        if (found := text.find(piece, at, at + slack + len(piece))) < 0:
+            yield at
+            slack += len(piece)
+        else:
+            yield found
+            at, slack = found + len(piece), 0

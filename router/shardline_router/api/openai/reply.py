@@ -1,0 +1,135 @@
+"""Run a request and send its choices, streamed or whole."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Protocol
+
+from aiohttp import web
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shardline_router.api.events import Send, stream_events
+from shardline_router.api.http import compute_headers, json_reply, timing_headers
+from shardline_router.api.openai.body import CommonBody
+from shardline_router.api.openai_errors import error_body
+from shardline_router.api.status import VERSION
+from shardline_router.errors import TooManyPrompts
+from shardline_router.generation import Candidate, Event, Finish, FinishReason, Token
+from shardline_router.pipeline import Generation, Pipeline
+
+
+class Envelope(Struct, gc=False):
+    object: str
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: Sequence[Any] = ()
+    usage: dict[str, Any] | None = None
+
+
+class Writer(Protocol):
+    """Writes one choice: all at once, or a token at a time."""
+
+    def write(
+        self, scored: Sequence[Candidate], tokens: Sequence[Token], finish: Finish | None
+    ) -> object:
+        """`scored` is the prompt, with the first call. Returns None if there is nothing to send."""
+
+
+def new_envelope(kind: str, id_prefix: str, model: str) -> Envelope:
+    reply_id = f"{id_prefix}-{secrets.token_hex(12)}"
+    return Envelope(kind, reply_id, int(time.time()), model, f"{VERSION}-native")
+
+
+def finish_reason(finish: Finish) -> str:
+    return "length" if finish.reason is FinishReason.LENGTH else "stop"
+
+
+def check_size(pipeline: Pipeline, num_prompts: int, num_choices: int) -> None:
+    """More than the server holds at once would be told to try again, for ever."""
+    config = pipeline.config
+    if num_prompts > (most := min(config.max_client_batch_size, config.max_concurrent_requests)):
+        raise TooManyPrompts(f"`prompt` has {num_prompts} entries, but can have at most {most}.")
+    if num_choices > (most := config.max_concurrent_requests // num_prompts):
+        raise TooManyPrompts(f"`n` is {num_choices}, but can be at most {most}.")
+
+
+async def send_reply(
+    request: web.Request,
+    body: CommonBody,
+    generation: Generation,
+    envelope: Envelope,
+    writers: Sequence[Writer],
+    num_characters: int,
+    *,
+    usage_on_finish: bool = False,
+) -> web.StreamResponse:
+    """`usage_on_finish` is TGI's form: usage with each choice's last chunk, without being asked."""
+    headers = compute_headers(request, num_characters)
+    if body.stream:
+        produce = partial(_stream, body, generation, envelope, writers, usage_on_finish)
+        return await stream_events(request, headers, produce, error_body, b"data: [DONE]\n\n")
+
+    done = await generation.completions()
+    headers |= timing_headers(generation, done)
+    if body.length == 0:
+        done = [replace(each, tokens=(), finish=_without_token(each.finish)) for each in done]
+        headers["x-generated-tokens"] = "0"
+    envelope.choices = [
+        writer.write(each.prompt_tokens, each.tokens, each.finish)
+        for writer, each in zip(writers, done, strict=True)
+    ]
+    envelope.usage = _usage([each.finish for each in done], body.n or 1)
+    return json_reply(envelope, headers=headers)
+
+
+async def _stream(
+    body: CommonBody,
+    generation: Generation,
+    envelope: Envelope,
+    writers: Sequence[Writer],
+    usage_on_finish: bool,
+    send: Send,
+) -> None:
+    usage_at_end = bool(body.stream_options and body.stream_options.include_usage)
+    is_empty = body.length == 0
+    scored: dict[int, list[Candidate]] = {}
+    finishes: dict[int, Finish] = {}
+
+    def on_event(index: int, event: Event) -> None:
+        if (token := event.token) is None:
+            scored.setdefault(index, []).extend(event.prompt_tokens)
+            return
+        if finish := event.finish:
+            finishes[index] = finish = _without_token(finish) if is_empty else finish
+        choice = writers[index].write(scored.pop(index, ()), () if is_empty else (token,), finish)
+        if choice is not None:
+            envelope.choices = (choice,)
+            has_usage = finish and usage_on_finish and not usage_at_end
+            envelope.usage = _usage([finishes[index]], 1) if has_usage else None
+            send(envelope)
+
+    await generation.follow(on_event)
+    if usage_at_end:
+        in_order = [finishes[index] for index in range(len(writers))]
+        send(replace(envelope, choices=(), usage=_usage(in_order, body.n or 1)))
+
+
+def _without_token(finish: Finish) -> Finish:
+    """A shard always generates one, so for `max_tokens` 0 it is taken back."""
+    return replace(finish, reason=FinishReason.LENGTH, generated_tokens=0)
+
+
+def _usage(finishes: Sequence[Finish], num_choices: int) -> dict[str, Any]:
+    firsts = finishes[::num_choices]  # a prompt counts once, however many choices it has
+    prompt = sum(finish.prompt_tokens for finish in firsts)
+    generated = sum(finish.generated_tokens for finish in finishes)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": sum(f.cached_tokens for f in firsts)},
+    }

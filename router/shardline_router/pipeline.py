@@ -115,8 +115,9 @@ class Pipeline:
     ) -> AsyncIterator[Generation]:
         """Every refusal is raised on entry, before a reply begins. Leaving cancels what remains."""
         began = time.monotonic()
-        with self.admit(len(prompts)) as model:
+        with self.admit(len(prompts) * parameters.num_choices) as model:
             requests = [await self.preparer.prepare(model, p, parameters) for p in prompts]
+            requests = [choice for request in requests for choice in request.choices()]
             if self.model().fingerprint != model.fingerprint:
                 raise Unavailable("the model has just been replaced. Try again.")
             generation = Generation(requests, self.dispatcher, began)

@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from shardline_router.api import openai_errors
 from shardline_router.errors import RouterError
 from shardline_router.generation import Completion
 from shardline_router.pipeline import Generation, Pipeline
@@ -30,16 +31,18 @@ def error_body(error: RouterError) -> dict[str, str]:
 
 @web.middleware
 async def report_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    shape = openai_errors.error_body if request.path.startswith("/v1/") else error_body
     try:
         return await handler(request)
     except RouterError as error:
         if error.status == 424:
             log.warning("%s", error)
-        return json_reply(error_body(error), status=error.status)
+        return json_reply(shape(error), status=error.status)
     except web.HTTPClientError as error:  # no such route, or not with this method
-        body = {"error": error.reason, "error_type": error.reason.lower().replace(" ", "_")}
+        own = RouterError(error.reason)
+        own.status, own.error_type = error.status, error.reason.lower().replace(" ", "_")
         allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
-        return json_reply(body, status=error.status, headers=allowed)
+        return json_reply(shape(own), status=error.status, headers=allowed)
 
 
 def compute_headers(request: web.Request, num_characters: int) -> dict[str, str]:

@@ -63,7 +63,7 @@ def test_an_added_token_whose_id_is_taken_is_refused(folder):
         ("chat_template.json", '{"chat_template": "mine"}'),
         (
             SETTINGS,
-            '{"chat_template": [{"name": "tool_use", "template": "x"}, '
+            '{"chat_template": [{"name": "rag", "template": "x"}, '
             '{"name": "default", "template": "mine"}]}',
         ),
     ],

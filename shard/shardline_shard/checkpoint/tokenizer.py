@@ -180,12 +180,21 @@ def _read_chat_template(folders: Sequence[Folder], record: Record) -> str | None
             )
             if isinstance(found, list):
                 found = {each.name: each.template for each in found}
-            if template := found.get("default") if isinstance(found, dict) else found:
+            if template := _joined(found) if isinstance(found, dict) else found:
                 record.note("chat template", f"{len(template)} characters", name)
                 _check_syntax(template, name, record)
                 return template
     record.note("chat template", "none, so only raw prompts are served", SETTINGS_FILE)
     return None
+
+
+def _joined(templates: Mapping[str, str]) -> str | None:
+    """Hermes keeps a second template for requests with tools. Each loses its last newline."""
+    default, for_tools = templates.get("default"), templates.get("tool_use")
+    if not (default and for_tools):
+        return default
+    default, for_tools = default.removesuffix("\n"), for_tools.removesuffix("\n")
+    return "{% if tools +%}" + for_tools + "{%+ else +%}" + default + "{%+ endif %}"
 
 
 def _check_syntax(template: str, file: str, record: Record) -> None:

@@ -48,3 +48,15 @@ def test_templates_render_as_in_transformers(source, begun):
 def test_a_template_that_cannot_run_says_why(source, message):
     with pytest.raises(TemplateFailed, match=message):
         ChatTemplate(source, {}).render(MESSAGES)
+
+
+def test_a_template_that_loops_over_parts_is_given_parts():
+    source = "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
+    assert ChatTemplate(source, {}).render(MESSAGES[1:]) == " Où? "
+
+
+def test_variables_reach_the_template_as_data_and_stay_in_the_sandbox():
+    variables = {"tone": "{{ 7 * 7 }}", "self": 1, "path": "{0.__class__.__mro__}"}
+    assert ChatTemplate("{{ tone }}", {}).render(MESSAGES, None, variables) == "{{ 7 * 7 }}"
+    with pytest.raises(TemplateFailed, match="unsafe"):
+        ChatTemplate("{{ path.format(messages) }}", {}).render(MESSAGES, None, variables)

@@ -1,0 +1,73 @@
+"""`model` chooses an adapter: a router in this process, on a shard that notes what it is asked."""
+
+import asyncio
+
+import grpc
+import pytest
+from aiohttp.test_utils import TestClient as Client
+from aiohttp.test_utils import TestServer as Server
+
+from shardline_proto import shard_pb2 as pb
+from shardline_proto.shard_pb2_grpc import add_ShardServicer_to_server
+from shardline_router.app import make_app
+from shardline_router.config import RouterConfig
+from shardline_router.pipeline import Pipeline
+from tests.bench.fake_shards import FakeShard, Gate
+from tests.support import tokenizers
+
+
+class ShardWithAdapters(FakeShard):
+    def __init__(self):
+        super().__init__(Gate(1), tokenizers.byte_level().to_str().encode())
+        self.asked = []
+
+    async def Warmup(self, request, context):
+        reply = await super().Warmup(request, context)
+        reply.model.MergeFrom(pb.Model(adapters=["poet", "org/clerk"]))
+        return reply
+
+    async def Prefill(self, request, context):
+        self.asked += [each.adapter for each in request.requests]
+        return await super().Prefill(request, context)
+
+
+@pytest.fixture
+async def served():
+    shard, server = ShardWithAdapters(), grpc.aio.server()
+    add_ShardServicer_to_server(shard, server)
+    pipeline = Pipeline(RouterConfig((f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}",)))
+    await server.start()
+    fleet = asyncio.create_task(pipeline.fleet.run())
+    async with Client(Server(make_app(pipeline))) as client:
+        for _ in range(1000):
+            if (await client.get("/health")).ok:
+                break
+            await asyncio.sleep(0.02)
+        yield client, shard
+    fleet.cancel()
+    await asyncio.wait([fleet])
+    await server.stop(None)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "x"}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "x"}]}),
+    ],
+)
+async def test_model_chooses_an_adapter_and_a_misspelt_one_is_refused(served, path, body):
+    client, shard = served
+    listed = await (await client.get("/v1/models")).json()
+    assert [entry["id"] for entry in listed["data"]] == ["fake", "poet", "org/clerk"]
+
+    async def ask(name):
+        reply = await client.post(path, json=body | {"model": name, "max_tokens": 1})
+        return reply.status, await reply.json()
+
+    replies = [await ask(name) for name in ("poet", "org/clerk", "fake", "tgi", "dummy", None)]
+    assert shard.asked == ["poet", "org/clerk", "", "", "", ""]
+    assert [reply["model"] for _, reply in replies[:4]] == ["poet", "org/clerk", "fake", "fake"]
+    status, reply = await ask("peot")
+    assert (status, reply["error"]["code"]) == (404, "model_not_found")
+    assert "poet, org/clerk" in reply["error"]["message"]

@@ -119,9 +119,10 @@ class Pipeline:
     ) -> AsyncIterator[Generation]:
         """Every refusal is raised on entry, before a reply begins. Leaving cancels what remains."""
         began = time.monotonic()
-        call = CALL.get(None) or Call(self.metrics)
-        with call.accounting(len(prompts)) as jobs, self.admit(len(prompts)) as model:
+        call, count = CALL.get(None) or Call(self.metrics), len(prompts) * parameters.num_choices
+        with call.accounting(count) as jobs, self.admit(count) as model:
             requests = [await self.preparer.prepare(model, p, parameters) for p in prompts]
+            requests = [choice for request in requests for choice in request.choices()]
             if self.model().fingerprint != model.fingerprint:
                 raise Unavailable("the model has just been replaced. Try again.")
             if call.span:

@@ -247,7 +247,16 @@ def _template_in(folder: Folder, name: str) -> str | None:
     found = _settings(folder, name).chat_template
     if isinstance(found, list):
         found = {each.name: each.template for each in found}
-    return found.get("default") if isinstance(found, dict) else found
+    return _joined(found) if isinstance(found, dict) else found
+
+
+def _joined(templates: Mapping[str, str]) -> str | None:
+    """Hermes keeps a second template for requests with tools. Each loses its last newline."""
+    default, for_tools = templates.get("default"), templates.get("tool_use")
+    if not (default and for_tools):
+        return default
+    default, for_tools = default.removesuffix("\n"), for_tools.removesuffix("\n")
+    return "{% if tools +%}" + for_tools + "{%+ else +%}" + default + "{%+ endif %}"
 
 
 def _check_syntax(template: str, file: str, record: Record) -> None:

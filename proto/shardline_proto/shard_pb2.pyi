@@ -312,7 +312,7 @@ class Grammar(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     LARK_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
-    """A JSON Schema, as JSON text."""
+    """A JSON Schema, as JSON text. Keywords that llguidance lacks, such as `not`, are not enforced."""
     regex: _builtins.str
     """It must match the whole output."""
     lark: _builtins.str

@@ -19,7 +19,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import Invalid
 from shardline_router.generation import Grammar
 from shardline_router.prompt.grammar import check_grammar
-from shardline_router.prompt.schemas import closed
+from shardline_router.prompt.schemas import closed, closed_grammar
 from shardline_shard.errors import RequestError
 from shardline_shard.sampling.grammar import Grammars
 from shardline_shard.sampling.text import Vocabulary
@@ -81,6 +81,11 @@ def test_other_everyday_types_are_taken():
 
     check_grammar(schema(Order.model_json_schema()))
     check_grammar(chain(50))
+
+
+def test_a_keyword_that_cannot_be_enforced_is_refused_in_a_response_format():
+    with pytest.raises(Invalid, match="`uniqueItems` cannot be enforced"):
+        closed_grammar(schema(Owner.model_json_schema()))
 
 
 LISTED = {"properties": {"properties": {"const": {"properties": {"a": 1}}}}}

@@ -9,12 +9,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardline_proto.grammars import MAX_GRAMMAR_BYTES
+from shardline_router.errors import Invalid
 from shardline_router.generation import Grammar
 
 _HOLD_NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _COMBINE = {"$ref", "allOf", "anyOf", "oneOf"}
 _ADMIT_OTHERS = {"additionalProperties", "patternProperties", "minProperties"}
+# llguidance would pass over these.
+_UNENFORCED = (
+    "uniqueItems contains not if propertyNames dependencies dependentRequired dependentSchemas "
+    "unevaluatedItems unevaluatedProperties $dynamicRef"
+).split()
 
 
 def closed_grammar(grammar: Grammar) -> Grammar:
@@ -23,6 +29,8 @@ def closed_grammar(grammar: Grammar) -> Grammar:
         return grammar
     try:
         schema = closed(json.loads(grammar.text))
+        for part in _subschemas(schema):
+            _require_enforceable(part)
         return Grammar("json_schema", json.dumps(schema, separators=(",", ":")))
     except (ValueError, RecursionError):
         return grammar
@@ -40,6 +48,12 @@ def closed(schema: object) -> Any:
             if not part.keys() & _ADMIT_OTHERS and all(str(name) in listed for name in required):
                 part["additionalProperties"] = False
     return copy
+
+
+def _require_enforceable(part: dict[str, Any]) -> None:
+    for keyword in _UNENFORCED:
+        if keyword in part and (keyword, part[keyword]) != ("uniqueItems", False):
+            raise Invalid(f"the schema's `{keyword}` cannot be enforced. Leave it out.")
 
 
 def _is_combined(part: dict[str, Any]) -> bool:

@@ -4,6 +4,8 @@ from functools import partial
 
 from shardline_shard.devices.backend import Device, Loading
 from shardline_shard.devices.executor import DecoderExecutor, follow
+from shardline_shard.devices.gpu import load as gpu
+from shardline_shard.devices.gpu.runtime import VENDORS
 from shardline_shard.devices.select import select_ops, set_threads
 from shardline_shard.engine.limits import derive_limits
 from shardline_shard.engine.plan import Capabilities
@@ -12,8 +14,10 @@ from shardline_shard.model.decoder import Decoder
 
 def load(loading: Loading) -> Device:
     config, spec, group = loading.config, loading.spec, loading.group
-    loading.require_host_memory()
     threads = set_threads(config)
+    if config.device in VENDORS:
+        return gpu.load(loading)
+    loading.require_host_memory()
     ops = select_ops(config, loading.reader.dtype)
     group.require_agreement(ops.block_size, "set of CPU kernels (see ATEN_CPU_CAPABILITY)")
     weights = loading.weights(ops, [group.share])

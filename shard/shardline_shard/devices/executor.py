@@ -22,23 +22,27 @@ class DecoderExecutor:
 
     @torch.inference_mode()
     def run(self, plan: Sequence[Chunk]) -> list[ChunkResult | RequestError]:
+        logits = (row for stretch in self.logits(plan, LOGIT_ROWS) for row in stretch.numpy())
+        return [self._answerer.answer(chunk, logits) for chunk in plan]
+
+    def logits(self, plan: Sequence[Chunk], logit_rows: int) -> Iterator[Tensor]:
+        """Compute the step on all ranks. The stretches of its logits must all be taken."""
         step, first_row = Step([chunk.span for chunk in plan], []), 0
         for chunk in plan:
             step.rows += [first_row + p - chunk.start for p in predicting_positions(chunk)]
             first_row += chunk.end - chunk.start
         self._decoder.group.announce(step)
-        logits = (row for stretch in _logits(self._decoder, step) for row in stretch.numpy())
-        return [self._answerer.answer(chunk, logits) for chunk in plan]
+        return _logits(self._decoder, step, logit_rows)
 
 
 @torch.inference_mode()
-def follow(decoder: Decoder[Any, Any, Any], step: Step) -> None:
+def follow(decoder: Decoder[Any, Any, Any], step: Step, logit_rows: int = LOGIT_ROWS) -> None:
     """Play the part of a rank other than 0."""
-    for _ in _logits(decoder, step):
+    for _ in _logits(decoder, step, logit_rows):
         pass
 
 
-def _logits(decoder: Decoder[Any, Any, Any], step: Step) -> Iterator[Tensor]:
+def _logits(decoder: Decoder[Any, Any, Any], step: Step, logit_rows: int) -> Iterator[Tensor]:
     states = decoder.forward(step.spans, step.rows)
-    starts = range(0, len(states), LOGIT_ROWS)
-    return (decoder.logits(states[start : start + LOGIT_ROWS]) for start in starts)
+    starts = range(0, len(states), logit_rows)
+    return (decoder.logits(states[start : start + logit_rows]) for start in starts)

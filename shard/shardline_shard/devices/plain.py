@@ -61,7 +61,11 @@ class PlainOps:
     batch_invariant = False
     static_shapes = False
 
-    def __init__(self, dtype: torch.dtype, *, quantise: bool = False) -> None:
+    def __init__(
+        self, dtype: torch.dtype, *, quantise: bool = False, device: torch.device | None = None
+    ) -> None:
+        """`device` is where matrices and KV are stored."""
+        self._device = device
         self._dtype = dtype
         self._quantise = quantise
 
@@ -77,15 +81,19 @@ class PlainOps:
         delicate: bool = False,
     ) -> Matrix:
         is_int8 = self._quantise and not delicate
-        weight = torch.empty(shape, dtype=torch.int8 if is_int8 else self._dtype)
-        scales = torch.empty(shape[0], num_groups(shape[1])) if is_int8 else None
+        weight = torch.empty(
+            shape, dtype=torch.int8 if is_int8 else self._dtype, device=self._device
+        )
+        scales = (
+            torch.empty(shape[0], num_groups(shape[1]), device=self._device) if is_int8 else None
+        )
         end = 0
         for part in parts:
             rows = slice(end, end := end + len(part))
             if scales is None:
                 weight[rows] = part
             else:
-                weight[rows], scales[rows] = int8.quantise(part)
+                weight[rows], scales[rows] = int8.quantise(part.to(weight.device))
         return Matrix(weight, scales, bias)
 
     def block_bytes(self, attention: Attention) -> int:
@@ -95,7 +103,7 @@ class PlainOps:
         self, attention: Attention, num_blocks: int, head_norms: tuple[Norm, Norm] | None
     ) -> Cache:
         size = (2, num_blocks * self.block_size, attention.kv_heads, attention.head_dim)
-        keys, values = torch.empty(size, dtype=self._dtype)
+        keys, values = torch.empty(size, dtype=self._dtype, device=self._device)
         return Cache(keys, values, attention, head_norms)
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
@@ -135,19 +143,25 @@ class PlainOps:
         return ACTIVATIONS[activation](gate) * up
 
     def attention(self, qkv: Tensor, cache: Cache, step: Step) -> Tensor:
-        spec = cache.attention
-        heads = qkv.view(len(qkv), -1, spec.head_dim)
-        query, key, value = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        if cache.head_norms:
-            query, key = map(_normalise, (query, key), cache.head_norms)
-        if step.rotations is not None:
-            query, key = (_rotate(each, step.rotations[spec.rope]) for each in (query, key))
-        cache.keys[step.slots] = key.to(self._dtype)
-        cache.values[step.slots] = value.to(self._dtype)
-
+        query = store(qkv, cache, step.slots, step.rotations)
         queries = query.split([len(positions) for positions in step.positions])
         spans = zip(queries, step.positions, step.contexts, strict=True)
-        return torch.cat([_attend(cache, *span) for span in spans])
+        return torch.cat([attend(cache, *span) for span in spans])
+
+
+def store(qkv: Tensor, cache: Cache, slots: Tensor, rotations: Tensor | None) -> Tensor:
+    """Apply the heads' norms and rope, and store KV. Returns [tokens, heads, head_dim] queries."""
+    spec = cache.attention
+    heads = qkv.view(len(qkv), -1, spec.head_dim)
+    query: Tensor
+    query, key, value = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+    if cache.head_norms:
+        query, key = map(_normalise, (query, key), cache.head_norms)
+    if rotations is not None:
+        query, key = (_rotate(each, rotations[spec.rope]) for each in (query, key))
+    cache.keys[slots] = key.to(cache.keys.dtype)
+    cache.values[slots] = value.to(cache.values.dtype)
+    return query
 
 
 def _normalise(x: Tensor, norm: Norm) -> Tensor:
@@ -166,14 +180,18 @@ def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
 
 
-def _attend(cache: Cache, query: Tensor, positions: Tensor, context: Tensor) -> Tensor:
-    """One sequence. t: new token, c: context token, k: KV head, g: its query heads, d: dimension"""
-    spec = cache.attention
-    query = query.reshape(len(query), spec.kv_heads, -1, spec.head_dim)
-    scores = torch.einsum("tkgd,ckd->kgtc", query * spec.scale, cache.keys[context].float())
+def attend(cache: Cache, query: Tensor, positions: Tensor, context: Tensor) -> Tensor:
+    """One sequence or, with one more dimension in front, several.
+
+    t: new token, c: context token, k: KV head, g: its query heads, d: dimension
+    """
+    spec, length = cache.attention, context.shape[-1]
+    query = query.unflatten(-2, (spec.kv_heads, -1)) * spec.scale
+    scores = torch.einsum("...tkgd,...ckd->kg...tc", query, cache.keys[context].float())
     if spec.soft_cap:
         scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
-    age = positions[:, None] - torch.arange(len(context))
-    unseen = (age < 0) | (age >= (spec.window or len(context)))
+    age = positions[..., None] - torch.arange(length, device=context.device)
+    unseen = (age < 0) | (age >= (spec.window or length))
     weights = scores.masked_fill(unseen, -torch.inf).softmax(dim=-1)
-    return torch.einsum("kgtc,ckd->tkgd", weights, cache.values[context].float()).flatten(1)
+    mixed = torch.einsum("kg...tc,...ckd->...tkgd", weights, cache.values[context].float())
+    return mixed.flatten(-3)

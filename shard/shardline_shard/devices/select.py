@@ -1,4 +1,4 @@
-"""Choose the ops for this machine."""
+"""Choose the ops for this machine's CPU."""
 
 import logging
 import os
@@ -26,8 +26,6 @@ def set_threads(config: ShardConfig) -> int:
 
 
 def select_ops(config: ShardConfig, dtype: torch.dtype) -> Ops[Any, Any, Any]:
-    if config.device == "auto" and torch.cuda.is_available():
-        log.warning("This machine has a GPU, but Shardline has no GPU back end: using the CPU.")
     threads, quantise = torch.get_num_threads(), config.quantize is not None
     if config.disable_custom_kernels:
         return PlainOps(dtype, quantise=quantise)

@@ -14,6 +14,7 @@ from torch import distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from shardline_shard.config import ShardConfig
+from shardline_shard.devices.gpu.runtime import VENDORS, open_gpu
 from shardline_shard.errors import Refusal
 from shardline_shard.model.split import WHOLE, Share
 from shardline_shard.ranks.leader import Leader
@@ -28,6 +29,7 @@ class Group:
     """A group of one, whose collectives have nothing to do."""
 
     share = WHOLE
+    is_recordable = False  # whether a device can record the collectives along with its own ops
 
     def announce(self, step: Step) -> None:
         """Hand a step from rank 0 to the others."""
@@ -53,6 +55,8 @@ class Group:
 
 
 class SplitGroup(Group):
+    _backend: dist.ProcessGroup | None = None  # for activations, if not Gloo
+
     def __init__(self, place: Place, num_ranks: int, leader: Leader | None) -> None:
         self.share = Share(place.rank, num_ranks)
         self._leader = leader
@@ -74,7 +78,7 @@ class SplitGroup(Group):
         is_first = self.share.rank == 0
         parts = [torch.empty_like(x) for _ in range(self.share.num_ranks)] if is_first else None
         with _together(self.place):
-            dist.gather(x, parts, dst=0)
+            dist.gather(x, parts, dst=0, group=self._backend)
         return torch.cat(parts, dim=1) if parts else x
 
     def exchange(self, number: int) -> list[int]:
@@ -86,6 +90,46 @@ class SplitGroup(Group):
         with _together(self.place):
             dist.all_to_all_single(parts := torch.empty_like(copies), copies)
         return parts
+
+
+class GpuGroup(SplitGroup):
+    """Activations go from GPU to GPU, over NCCL or XCCL. Numbers still go over Gloo."""
+
+    is_recordable = True
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        if x.numel():
+            with _together(self.place):
+                dist.all_reduce(x, group=self._backend)
+        return x
+
+    def connect(self, config: ShardConfig, interface: str) -> None:
+        device, name = open_gpu(config, self.share.rank).device, VENDORS[config.device].collectives
+        if not dist.is_backend_available(name):
+            raise Refusal(
+                f"Splitting a model over GPUs needs {name.upper()}, and torch "
+                f"{torch.__version__} has none. Install a build that does, or pass --num-shard 1."
+            )
+        defaults = {
+            "nccl": {"NCCL_SOCKET_IFNAME": f"={interface}"},
+            "xccl": {"CCL_ATL_TRANSPORT": "ofi"},  # the other transport needs an MPI launcher
+        }
+        for variable, value in defaults[name].items():
+            os.environ.setdefault(variable, value)
+        os.environ["LOCAL_RANK"] = str(device.index)
+        os.environ["LOCAL_WORLD_SIZE"] = str(len(config.ranks_of(config.node_rank)))
+
+        self.exchange(0)  # a rank that has no GPU is named before the others wait in a library
+        try:
+            self._backend = dist.new_group(backend=name, timeout=NO_TIMEOUT)
+            dist.all_reduce(torch.zeros(1, device=device), group=self._backend)  # connects them
+        except RuntimeError as error:
+            raise Refusal(
+                f"{name.upper()} could not connect the GPUs: {' '.join(str(error).split())} In a "
+                "container, the usual cause is a small /dev/shm: start it with --shm-size 1g."
+            ) from None
+        check_sums(self, dist.get_world_size(self._backend), device)
 
 
 def lead(config: ShardConfig, leader: Leader) -> Group:
@@ -104,15 +148,18 @@ def lead(config: ShardConfig, leader: Leader) -> Group:
         master_listen_fd=listener.detach(),
     )
     leader.send(meet)
-    return _form(config, SplitGroup(leader.place, config.num_ranks, leader), meet, store)
+    return _form(config, leader.place, leader, meet, store)
 
 
 def join(config: ShardConfig, place: Place, meet: Meet) -> Group:
     store = TCPStore(meet.host, meet.port, timeout=NO_TIMEOUT)
-    return _form(config, SplitGroup(place, config.num_ranks, None), meet, store)
+    return _form(config, place, None, meet, store)
 
 
-def _form(config: ShardConfig, group: SplitGroup, meet: Meet, store: TCPStore) -> Group:
+def _form(
+    config: ShardConfig, place: Place, leader: Leader | None, meet: Meet, store: TCPStore
+) -> Group:
+    group = (GpuGroup if config.device in VENDORS else SplitGroup)(place, config.num_ranks, leader)
     if config.num_nodes == 1 or "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(meet.own_address)
     rank, count = group.share.rank, group.share.num_ranks
@@ -120,14 +167,17 @@ def _form(config: ShardConfig, group: SplitGroup, meet: Meet, store: TCPStore) -
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=count, timeout=NO_TIMEOUT
         )
-    check_sums(group, dist.get_world_size())
+    if isinstance(group, GpuGroup):
+        group.connect(config, _interface_of(meet.own_address))
+    else:
+        check_sums(group, dist.get_world_size())
     return group
 
 
-def check_sums(group: Group, world_size: int) -> None:
+def check_sums(group: Group, world_size: int, device: torch.device | None = None) -> None:
     """Some runtimes leave each process in a world of its own, and sum nothing without an error."""
     rank, count = group.share.rank, group.share.num_ranks
-    total = group.all_reduce(torch.tensor([[rank + 1.0]])).item()
+    total = group.all_reduce(torch.tensor([[rank + 1.0]], device=device)).item()
     if (world_size, total) != (count, expected := count * (count + 1) // 2):
         raise Refusal(
             f"The ranks are not connected as they should be: {count} were started and the world "

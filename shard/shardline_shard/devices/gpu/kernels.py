@@ -1,0 +1,201 @@
+"""The Triton kernels, in what Triton 3.2 and later have in common. launches.py calls them.
+
+All tensors are contiguous. A model's own sizes are constants and a step's are not specialised on,
+so that what was compiled at start-up serves every step. Sums are float32 whatever the dtype.
+"""
+
+# mypy: disable-error-code="import-untyped, no-untyped-def, untyped-decorator"
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def attend(
+    query,  # [tokens, heads, HEAD_DIM]
+    keys,  # [slots, KV_HEADS, HEAD_DIM]
+    values,
+    tiles,  # [tiles, 4]: see steps.Addresses
+    blocks,
+    out,  # [tokens, parts, heads, HEAD_DIM]
+    log_totals,  # [tokens, parts, heads]: the weight of each part's result
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each KV head
+    HEAD_DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,  # 0 for none
+    SOFT_CAP: tl.constexpr,  # 0 for none
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIMS: tl.constexpr,
+):
+    """One tile of tokens, on one KV head, over one part of the context.
+
+    A row is one query head of one token, so a group of heads reads its keys once.
+    """
+    tile = tiles + 4 * tl.program_id(0)
+    kv_head = tl.program_id(1)
+    part = tl.program_id(2)
+    parts = tl.num_programs(2)
+    first_token = tl.load(tile).to(tl.int64)
+    count = tl.load(tile + 1)
+    first_position = tl.load(tile + 2)
+    own_blocks = blocks + tl.load(tile + 3)
+
+    tokens = tl.arange(0, ROWS) // GROUP
+    heads = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+    dims = tl.arange(0, DIMS)[None, :]
+    is_real = (tokens < count)[:, None] & (dims < HEAD_DIM)
+    rows = (first_token + tokens) * (KV_HEADS * GROUP) + heads
+    q = tl.load(query + rows[:, None] * HEAD_DIM + dims, mask=is_real, other=0.0)
+
+    oldest = 0
+    if WINDOW > 0:
+        oldest = tl.maximum(first_position + 1 - WINDOW, 0)
+    part_length = tl.cdiv(first_position + count - oldest, KEYS * parts) * KEYS
+    start = oldest + part * part_length
+    end = tl.minimum(start + part_length, first_position + count)
+
+    best = tl.full([ROWS], -1e30, tl.float32)  # finite, for a row that has seen no key yet
+    total = tl.full([ROWS], 0, tl.float32)
+    mixed = tl.full([ROWS, DIMS], 0, tl.float32)
+    for at in range(start, end, KEYS):
+        context = at + tl.arange(0, KEYS)
+        block = tl.load(own_blocks + context // BLOCK_SIZE, mask=context < end, other=0)
+        slots = block.to(tl.int64) * BLOCK_SIZE + context % BLOCK_SIZE
+        places = (slots * KV_HEADS + kv_head)[:, None] * HEAD_DIM + dims
+        # What lies past the end may be NaN, which a weight of 0 would not cancel.
+        is_written = (context < end)[:, None] & (dims < HEAD_DIM)
+        k = tl.load(keys + places, mask=is_written, other=0.0)
+        v = tl.load(values + places, mask=is_written, other=0.0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+        if SOFT_CAP > 0:  # tanh, which only a vendor's own library has
+            scores = SOFT_CAP - 2 * SOFT_CAP / (tl.exp(scores * (2 / SOFT_CAP)) + 1)
+        age = (first_position + tokens)[:, None] - context[None, :]
+        is_seen = (age >= 0) & (context < end)[None, :]
+        if WINDOW > 0:
+            is_seen = is_seen & (age < WINDOW)
+        scores = tl.where(is_seen, scores, float("-inf"))
+
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        weights = tl.exp(scores - new_best[:, None])
+        fading = tl.exp(best - new_best)
+        total = total * fading + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fading[:, None], input_precision="ieee")
+        best = new_best
+
+    total = tl.where(total == 0, 1.0, total)  # an empty part, whose `best` gives it no weight
+    results = ((first_token + tokens) * parts + part) * (KV_HEADS * GROUP) + heads
+    tl.store(out + results[:, None] * HEAD_DIM + dims, mixed / total[:, None], mask=is_real)
+    tl.store(log_totals + results, best + tl.log(total), mask=tokens < count)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def rotate_and_store(
+    qkv,  # [tokens, HEADS + 2 KV_HEADS, HEAD_DIM]
+    rotations,  # [ropes, tokens, cosine and sine, PAIRS]
+    slots,  # [tokens]
+    query,  # [tokens, HEADS, HEAD_DIM]
+    keys,  # [slots, KV_HEADS, HEAD_DIM]
+    values,
+    num_tokens,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAIRS: tl.constexpr,  # 0 for no rope
+    ROWS: tl.constexpr,
+    DIMS: tl.constexpr,
+):
+    """A row is one head of one token."""
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    token = rows // (HEADS + 2 * KV_HEADS)
+    head = rows % (HEADS + 2 * KV_HEADS)
+    dims = tl.arange(0, DIMS)[None, :]
+    is_real = (token < num_tokens) & (dims < HEAD_DIM)
+    x = tl.load(qkv + rows * HEAD_DIM + dims, mask=is_real, other=0.0).to(tl.float32)
+
+    if PAIRS > 0:
+        turns = is_real & (head < HEADS + KV_HEADS) & (dims < 2 * PAIRS)
+        partners = qkv + rows * HEAD_DIM + (dims + PAIRS) % (2 * PAIRS)
+        partner = tl.load(partners, mask=turns, other=0.0).to(tl.float32)
+        cosines = rotations + (ROPE * num_tokens + token) * (2 * PAIRS) + dims % PAIRS
+        cos = tl.load(cosines, mask=turns, other=1.0)
+        sin = tl.load(cosines + PAIRS, mask=turns, other=0.0)
+        x = x * cos + tl.where(dims < PAIRS, -partner, partner) * sin
+
+    x = x.to(query.dtype.element_ty)
+    slot = tl.load(slots + token, mask=token < num_tokens, other=0)
+    places = (slot * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM + dims
+    tl.store(query + (token * HEADS + head) * HEAD_DIM + dims, x, mask=is_real & (head < HEADS))
+    tl.store(keys + places, x, mask=is_real & (head >= HEADS) & (head < HEADS + KV_HEADS))
+    tl.store(values + places, x, mask=is_real & (head >= HEADS + KV_HEADS))
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def int8_linear(
+    x,  # [rows, INPUTS]
+    codes,  # [OUTPUTS, INPUTS]
+    scales,  # [OUTPUTS, groups]
+    bias,  # [OUTPUTS], or None
+    out,  # [rows, OUTPUTS]
+    num_rows,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Codes are exact in any dtype, so each group's product is scaled afterwards, in float32."""
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    own_scales = scales + columns * ((INPUTS + GROUP - 1) // GROUP)
+    total = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for group in range((INPUTS + GROUP - 1) // GROUP):
+        inputs = group * GROUP + tl.arange(0, GROUP)
+        has_x = (rows < num_rows) & (inputs[None, :] < INPUTS)
+        own_x = tl.load(x + rows * INPUTS + inputs[None, :], mask=has_x, other=0.0)
+        has_code = (columns < OUTPUTS) & (inputs[:, None] < INPUTS)
+        own_codes = tl.load(codes + columns * INPUTS + inputs[:, None], mask=has_code, other=0)
+        product = tl.dot(own_x, own_codes.to(tl.float32).to(own_x.dtype), input_precision="ieee")
+        total += product * tl.load(own_scales + group, mask=columns < OUTPUTS, other=0.0)
+    if bias is not None:
+        total += tl.load(bias + columns, mask=columns < OUTPUTS, other=0.0).to(tl.float32)
+    is_real = (rows < num_rows) & (columns < OUTPUTS)
+    tl.store(out + rows * OUTPUTS + columns, total.to(out.dtype.element_ty), mask=is_real)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def add_norm(
+    residual,  # [rows, WIDTH], which becomes the sum
+    update,  # the same shape, or None
+    weight,
+    bias,  # or None
+    out,
+    num_rows,
+    WIDTH: tl.constexpr,
+    EPS: tl.constexpr,
+    CENTRED: tl.constexpr,
+    UPDATE_SCALE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    places = rows * WIDTH + columns
+    is_real = (rows < num_rows) & (columns < WIDTH)
+    x = tl.load(residual + places, mask=is_real, other=0.0).to(tl.float32)
+    if update is not None:
+        x += tl.load(update + places, mask=is_real, other=0.0).to(tl.float32) * UPDATE_SCALE
+        tl.store(residual + places, x, mask=is_real)
+    if CENTRED:
+        x = tl.where(is_real, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+    variance = tl.sum(x * x, 1)[:, None] / WIDTH
+    # An overflow here would scale the row to zeros, which look like an answer.
+    variance = tl.where(variance == float("inf"), float("nan"), variance)
+    x = x / tl.sqrt(variance + EPS) * tl.load(weight + columns, mask=columns < WIDTH, other=0.0)
+    if bias is not None:
+        x += tl.load(bias + columns, mask=columns < WIDTH, other=0.0)
+    tl.store(out + places, x.to(out.dtype.element_ty), mask=is_real)

@@ -12,6 +12,7 @@ from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.checkpoint.record import Record, size_text
 from shardline_shard.config import ShardConfig
 from shardline_shard.devices.backend import Device, Loading
+from shardline_shard.devices.gpu.precision import lacks_bfloat16, without_bfloat16
 from shardline_shard.devices.host import return_freed_memory
 from shardline_shard.engine.engine import Engine
 from shardline_shard.model.spec import ModelSpec
@@ -83,6 +84,7 @@ def load_share(config: ShardConfig, group: Group) -> Callable[[Step], None]:
 
 def _find(config: ShardConfig, group: Group, record: Record) -> tuple[Checkpoint, Reader, str]:
     """The checkpoint, a reader of it and its fingerprint, which all ranks agree on."""
+    needs_float16 = lacks_bfloat16(config, group)
     own_ranks = config.ranks_of(config.node_rank)
     downloads = group.share.rank == own_ranks[0]  # for its whole host, while the others wait
     if not downloads:
@@ -90,6 +92,8 @@ def _find(config: ShardConfig, group: Group, record: Record) -> tuple[Checkpoint
     checkpoint = inspect(config, record, download=True)
     if downloads:
         group.exchange(0)
+    if needs_float16:
+        checkpoint = without_bfloat16(checkpoint, record)
 
     reader = Reader(checkpoint.tensors, getattr(torch, checkpoint.dtype))
     tokenizer_json = checkpoint.text.tokenizer.to_str().encode()

@@ -33,9 +33,9 @@ class Decoder(Generic[MatrixT, CacheT, StepT]):
             ops.cache(group.share.attention(layer.spec.attention), num_blocks, layer.head_norms)
             for layer in weights.layers
         ]
-        # Neither a collective nor the choice of experts is an op that could be recorded.
+        # The choice of experts is no op that could be recorded, and nor are most collectives.
         has_experts = any(layer.experts for layer in spec.layers)
-        self._is_replayable = group.share == WHOLE and not has_experts
+        self._is_replayable = (group.share == WHOLE or group.is_recordable) and not has_experts
 
     def forward(self, plan: Sequence[Span], rows: Sequence[int]) -> Tensor:
         """Compute the plan's tokens, packed end to end, and return the final states of `rows`."""

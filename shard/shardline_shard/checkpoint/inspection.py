@@ -65,10 +65,10 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
             w.loaded_bytes(FLOAT_BYTES[dtype], bool(config.quantize)) for w in weights
         )
     else:
-        dtype = config.dtype or "float32"
-        record.note(
-            "dtype", dtype, "--dtype" if config.dtype else "the fastest for transformers on a CPU"
-        )
+        if config.dtype or config.device in ("cuda", "xpu"):
+            dtype = _choose_dtype(config, tensors, record)
+        else:
+            record.note("dtype", dtype := "float32", "the fastest for transformers on a CPU")
         if lora:
             model.follow_embedding(tensors)
         vocab_size, num_values = model.outline(tensors, base, record)

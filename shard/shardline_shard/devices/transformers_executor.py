@@ -15,6 +15,8 @@ from torch import Tensor
 
 from shardline_shard.checkpoint.foreign import ForeignModel
 from shardline_shard.devices.backend import Device, Loading
+from shardline_shard.devices.gpu.memory import Memory, explaining_exhaustion
+from shardline_shard.devices.gpu.runtime import VENDORS, open_gpu
 from shardline_shard.devices.select import set_threads
 from shardline_shard.engine.limits import derive_limits
 from shardline_shard.engine.plan import Capabilities, Chunk, ChunkResult
@@ -35,11 +37,20 @@ def load(loading: Loading) -> Device:
     threads = set_threads(config)
     loaded = model.load(reader.tensors, lambda name: reader.whole(name, reader.dtype), reader.dtype)
     reader.close()
-    executor = TransformersExecutor(loaded, loading.answerer)
-    block_bytes = executor.block_bytes()
-    affordable = loading.host_bytes_for_kv() // block_bytes
+    if config.device in VENDORS:
+        memory = Memory(gpu := open_gpu(config, 0), config)
+        memory.require(loading.checkpoint)
+        with explaining_exhaustion(config):
+            executor = TransformersExecutor(loaded.to(gpu.device), loading.answerer)
+            block_bytes = executor.block_bytes()
+        affordable = memory.affordable_blocks(block_bytes, step_bytes=0)
+        name = f"{config.device} ({gpu.name}, transformers)"
+    else:
+        executor = TransformersExecutor(loaded, loading.answerer)
+        block_bytes = executor.block_bytes()
+        affordable = loading.host_bytes_for_kv() // block_bytes
+        name = f"cpu (transformers, {threads} threads)"
     limits = derive_limits(config, model.context_length, BLOCK_SIZE, affordable)
-    name = f"cpu (transformers, {threads} threads)"
     return Device(name, executor, CAPABILITIES, limits, block_bytes)
 
 
@@ -91,11 +102,11 @@ class TransformersExecutor:
         """At least the last `num_rows` logits. A model with no cache starts again each time."""
         offers = {"use_cache": True, "logits_to_keep": num_rows, "num_logits_to_keep": num_rows}
         options = {name: value for name, value in offers.items() if name in self._arguments}
-        new_ids = torch.tensor([token_ids[start if past.cache else 0 :]])
+        new_ids = torch.tensor([token_ids[start if past.cache else 0 :]], device=self._model.device)
         output = self._model(input_ids=new_ids, **options, **past.cache)
         name = next((name for name in CACHE_NAMES if name in output), None)
         past.cache = {name: output[name]} if name else {}
-        logits: Tensor = output.logits[0]
+        logits: Tensor = output.logits[0].cpu()
         return logits
 
 

@@ -1,6 +1,8 @@
+import os
 import shutil
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support import models, tokenizers
@@ -8,6 +10,9 @@ from tests.support.processes import Http, Shard
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Triton reads this when it is imported, which transformers may do at any time.
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.accelerator.is_available())))
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,35 @@
+"""Triton's compiler and ptxas make real binaries of the kernels, with no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.tools import ROOT
+
+# The most that a program may have on the smallest GPU of each generation: T4, A10 and H100.
+SHARED_BYTES = {70: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype", "shapes"),
+    [(70, "float16", ["phi3"]), (80, "bfloat16", ["gemma2"]), (90, "bfloat16", ["llama"])],
+)
+def test_each_kernel_compiles_and_none_again_after_start_up(capability, dtype, shapes):
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), dtype]
+    # Triton keys its cache by the source and by its own version.
+    own = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(ROOT / ".pytest_cache" / "triton")}
+    kernels = json.loads(subprocess.check_output(command + shapes, env=os.environ | own, cwd=ROOT))
+    names = {"attend", "rotate_and_store", "int8_linear", "add_norm"}
+    assert {kernel["name"] for kernel in kernels} == names
+    for kernel in kernels:
+        assert kernel["is_cubin"]
+        assert kernel["target"].startswith(f"sm_{capability}")
+        assert kernel["shared_bytes"] <= SHARED_BYTES[capability]
+        assert kernel["spilled_bytes"] == 0
+        assert not kernel["is_late"]
+        if capability >= 80 and kernel["name"] in ("attend", "int8_linear"):
+            assert kernel["has_tensor_cores"]

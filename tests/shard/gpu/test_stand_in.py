@@ -1,0 +1,55 @@
+"""The stand-in must punish what a real GPU would, or the other tests prove little."""
+
+import pytest
+import torch
+
+from shardline_shard.config import ShardConfig
+from shardline_shard.devices.gpu.runtime import open_gpu
+
+
+@pytest.fixture
+def x(plug_in):
+    plug_in()
+    return torch.ones(2, device=open_gpu(ShardConfig("", device="cuda"), 0).device)
+
+
+def captured(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, torch.cuda.graph_pool_handle()):
+        return graph, function()
+
+
+def test_a_gpus_tensors_do_not_mix_with_the_hosts(x):
+    assert (x * 2).device == torch.device("cuda", 0)
+    assert (x.cpu() + torch.ones(2)).numpy().tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="found cuda:0 and cpu"):
+        x + torch.ones(2)
+    with pytest.raises(RuntimeError, match="found cuda:0 and cpu"):
+        torch.ones(2)[x.long()]
+    with pytest.raises(TypeError, match="numpy"):
+        x[:1].numpy()
+
+
+def test_a_replay_sees_its_buffers_and_no_value_of_the_host(x):
+    factor = 2
+    graph, out = captured(lambda: x * factor + 1)
+    assert out.isnan().all()
+    factor = 100
+    x.fill_(3)
+    graph.replay()
+    assert out.tolist() == [7, 7]
+
+
+def test_a_replay_on_a_freed_buffer_is_caught(x):
+    buffers = [x.clone()]
+    graph, _ = captured(lambda: buffers.pop() + 1)
+    with pytest.raises(AssertionError, match="freed"):
+        graph.replay()
+
+
+@pytest.mark.parametrize(
+    "call", [lambda x: x.tolist(), lambda x: x.copy_(torch.ones(2)), lambda x: x[[0]]]
+)
+def test_a_capture_cannot_involve_the_host(x, call):
+    with pytest.raises(RuntimeError, match="capturing"):
+        captured(lambda: call(x))

@@ -1,0 +1,105 @@
+"""Compile the kernels for a GPU that is not here, with the very arguments that the ops pass.
+
+python -m tests.support.compile_kernels CAPABILITY DTYPE SHAPE... prints what it made, as JSON.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from shardline_shard.devices.gpu.launches import Kernels
+from shardline_shard.devices.gpu.ops import GpuOps
+from shardline_shard.devices.gpu.runtime import Gpu
+from shardline_shard.devices.ops import Norm
+from shardline_shard.engine.plan import Span
+from shardline_shard.model.spec import Attention
+
+SHAPES = {
+    "llama": Attention(32, 8, 128, 128**-0.5, rope=0),
+    "gemma2": Attention(16, 8, 256, 1 / 16, rope=0, window=4096, soft_cap=50.0),
+    "phi3": Attention(32, 32, 96, 96**-0.5, rope=0, window=2047),
+    "gpt2": Attention(12, 12, 64, 1 / 8),
+}
+
+
+def compile_instead_of_launching(capability):
+    compiled, run = {}, triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+
+    def only_compile(*args, **options):
+        kernel = run(*args, **options | {"warmup": True})
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = only_compile
+    return compiled
+
+
+def layer(gpu, dtype, attention, has_products):
+    """Returns what runs one layer's ops on spans of given lengths."""
+    ops = GpuOps(gpu.device, dtype, Kernels(dtype, gpu), quantise=has_products)
+    hidden, has_rope = attention.heads * attention.head_dim, attention.rope is not None
+    width = hidden + 2 * attention.kv_heads * attention.head_dim
+    matrix = ops.matrix([], (width, hidden), None if has_rope else torch.zeros(width))
+    norm = Norm(torch.ones(hidden), None if has_rope else torch.ones(hidden), 1e-5, not has_rope)
+    cache = ops.cache(attention, 1, None)
+    ops.compile_products()
+
+    def run(*lengths):
+        plan, count = [Span([0] * n, 0, [0] * n, n, n) for n in lengths], sum(lengths)
+        rotations = torch.ones(1, count, 2, attention.head_dim // 2) if has_rope else None
+        x = ops.add_norm(torch.ones(count, hidden), torch.ones(count, hidden, dtype=dtype), norm)[1]
+        qkv = ops.linear(x, matrix) if has_products else x.new_empty(count, width)
+        ops.attention(qkv, cache, ops.step(plan, rotations))
+
+    return run
+
+
+def spilled_bytes(kernel):
+    """What did not fit in registers."""
+    command = [
+        triton.knobs.nvidia.cuobjdump.path,
+        "-res-usage",
+        kernel.metadata_group[f"{kernel.name}.cubin"],
+    ]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def main(capability, dtype, *shapes):
+    compiled = compile_instead_of_launching(int(capability))
+    is_recent = int(capability) >= 80
+    gpu = Gpu(torch.device("cpu"), "", 108, is_recent, True, is_recent)
+    layers = [layer(gpu, getattr(torch, dtype), SHAPES[s], s == shapes[0]) for s in shapes]
+    for run in layers:
+        run(2), run(1)  # as a shard does before it is ready
+    at_start = set(compiled)
+    for run in layers:
+        run(*[1] * 16), run(*[1] * 33), run(1, 47), run(300, 1, 20)
+    facts = [
+        {
+            "name": kernel.name,
+            "is_late": key not in at_start,
+            "is_cubin": kernel.asm["cubin"].startswith(b"\x7fELF"),
+            "target": kernel.asm["ptx"].partition(".target ")[2].split()[0],
+            "has_tensor_cores": "mma" in kernel.asm["ptx"],
+            "shared_bytes": kernel.metadata.shared,
+            "spilled_bytes": spilled_bytes(kernel),
+        }
+        for key, kernel in compiled.items()
+    ]
+    print(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,206 @@
+"""The calls of torch.cuda, torch.xpu and torch.distributed, and Triton's launches."""
+
+import os
+import threading
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import distributed as dist
+from torch._C import DisableTorchFunction
+
+from tests.support.fake_gpu.graphs import Graph
+from tests.support.fake_gpu.tensors import GpuTensors, device_of, tensors_in
+
+VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}
+BOTH = (
+    "init device_count get_device_properties set_device get_arch_list empty_cache memory_reserved"
+)
+CUDA = "mem_get_info set_per_process_memory_fraction graph_pool_handle graph"
+
+
+class Runtime:
+    def __init__(self, machine, stack):
+        self.machine = machine
+        self.current = None
+        self.capturing = None
+        self.used_bytes = 0
+        self.limit_bytes = machine.total_bytes - machine.taken_bytes
+        self.num_replays = 0
+        self.launches = []  # the names of the kernels
+        self._stack = stack
+        self._threads = set()
+        self._compiled = set()
+        self._groups = []
+
+    def count_bytes(self, count):
+        self.used_bytes += count
+
+    def init(self):
+        if self.machine.fault == "driver":
+            raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+        if not self.device_count():
+            raise RuntimeError("No GPUs are available")
+
+    def device_count(self):
+        listed = os.environ.get(VISIBILITY[self.machine.kind])
+        there = [str(index) for index in range(self.machine.count)]
+        return len(there if listed is None else set(listed.split(",")) & set(there))
+
+    def get_device_properties(self, device):
+        assert device.index < self.device_count(), "invalid device ordinal"
+        machine = self.machine
+        own = {"major": machine.capability, "multi_processor_count": machine.processors}
+        if machine.kind == "xpu":
+            own = {"gpu_subslice_count": machine.processors, "has_fp64": False}
+        return SimpleNamespace(name=machine.name, total_memory=machine.total_bytes, **own)
+
+    def set_device(self, device):
+        if self.machine.fault == "architecture":
+            raise RuntimeError("CUDA error: no kernel image is available\nCompile with DSA")
+        assert self.current in (None, device), "a rank has one GPU"
+        self.current = device
+        if threading.get_ident() not in self._threads:
+            self._threads.add(threading.get_ident())
+            self._stack.enter_context(GpuTensors(self))
+
+    def get_arch_list(self):
+        return ["sm_80", "sm_90"]
+
+    def empty_cache(self):
+        assert not self.capturing
+
+    def memory_reserved(self):
+        return self.used_bytes
+
+    def mem_get_info(self):
+        total = self.machine.total_bytes
+        return total - self.machine.taken_bytes - self.used_bytes, total
+
+    def set_per_process_memory_fraction(self, fraction):
+        assert isinstance(fraction, float)
+        total = self.machine.total_bytes
+        self.limit_bytes = min(total - self.machine.taken_bytes, total * fraction)
+
+    def graph_pool_handle(self):
+        return []
+
+    @contextmanager
+    def graph(self, graph, pool, capture_error_mode="global"):
+        assert capture_error_mode != "global" or not self._groups, "NCCL's watchdog spoils it"
+        pool.append(graph)
+        graph.pool, self.capturing = pool, graph
+        try:
+            yield
+        finally:
+            self.capturing = None
+        graph.spoil()  # a capture computes nothing
+
+    def launch(self, run, kernel, *args, **options):
+        tensors = tensors_in(args)
+        assert all(map(device_of, tensors)), "pointer argument cannot be accessed (cpu tensor?)"
+        assert all(each.is_contiguous() for each in tensors)
+        dtypes = [each.dtype for each in tensors]
+        assert self.machine.capability != 7 or torch.bfloat16 not in dtypes, "bf16 needs sm_80"
+        variant = repr((kernel.fn.__name__, dtypes, options | {"grid": None}))
+        assert not self.capturing or variant in self._compiled, "compiled during a capture"
+        self._compiled.add(variant)
+
+        def interpret(*args):
+            self.launches.append(kernel.fn.__name__)
+            with np.errstate(all="ignore"):
+                run(kernel, *args, **options)
+
+        self._enqueue(interpret, *args)
+
+    def is_backend_available(self, name):
+        return name == COLLECTIVES[self.machine.kind] and self.machine.fault != "no collectives"
+
+    def new_group(self, new_group, *, backend, timeout):
+        assert self.is_backend_available(backend)
+        self._groups.append(new_group(backend="gloo", timeout=timeout))
+        return self._groups[-1]
+
+    def collective(self, function, *args, group=None, **options):
+        is_gpus = group in self._groups
+        assert all(bool(device_of(each)) == is_gpus for each in tensors_in(args)), "wrong back end"
+        assert is_gpus or not self.capturing
+        if is_gpus and self.machine.fault == "shm":
+            raise RuntimeError(
+                "NCCL error\nLast error:\nError while creating shared memory segment."
+            )
+        if not (is_gpus and self.machine.fault == "lonely ranks"):
+            self._enqueue(partial(function, group=group, **options), *args)
+
+    def _enqueue(self, function, *args):
+        if self.capturing:
+            return self.capturing.record(function, args, {})
+        with DisableTorchFunction():
+            return function(*args)
+
+
+@contextmanager
+def plugged_in(machine):
+    from triton.runtime import interpreter
+
+    with ExitStack() as stack:
+        runtime = Runtime(machine, stack)
+
+        def replace(owner, name, value):
+            assert hasattr(owner, name)
+            stack.enter_context(patch.object(owner, name, value))
+
+        replace(torch.version, machine.kind, "12.8")
+        for name in BOTH.split() + CUDA.split() * (machine.kind == "cuda"):
+            replace(getattr(torch, machine.kind), name, getattr(runtime, name))
+        replace(torch.cuda, "CUDAGraph", type("CUDAGraph", (Graph,), {"runtime": runtime}))
+        replace(dist, "is_backend_available", runtime.is_backend_available)
+        replace(dist, "new_group", partial(runtime.new_group, dist.new_group))
+        for name in ("all_reduce", "gather", "all_to_all_single"):
+            replace(dist, name, partial(runtime.collective, getattr(dist, name)))
+
+        run = interpreter.InterpretedFunction.run
+        replace(
+            interpreter.InterpretedFunction, "run", lambda *a, **k: runtime.launch(run, *a, **k)
+        )
+        for name, method in _bfloat16_mends(interpreter).items():
+            replace(interpreter.InterpreterBuilder, name, method)
+        replace(interpreter, "_patch_lang", _once_for_each_module(interpreter._patch_lang))
+        yield runtime
+
+
+def _once_for_each_module(patch_language):
+    """The interpreter would spend most of its time patching triton.language, again and again."""
+    patched = set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch_language(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    return patch_once
+
+
+def _bfloat16_mends(interpreter):
+    """The interpreter multiplies bfloat16's bits as if they were integers, and never rounds."""
+    tl, builder = interpreter.tl, interpreter.InterpreterBuilder
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def cast_impl(self, source, to):
+        if (source.dtype.scalar, to.scalar) == (tl.bfloat16, tl.float32):
+            data = (source.data.astype(np.uint32) << 16).view(np.float32)
+        elif (source.dtype.scalar, to.scalar) == (tl.float32, tl.bfloat16):
+            data = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        else:
+            return cast(self, source, to)
+        return interpreter.TensorHandle(data, to.scalar)
+
+    def create_dot(self, a, b, *rest):
+        return dot(self, cast_impl(self, a, tl.float32), cast_impl(self, b, tl.float32), *rest)
+
+    return {"cast_impl": cast_impl, "create_dot": create_dot}

@@ -1,0 +1,103 @@
+"""Make CPU tensors behave as a GPU's: they say so, take its memory, and mix with no others."""
+
+import weakref
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+CPU = torch.device("cpu")
+UNWRITTEN = {"empty", "empty_like", "new_empty"}
+INDEXING = {"__getitem__", "__setitem__"}
+HOST_READS = {"item", "tolist", "cpu", "__bool__", "__int__", "__float__", "nonzero", "unique"}
+
+
+def tensors_in(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def device_of(tensor):
+    with DisableTorchFunction():
+        return getattr(tensor.untyped_storage(), "gpu", None)
+
+
+def spoil(storage):
+    """NaN in every float type. Of a huge cache only the start, to leave its pages untouched."""
+    storage[: 2**22].fill_(255)
+
+
+class GpuTensors(TorchFunctionMode):
+    """Active on a thread from when it sets its device."""
+
+    def __init__(self, runtime):
+        super().__init__()
+        self._runtime = runtime
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        runtime, kwargs, name = self._runtime, dict(kwargs or {}), function.__name__
+        inputs = tensors_in(args, kwargs)
+        gpu = next(filter(None, map(device_of, inputs)), None)
+        if name == "__get__" and function.__self__ is Tensor.device:
+            return gpu or function(*args)
+        if name == "_parse_to":
+            return function(*args, **kwargs)
+
+        target, args = kwargs.get("device"), list(args)
+        if name == "to" and args[1:] and isinstance(args[1], str | torch.device):
+            target = args.pop(1)
+        target = CPU if name == "cpu" else target and torch.device(target)
+        if target and target.type == runtime.machine.kind:
+            assert target.index in (None, runtime.current.index), f"{target} is another rank's"
+            target = runtime.current
+        elif not gpu:
+            if name == "to" and target:
+                return args[0].to(
+                    target, *args[1:], **{k: kwargs[k] for k in kwargs.keys() - {"device"}}
+                )
+            return function(*args, **kwargs)
+        self._check(name, args, inputs, gpu, target)
+
+        if name in ("to", "cpu") and target:
+            dtype = kwargs.get("dtype") or (args[1] if args[1:] else None)
+            function, args = Tensor.to, args[:1]
+            kwargs = {"dtype": dtype, "copy": target != gpu}
+        elif target:
+            kwargs["device"] = CPU
+        result = function(*args, **kwargs)
+        given = [each.untyped_storage() for each in inputs]
+        for each in tensors_in(result) * ((target or gpu) == runtime.current):
+            storage = each.untyped_storage()
+            if not any(storage is other for other in given) and not device_of(each):
+                self._allocate(storage, name)
+        if runtime.capturing:
+            runtime.capturing.record(function, args, kwargs, result)
+        return result
+
+    def _check(self, name, args, inputs, gpu, target):
+        on_host = [each for each in inputs if each.ndim and not device_of(each)]
+        if name in ("numpy", "__array__"):
+            raise TypeError(f"can't convert {gpu} device type tensor to numpy")
+        may_mix = name in ("copy_", "__set__", "_has_compatible_shallow_copy_type")
+        if name in INDEXING and device_of(args[0]):
+            is_sliced = not any(isinstance(i, Tensor) for i in tree_leaves(args[1]))
+            may_mix = is_sliced or not any(each is args[-1] for each in on_host * (len(args) > 2))
+        if gpu and on_host and not may_mix:
+            raise RuntimeError(f"{name}: expected all tensors on one device, found {gpu} and cpu")
+        if self._runtime.capturing:
+            has_list = name in INDEXING and isinstance(args[1], list)
+            if on_host or has_list or name in {*HOST_READS, "tensor"} or target == CPU:
+                raise RuntimeError(f"{name}: operation not permitted when stream is capturing")
+
+    def _allocate(self, storage, name):
+        runtime, size = self._runtime, storage.nbytes()
+        if runtime.used_bytes + size > runtime.limit_bytes:
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes. GPU")
+        storage.gpu = runtime.current
+        runtime.count_bytes(size)
+        weakref.finalize(storage, runtime.count_bytes, -size)
+        if name in UNWRITTEN:
+            spoil(storage)
+        if runtime.capturing:
+            runtime.capturing.own.append(storage)

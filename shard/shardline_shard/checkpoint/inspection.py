@@ -82,10 +82,10 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
         adapters = tuple(choosable.fit(found, model, tensors, config, dtype, record))
         weight_bytes += sum(each.weight_bytes for each in adapters)
     else:
-        dtype = config.dtype or "float32"
-        record.note(
-            "dtype", dtype, "--dtype" if config.dtype else "the fastest for transformers on a CPU"
-        )
+        if config.dtype or config.device in ("cuda", "xpu"):
+            dtype = _choose_dtype(config, tensors, record)
+        else:
+            record.note("dtype", dtype := "float32", "the fastest for transformers on a CPU")
         if lora:
             model.follow_embedding(tensors)
         vocab_size, num_values = model.outline(tensors, base, record)

@@ -106,7 +106,8 @@ class Reader:
             )
         if largest > torch.finfo(self.dtype).max:
             raise Refusal(
-                f"{where} holds {largest:.3g}, which overflows float16. Use --dtype bfloat16."
+                f"{where} holds {largest:.3g}, which overflows float16. Use --dtype bfloat16 or "
+                "float32."
             )
 
     def _rows(self, entry: Entry, start: int, end: int) -> Tensor:

@@ -79,7 +79,7 @@ def _require_finite(logits: Scores) -> None:
         raise RequestError(
             ErrorCode.NON_FINITE,
             "The model's logits hold NaN or infinity. In float16 that is usually an overflow, "
-            "which --dtype bfloat16 avoids; otherwise the weights may be damaged.",
+            "which --dtype bfloat16 or float32 avoids; otherwise the weights may be damaged.",
         )
 
 

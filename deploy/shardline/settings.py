@@ -132,6 +132,7 @@ SETTINGS = (
     ),
     Setting("prefix_caching", values.boolean, "Reuse the KV of prompts that begin alike"),
     Setting("prefill_chunking", values.boolean, "Spread a long prompt over several steps"),
+    Setting("speculate", values.count(0, 32), "The most tokens to draft in a step, from n-grams"),
     # HTTP
     Setting("hostname", values.hostname, "The address to listen on"),
     Setting(
@@ -322,7 +323,6 @@ IDLE_FLAGS = {
     "--ngrok-authtoken": "no tunnel is opened",
     "--ngrok-edge": "no tunnel is opened",
     "--ngrok": "no tunnel is opened",
-    "--speculate": "no tokens are drafted",
     "--enable-prefill-logprobs": "prompt logprobs are always available",
     "--max-waiting-tokens": "prompts share steps with running requests",
     "--waiting-served-ratio": "prompts share steps with running requests",
@@ -334,6 +334,5 @@ IDLE_FLAGS = {
 # and is also read as a flag.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "NGROK": ("false", "0"),
-    "SPECULATE": ("0",),
     "KV_CACHE_DTYPE": (),
 }

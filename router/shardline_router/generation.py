@@ -131,6 +131,7 @@ class Finish(Struct, frozen=True):
     generated_tokens: int
     cached_tokens: int
     seed: int | None
+    drafted_tokens: int = 0
 
 
 class Event(Struct, frozen=True, gc=False):

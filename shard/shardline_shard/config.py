@@ -37,6 +37,7 @@ class ShardConfig:
     max_batch_size: int | None = None
     prefix_caching: bool = True
     prefill_chunking: bool = True
+    speculate: int = 0
 
     num_shard: int | None = None
     sharded: bool | None = None

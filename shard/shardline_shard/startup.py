@@ -42,6 +42,8 @@ def load_model(
     text, tokenizer_json = checkpoint.text, checkpoint.text.tokenizer.to_str()
     grammars = Grammars(tokenizer_json, checkpoint.vocab_size, text.eos_ids)
     device = _load_device(config, checkpoint, reader, group, enter)
+    if config.speculate and not device.capabilities.checks_drafts:
+        log.info("--speculate has nothing to do: this executor cannot take back a token.")
     limits, vocabulary = device.limits, Vocabulary(text.tokenizer, text.eos_ids)
     engine = Engine(device.executor, device.capabilities, limits, vocabulary)
 

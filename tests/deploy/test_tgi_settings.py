@@ -49,6 +49,7 @@ WORKING = [
     ("--tokenizer-config-path", "/data/t.json", "/data/t.json"),
     ("--disable-grammar-support", None, True),
     ("--json-output", None, True),
+    ("--speculate", "2", 2),
     ("--graceful-termination-timeout", "90", 90),
     ("--quantize", "eetq", "eetq"),
     ("--cuda-graphs", "1,2", (1, 2)),
@@ -66,7 +67,6 @@ IDLE = [
     ("--max-waiting-tokens", "20"),
     ("--shard-uds-path", "/tmp/text-generation-server"),
     ("--enable-prefill-logprobs", None),
-    ("--speculate", "0"),
     ("--watermark-gamma", "0.5"),
     ("--watermark-delta", "2"),
     ("--usage-stats", "off"),
@@ -75,7 +75,6 @@ IDLE = [
 ]
 REFUSED = [
     ("--ngrok", None),
-    ("--speculate", "2"),
     ("--kv-cache-dtype", "fp8_e5m2"),
     ("--quantize", "exl2"),
     ("--quantize", "bitsandbytes-nf4"),

@@ -25,7 +25,7 @@ from tests.support.models import FAMILIES, Reference, edit_tensors, save_tiny
 
 
 class Uncompiled:
-    name, memory_bytes = "xla (uncompiled)", 2**30
+    name, memory_bytes, is_asynchronous = "xla (uncompiled)", 2**30, True
 
     def __init__(self, config):
         self.shares = [Share(rank, config.num_parts) for rank in range(config.num_parts)]

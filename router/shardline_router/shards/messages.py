@@ -67,5 +67,6 @@ def _finish(finish: pb.Finish) -> Finish:
         prompt_tokens=finish.prompt_tokens,
         generated_tokens=finish.generated_tokens,
         cached_tokens=finish.cached_tokens,
+        drafted_tokens=finish.drafted_tokens,
         seed=finish.seed if finish.HasField("seed") else None,
     )

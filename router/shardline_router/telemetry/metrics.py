@@ -33,6 +33,7 @@ class Metrics:
         self.max_new_tokens = Histogram(())
         self.prompt_tokens, self.generated_tokens = Number(), Number()
         self.cached_tokens, self.prefix_hits = Number(), Number()
+        self.drafted_tokens = Number()
         self.resumes = {"lost": Number(), "drained": Number()}
 
         self.steps, self.good_steps, self.failed_steps = (
@@ -68,9 +69,10 @@ class Metrics:
         for kind, rows in (("counter", self._counters()), ("histogram", self._histograms())):
             for name, (samples, meaning) in rows.items():
                 yield from family(name, kind, meaning, samples)
-        none_skipped: list[Sample] = [("_sum", {}, 0), ("_count", {}, self.generated_tokens.value)]
+        drafted, steps = self.drafted_tokens.value, self.generated_tokens.value
+        skipped: list[Sample] = [("_sum", {}, drafted), ("_count", {}, steps - drafted)]
         yield from family(
-            "tgi_request_skipped_tokens", "summary", "Steps that speculation saved", none_skipped
+            "tgi_request_skipped_tokens", "summary", "Steps that speculation saved", skipped
         )
 
     def _counters(self) -> dict[str, tuple[Iterator[Sample], str]]:

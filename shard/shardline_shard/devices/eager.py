@@ -33,7 +33,11 @@ def load(loading: Loading) -> Device:
         f"cpu ({ops.name}, {ranks}{threads} threads)",
         DecoderExecutor(decoder, loading.answerer),
         Capabilities(
-            config.prefill_chunking, config.prefix_caching, ops.batch_invariant, spec.kv_variant
+            config.prefill_chunking,
+            config.prefix_caching,
+            ops.batch_invariant,
+            spec.kv_variant,
+            checks_drafts=True,
         ),
         limits,
         block_bytes * config.num_ranks,

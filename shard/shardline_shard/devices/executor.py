@@ -1,6 +1,6 @@
 """Run a step plan on our own decoder, and sample on the host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ class DecoderExecutor:
         self._answerer = answerer
 
     @torch.inference_mode()
-    def run(self, plan: Sequence[Chunk]) -> list[ChunkResult | RequestError]:
+    def run(self, plan: Sequence[Chunk]) -> Iterable[ChunkResult | RequestError]:
         logits = (row for stretch in self.logits(plan, LOGIT_ROWS) for row in stretch.numpy())
         return [self._answerer.answer(chunk, logits) for chunk in plan]
 

@@ -2,16 +2,21 @@
 
 One thread calls `step`. Any thread may submit, confirm and cancel meanwhile, and none of them waits
 for the device, which runs outside the lock.
+
+While an asynchronous device runs one step, the next is planned and the last is turned into text. So
+a request that ends unforeseen, or is cancelled, is computed for one step more.
 """
 
 import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
+from shardline_shard.engine.drafts import Drafter
 from shardline_shard.engine.limits import Limits
 from shardline_shard.engine.plan import Capabilities, Chunk, ChunkResult, Executor
 from shardline_shard.engine.reply import Reply
@@ -48,6 +53,14 @@ class StepTime(NamedTuple):
     text_s: float
 
 
+class _Flight(NamedTuple):
+    """A step that the device has begun."""
+
+    plan: dict[Sequence, Chunk]
+    results: Iterable[ChunkResult | RequestError]
+    began_at: float
+
+
 class Engine:
     def __init__(
         self, executor: Executor, capabilities: Capabilities, limits: Limits, vocabulary: Vocabulary
@@ -60,6 +73,10 @@ class Engine:
         self._scheduler = Scheduler(limits, capabilities)
         self._replies: dict[Sequence, Reply] = {}
         self._changed = threading.Condition()
+        self._drafts = capabilities.checks_drafts and limits.max_draft_tokens > 0
+        # A draft follows from the last token, so it cannot be planned before that is known.
+        self._plans_ahead = capabilities.is_asynchronous and not self._drafts
+        self._flight: _Flight | None = None
         self._num_steps = 0
         self._step_times: deque[StepTime] = deque(maxlen=256)
         self._num_computed_tokens = 0
@@ -70,7 +87,10 @@ class Engine:
     def prepare(self, request: Request) -> Reply:
         """The part of admission whose cost grows with the request. Raises RequestError."""
         self.check_fit(request)
-        return Reply(Sequence(request), self.vocabulary)
+        sequence = Sequence(request)
+        if self._drafts and not request.on_logits:
+            sequence.drafter = Drafter(sequence.token_ids)
+        return Reply(sequence, self.vocabulary)
 
     def admit(self, reply: Reply) -> Sequence:
         """Raises RequestError if there is no room now."""
@@ -94,8 +114,8 @@ class Engine:
             self._changed.notify()
 
     def cancel(self, sequence: Sequence) -> None:
-        """Free the sequence's blocks at once. A running step may still write to them, which is
-        safe, because only the next plan can hand them out."""
+        """Free the sequence's blocks at once. A planned step may still write to them, which is
+        safe, because only a later plan can hand them out."""
         with self._changed:
             if self._replies.pop(sequence, None):
                 self._scheduler.remove(sequence)
@@ -104,28 +124,25 @@ class Engine:
             guide.compiled.cancel()
 
     def step(self, *, wait: bool = False) -> StepOutputs:
-        """Run one forward pass, if anything can run or, with `wait`, as soon as it can."""
+        """Finish one forward pass, if anything can run or, with `wait`, as soon as it can."""
+        if not (flight := self._flight or self._launch(self._plan(wait))):
+            return []
+        ahead = self._plan(wait=False) if self._plans_ahead else {}
+        results = list(zip(flight.plan.items(), flight.results, strict=True))
+        ran_at = time.monotonic()
         with self._changed:
-            while not (plan := self._scheduler.plan()):
-                if not wait:
-                    return []
-                self._changed.wait()
+            for (sequence, chunk), result in results:
+                self._scheduler.commit(sequence, chunk, result)
+        self._flight = self._launch(ahead)
 
-        self.step_began_at = began_at = time.monotonic()
-        results = self._executor.run(list(plan.values()))
-        self.step_began_at, ran_at = None, time.monotonic()
-
+        recording_at, outputs = time.monotonic(), []
         with self._changed:
             self._num_steps += 1
-            outputs = []
-            for (sequence, chunk), result in zip(plan.items(), results, strict=True):
+            for (sequence, chunk), result in results:
                 self._num_computed_tokens += chunk.end - chunk.start
-                if isinstance(result, RequestError):
-                    self._scheduler.pool.withdraw(chunk.blocks)  # they may hold NaN
-                if output := self._record(sequence, chunk, result):
-                    outputs.append((sequence, output))
-            has_prompts = any(c.start < len(c.request.prompt_ids) for c in plan.values())
-            seconds = ran_at - began_at, time.monotonic() - ran_at
+                outputs += self._record(sequence, chunk, result)
+            has_prompts = any(c.start < len(c.request.prompt_ids) for c in flight.plan.values())
+            seconds = ran_at - flight.began_at, time.monotonic() - recording_at
             self._step_times.append(StepTime(self._num_steps, has_prompts, *seconds))
             return outputs
 
@@ -166,20 +183,30 @@ class Engine:
         with self._changed:
             self._changed.notify()
 
+    def _plan(self, wait: bool) -> dict[Sequence, Chunk]:
+        with self._changed:
+            while not (plan := self._scheduler.plan()) and wait:
+                self._changed.wait()
+            return plan
+
+    def _launch(self, plan: dict[Sequence, Chunk]) -> _Flight | None:
+        began_at = time.monotonic()
+        self.step_began_at = began_at if plan else None
+        return _Flight(plan, self._executor.run(list(plan.values())), began_at) if plan else None
+
     def _record(
         self, sequence: Sequence, chunk: Chunk, result: ChunkResult | RequestError
-    ) -> Output | None:
+    ) -> StepOutputs:
         reply = self._replies.get(sequence)
-        if reply is None:  # cancelled while the step ran
-            return None
+        if reply is None:  # it has ended since the step was planned
+            return []
         try:
-            output = reply.record(chunk, result)
+            outputs = reply.record(chunk, result)
         except Exception as error:
             log.exception("Could not produce a request's output")
             message = f"The shard could not produce this request's output: {error!r}"
-            output = Output(end=RequestError(ErrorCode.INTERNAL, message))
-        if output is not None:
-            sequence.num_uncollected += 1
-            if output.end is not None:
-                self.cancel(sequence)
-        return output
+            outputs = [Output(end=RequestError(ErrorCode.INTERNAL, message))]
+        sequence.num_uncollected += len(outputs)
+        if outputs and outputs[-1].end is not None:
+            self.cancel(sequence)
+        return [(sequence, output) for output in outputs]

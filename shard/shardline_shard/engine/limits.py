@@ -19,6 +19,7 @@ class Limits:
     num_blocks: int
     block_size: int
     max_outputs_ahead: int = 32
+    max_draft_tokens: int = 0
 
     @property
     def max_batch_total_tokens(self) -> int:
@@ -70,6 +71,7 @@ def derive_limits(
         max_batch_size=config.batch_size,
         num_blocks=num_blocks,
         block_size=block_size,
+        max_draft_tokens=config.speculate,
     )
 
 

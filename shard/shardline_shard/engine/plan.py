@@ -1,6 +1,6 @@
 """The boundary between the engine and a device: a step's plan goes in, its results come out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -28,7 +28,7 @@ class Span:
 class Chunk:
     """One request's share of a step: compute `token_ids[start:end]`.
 
-    The lists belong to the engine, which leaves them alone while the step runs.
+    The lists belong to the engine. While the step runs, only `blocks` may change, by growing.
     """
 
     request: Request
@@ -37,6 +37,7 @@ class Chunk:
     end: int
     blocks: Sequence[int]  # position p lives in blocks[p // block_size]
     scored: range  # the prompt positions whose logprobs this chunk must report
+    num_drafted: int = 0  # the last so many of `token_ids` are guesses, to be checked
 
     @property
     def samples(self) -> bool:
@@ -61,6 +62,11 @@ class Choice:
 class ChunkResult:
     scored: Sequence[Choice] = ()  # the prompt's own tokens
     choice: Choice | None = None
+    confirmed: Sequence[Choice] = ()  # chosen before `choice`, and equal to the drafts there
+
+    @property
+    def choices(self) -> Sequence[Choice]:
+        return (*self.confirmed, self.choice) if self.choice else ()
 
 
 @dataclass(frozen=True)
@@ -77,10 +83,13 @@ class Capabilities:
     # starts at 0 or has one token, and a prompt is scored token by token. A step writes to every
     # slot, so a sequence that has KV and sits the step out is in the plan too, as an empty chunk.
     fixed_slots: bool = False
+    checks_drafts: bool = False  # it can compute a position again, with another token
+    # `run` returns once the device has begun, and its results wait for it as they are read.
+    is_asynchronous: bool = False
 
 
 class Executor(Protocol):
-    def run(self, plan: Sequence[Chunk]) -> Sequence[ChunkResult | RequestError]:
+    def run(self, plan: Sequence[Chunk]) -> Iterable[ChunkResult | RequestError]:
         """Compute one step, and answer for each chunk in order.
 
         A chunk may read blocks that an earlier chunk of the same plan fills. A fault that touches

@@ -18,6 +18,7 @@ class Reply:
         self._eos_ids = frozenset() if request.ignore_eos else vocabulary.eos_ids
         self._text = TextStream(vocabulary, request.prompt_ids)
         self._stops = StopMatcher(request.stop, keep=request.keep_stop_text)
+        self._position = len(request.generated_ids)
         for position, token_id in enumerate(request.generated_ids):
             if self._read(token_id, position)[1] is not None:
                 raise RequestError(
@@ -25,27 +26,31 @@ class Reply:
                     f"The request already ended at position {position} of generated_ids.",
                 )
 
-    def record(self, chunk: Chunk, result: ChunkResult | RequestError) -> Output | None:
-        """The output of one step; none for a stretch of prompt that nobody asked about."""
+    def record(self, chunk: Chunk, result: ChunkResult | RequestError) -> list[Output]:
+        """One output for each token; none for a stretch of prompt that nobody asked about."""
         if isinstance(result, RequestError):
-            return Output(end=result)
-        prompt = [self._candidate(each.id, each.logprob, each.top) for each in result.scored]
-        if chunk.request.prompt_logprobs and self._begins_prompt(chunk):
-            prompt.insert(0, self._candidate(chunk.token_ids[0], None))
+            return [Output(end=result)]
+        prompt = self._scored(chunk, result) if chunk.request.prompt_logprobs else ()
         if result.choice is None:
-            return Output(tuple(prompt)) if prompt else None
-        token, finish = self._accept(result.choice)
-        return Output(tuple(prompt), (token,), finish)
+            return [Output(prompt)] if prompt else []
+        outputs = []
+        for choice in result.choices:
+            token, finish = self._accept(choice)
+            outputs.append(Output(prompt, (token,), finish))
+            if finish:
+                break
+        return outputs
 
-    def _begins_prompt(self, chunk: Chunk) -> bool:
-        only_token = len(chunk.token_ids) == 1
-        return only_token or 1 in chunk.scored
+    def _scored(self, chunk: Chunk, result: ChunkResult) -> tuple[Candidate, ...]:
+        prompt_ids = chunk.request.prompt_ids
+        begins = 1 in chunk.scored or (len(prompt_ids), self._position) == (1, 0)
+        first = [self._candidate(prompt_ids[0], None)] * begins
+        return (*first, *(self._candidate(c.id, c.logprob, c.top) for c in result.scored))
 
     def _accept(self, choice: Choice) -> tuple[Token, Finish | None]:
-        sequence, request = self.sequence, self.sequence.request
-        position = sequence.num_generated
+        sequence, request, position = self.sequence, self.sequence.request, self._position
         text, reason = self._read(choice.id, position)
-        sequence.token_ids.append(choice.id)
+        self._position += 1
         token = Token(
             id=choice.id,
             position=position,
@@ -53,12 +58,12 @@ class Reply:
             piece=self._vocabulary.piece(choice.id),
             logprob=choice.logprob,
             special=choice.id in self._vocabulary.special_ids or choice.id in self._eos_ids,
-            top=tuple(self._candidate(*scored) for scored in choice.top),
+            top=tuple(self._candidate(*scored) for scored in choice.top) if choice.top else (),
         )
         if reason is None:
             return token, None
-        cached = sequence.num_cached or 0
-        return token, Finish(reason, len(request.prompt_ids), position + 1, cached, request.seed)
+        counts = len(request.prompt_ids), position + 1, sequence.num_cached or 0
+        return token, Finish(reason, *counts, request.seed, sequence.num_confirmed_drafts)
 
     def _read(self, token_id: int, position: int) -> tuple[str, FinishReason | None]:
         """The text that a token releases, and the reason if it is the last."""

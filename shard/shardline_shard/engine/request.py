@@ -88,6 +88,7 @@ class Finish:
     generated_tokens: int
     cached_tokens: int
     seed: int | None
+    drafted_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

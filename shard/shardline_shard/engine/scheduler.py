@@ -5,10 +5,13 @@ step's budget of prompt tokens. A sequence that needs blocks takes them from any
 stopped collecting, and then from the newest, so the oldest always advances.
 """
 
+from dataclasses import replace
+
 from shardline_shard.engine.blocks import BlockPool
 from shardline_shard.engine.limits import Limits, blocks_for
-from shardline_shard.engine.plan import Capabilities, Chunk
+from shardline_shard.engine.plan import Capabilities, Choice, Chunk, ChunkResult
 from shardline_shard.engine.sequence import Sequence
+from shardline_shard.errors import ErrorCode, RequestError
 
 
 class Scheduler:
@@ -34,7 +37,7 @@ class Scheduler:
         return max(0, spare)
 
     def blocks_needed(self, sequence: Sequence) -> int:
-        return blocks_for(len(sequence.token_ids), self._limits.block_size)
+        return blocks_for(sequence.length, self._limits.block_size)
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence] = None
@@ -48,6 +51,8 @@ class Scheduler:
         plan: dict[Sequence, Chunk] = {}
         budget = full_budget = self._limits.max_batch_prefill_tokens
         for sequence in self.sequences:
+            if sequence.num_left == 0:  # the step that is running chooses its last token
+                continue
             self._check_variant(sequence)
             decoding = bool(sequence.blocks) and self._num_wanted(sequence) == 1
             if self._is_paused(sequence) or sequence.is_compiling or (budget <= 0 and not decoding):
@@ -63,11 +68,42 @@ class Scheduler:
                     budget = 0  # a whole prompt may exceed the budget only on its own
                     continue
                 budget -= count
-            plan[sequence] = self._advance(sequence, count)
+            plan[sequence] = chunk = self._advance(sequence, count)
+            if decoding and not chunk.scored and (draft := self._draft(sequence)):
+                ids = sequence.token_ids + draft
+                plan[sequence] = replace(chunk, token_ids=ids, end=len(ids), num_drafted=len(draft))
         if plan and self._capabilities.fixed_slots:
             resting = [s for s in self.sequences if s.num_computed and s not in plan]
             plan |= {sequence: self._advance(sequence, 0) for sequence in resting}
         return plan
+
+    def commit(self, sequence: Sequence, chunk: Chunk, result: ChunkResult | RequestError) -> None:
+        """Give the sequence the tokens that its chunk has chosen."""
+        if isinstance(result, RequestError):
+            if result.code is not ErrorCode.INVALID:
+                self.pool.withdraw(chunk.blocks)  # they may hold NaN
+            result = ChunkResult(choice=Choice(0, 0))  # for a step that is already planned
+        if chunk.samples:
+            sequence.token_ids += [choice.id for choice in result.choices]
+            sequence.num_owed -= 1
+            sequence.num_computed += len(result.confirmed)
+            sequence.num_confirmed_drafts += len(result.confirmed)
+
+    def _draft(self, sequence: Sequence) -> list[int]:
+        """Only as many tokens as fit without setting anyone aside, or changing the variant."""
+        if sequence.drafter is None:
+            return []
+        size, length = self._limits.block_size, len(sequence.token_ids)
+        room = (len(sequence.blocks) + self.pool.num_free) * size - length
+        most = min(self._limits.max_draft_tokens, sequence.num_left, room)
+        draft = sequence.drafter.draft(sequence.token_ids, most)
+        length += len(draft)
+        variant = self._capabilities.kv_variant(len(sequence.request.prompt_ids), length)
+        if variant != sequence.variant:
+            return []
+        if (missing := blocks_for(length, size) - len(sequence.blocks)) > 0:
+            sequence.blocks += self.pool.acquire([], missing) or []
+        return draft
 
     def _num_wanted(self, sequence: Sequence) -> int:
         """The most tokens of this sequence that the executor could take now."""
@@ -79,14 +115,14 @@ class Scheduler:
         return sequence.num_uncollected >= self._limits.max_outputs_ahead
 
     def _check_variant(self, sequence: Sequence) -> None:
-        lengths = len(sequence.request.prompt_ids), len(sequence.token_ids)
+        lengths = len(sequence.request.prompt_ids), sequence.length
         if (variant := self._capabilities.kv_variant(*lengths)) != sequence.variant:
             self._release(sequence)
             sequence.change_variant(variant)
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Give the sequence blocks for all its known tokens, setting others aside if need be."""
-        while missing := self.blocks_needed(sequence) - len(sequence.blocks):
+        while (missing := self.blocks_needed(sequence) - len(sequence.blocks)) > 0:
             cached = [] if sequence.blocks else self._find_prefix(sequence)
             if blocks := self.pool.acquire(cached, missing - len(cached)):
                 sequence.blocks += blocks
@@ -114,15 +150,17 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
-        sequence.num_computed = 0
+        sequence.num_computed = sequence.num_published = 0
 
     def _advance(self, sequence: Sequence, count: int) -> Chunk:
         start, size = sequence.num_computed, self._limits.block_size
         sequence.num_computed = end = start + count
         if self._capabilities.reuses_prefixes:
             # Published before they are computed, so that requests which arrive together share.
-            for index in range(start // size, end // size):
+            while (index := sequence.num_published) < min(end, len(sequence.token_ids)) // size:
                 self.pool.publish(sequence.blocks[index], sequence.key(index, size))
+                sequence.num_published += 1
+        sequence.num_owed += end == sequence.length
         # The logits at position p score the token at p + 1.
         scored = sequence.unscored[: max(0, end + 1 - sequence.unscored.start)]
         sequence.unscored = sequence.unscored[len(scored) :]

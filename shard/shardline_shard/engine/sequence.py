@@ -1,6 +1,7 @@
 """A request's progress through the engine."""
 
 from shardline_shard.engine.blocks import block_key
+from shardline_shard.engine.drafts import Drafter
 from shardline_shard.engine.request import Request
 
 
@@ -10,6 +11,10 @@ class Sequence:
         self.token_ids = [*request.prompt_ids, *request.generated_ids]
         self.blocks: list[int] = []  # empty until it starts, and while it is set aside
         self.num_computed = 0  # tokens whose KV is in `blocks`
+        self.num_owed = 0  # tokens that planned steps have yet to choose
+        self.num_published = 0  # blocks that have been offered to the prefix cache
+        self.num_confirmed_drafts = 0
+        self.drafter: Drafter | None = None
         self.num_cached: int | None = None  # prompt tokens that were cached when it first started
         self.num_uncollected = 0  # outputs that its caller has not confirmed
         # Prompt positions that still owe a logprob. The first has none.
@@ -18,9 +23,14 @@ class Sequence:
         self._keys: list[bytes] = []
 
     @property
+    def length(self) -> int:
+        """As it will be when the next step begins."""
+        return len(self.token_ids) + self.num_owed
+
+    @property
     def num_pending(self) -> int:
         """Many for a prompt or a rebuild, one when decoding."""
-        return len(self.token_ids) - self.num_computed
+        return self.length - self.num_computed
 
     @property
     def is_compiling(self) -> bool:
@@ -28,13 +38,14 @@ class Sequence:
         return guide is not None and not guide.compiled.done()
 
     @property
-    def num_generated(self) -> int:
-        return len(self.token_ids) - len(self.request.prompt_ids)
+    def num_left(self) -> int:
+        """How many more tokens may be planned."""
+        return self.request.max_new_tokens - (self.length - len(self.request.prompt_ids))
 
     @property
     def next_predicted(self) -> int:
         """The first position whose token is still to be scored or chosen."""
-        return self.unscored.start if self.unscored else len(self.token_ids)
+        return self.unscored.start if self.unscored else self.length
 
     @property
     def num_reusable(self) -> int:

@@ -14,7 +14,18 @@ log = logging.getLogger(__name__)
 
 def predicting_positions(chunk: Chunk) -> list[int]:
     """The positions whose logits are needed."""
-    return [p - 1 for p in chunk.scored] + [chunk.end - 1] * chunk.samples
+    choosing = range(chunk.end - 1 - chunk.num_drafted, chunk.end) if chunk.samples else ()
+    return [*(p - 1 for p in chunk.scored), *choosing]
+
+
+def is_simple(chunk: Chunk) -> bool:
+    """Whether a greedy choice or a draw at a temperature is all that the chunk needs."""
+    request, own = chunk.request, chunk.request.sampling
+    is_filtered = own.is_random and (own.top_k or own.top_p < 1 or own.typical_p < 1)
+    is_penalised = own.repetition_penalty != 1 or own.frequency_penalty or own.presence_penalty
+    is_steered = is_filtered or is_penalised or own.logit_bias or request.guide
+    needs_logits = chunk.scored or chunk.num_drafted or request.top_n_tokens or request.on_logits
+    return chunk.samples and not (is_steered or needs_logits)
 
 
 class Answerer:
@@ -26,7 +37,7 @@ class Answerer:
     def answer(self, chunk: Chunk, logits: Iterator[sampler.Scores]) -> ChunkResult | RequestError:
         """Takes one row of `logits` for each of the chunk's predicting positions, come what may."""
         scored: list[Choice] = []
-        choice: Choice | None = None
+        chosen: list[Choice] = []
         error: RequestError | None = None
         for position in predicting_positions(chunk):
             row = next(logits)  # a fault here is the device's, and not this request's
@@ -34,14 +45,16 @@ class Answerer:
                 if position + 1 in chunk.scored:
                     given, count = chunk.token_ids[position + 1], chunk.request.top_n_tokens
                     scored.append(sampler.score(row, given, count, self.choosable))
-                elif error is None:
+                elif error is None and (not chosen or chosen[-1].id == chunk.token_ids[position]):
                     if chunk.request.on_logits:
                         chunk.request.on_logits(row)
-                    choice = sampler.choose(row, chunk.request, chunk.token_ids, self.choosable)
+                    ids = chunk.token_ids
+                    so_far = ids[: position + 1] if chunk.num_drafted else ids
+                    chosen.append(sampler.choose(row, chunk.request, so_far, self.choosable))
             except RequestError as own:
                 error = own
             except Exception as other:
                 log.exception("Could not choose a request's token")
                 message = f"The shard could not choose a token: {other!r}"
                 error = RequestError(ErrorCode.INTERNAL, message)
-        return error or ChunkResult(scored, choice)
+        return error or ChunkResult(scored, chosen.pop() if chosen else None, chosen)

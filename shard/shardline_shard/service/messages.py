@@ -98,4 +98,5 @@ def _finish(finish: Finish) -> pb.Finish:
         generated_tokens=finish.generated_tokens,
         cached_tokens=finish.cached_tokens,
         seed=finish.seed,
+        drafted_tokens=finish.drafted_tokens,
     )

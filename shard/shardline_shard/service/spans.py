@@ -47,7 +47,7 @@ class Spans:
             "shardline.prompt_tokens": len(sequence.request.prompt_ids),
             "shardline.cached_tokens": sequence.num_cached,
             "shardline.resumed_tokens": len(sequence.request.generated_ids),
-            "shardline.generated_tokens": sequence.num_generated,
+            "shardline.generated_tokens": len(sequence.token_ids) - len(sequence.request.prompt_ids),
             "shardline.end": ending,
         }
         span.end(attributes, error)

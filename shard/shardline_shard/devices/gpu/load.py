@@ -3,13 +3,14 @@
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from shardline_shard.checkpoint.library import one_line
 from shardline_shard.config import ShardConfig
@@ -49,9 +50,16 @@ class GpuExecutor(DecoderExecutor):
         self._config = loading.config
 
     @torch.inference_mode()
-    def run(self, plan: Sequence[Chunk]) -> list[ChunkResult | RequestError]:
+    def run(self, plan: Sequence[Chunk]) -> Iterable[ChunkResult | RequestError]:
         with explaining_exhaustion(self._config):
-            return self._sampler.answer(plan, self.logits(plan, LOGIT_ROWS))
+            return self._answers(plan, self.logits(plan, LOGIT_ROWS))
+
+    @torch.inference_mode()
+    def _answers(
+        self, plan: Sequence[Chunk], logits: Iterator[Tensor]
+    ) -> Iterator[ChunkResult | RequestError]:
+        with explaining_exhaustion(self._config):
+            yield from self._sampler.answer(plan, logits)
 
 
 def load(loading: Loading) -> Device:
@@ -82,7 +90,12 @@ def load(loading: Loading) -> Device:
         f"{ops.name}{graphs})",
         GpuExecutor(decoder, gpu, loading),
         Capabilities(
-            config.prefill_chunking, config.prefix_caching, ops.batch_invariant, spec.kv_variant
+            config.prefill_chunking,
+            config.prefix_caching,
+            ops.batch_invariant,
+            spec.kv_variant,
+            checks_drafts=True,
+            is_asynchronous=True,
         ),
         limits,
         sum(layer_bytes) * config.num_ranks,

@@ -4,7 +4,6 @@ The host then reads two numbers for each request, and not the whole vocabulary's
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
 from math import isfinite
 from typing import Any
@@ -14,13 +13,11 @@ from torch import Tensor
 
 from shardline_shard.devices.gpu.runtime import Gpu
 from shardline_shard.engine.plan import Choice, Chunk, ChunkResult
-from shardline_shard.engine.request import Sampling
 from shardline_shard.errors import RequestError
-from shardline_shard.sampling.answers import Answerer, predicting_positions
+from shardline_shard.sampling.answers import Answerer, is_simple, predicting_positions
 from shardline_shard.sampling.sampler import uniform
 
 _HUGE = 1e37  # as on the host
-_FILTERS_OFF: dict[str, Any] = {"top_k": None, "top_p": 1.0, "typical_p": 1.0}
 
 
 class GpuSampler:
@@ -50,14 +47,7 @@ class GpuSampler:
         return results
 
     def _can_answer(self, chunk: Chunk) -> bool:
-        request, sampling = chunk.request, chunk.request.sampling
-        if chunk.scored or request.guide or request.top_n_tokens or request.on_logits:
-            return False
-        if not (sampling.is_random and self._draws):
-            wanted = replace(sampling, seed=0, **_FILTERS_OFF)  # a greedy choice has no filters
-        else:
-            wanted = replace(sampling, seed=0, temperature=0.0)
-        return chunk.samples and wanted == Sampling()
+        return is_simple(chunk) and (self._draws or not chunk.request.sampling.is_random)
 
     def _read(self, logits: Tensor, chunks: list[Chunk | None]) -> Iterator[Any]:
         """For each row its Choice or, if the host must look at them, its logits."""

@@ -14,7 +14,7 @@ from shardline_shard.engine.plan import Chunk, ChunkResult, Span
 from shardline_shard.errors import Refusal, RequestError
 from shardline_shard.ranks.group import Group
 from shardline_shard.ranks.messages import Step
-from shardline_shard.sampling.answers import Answerer, predicting_positions
+from shardline_shard.sampling.answers import Answerer, is_simple, predicting_positions
 from shardline_shard.sampling.sampler import Ids, Scores
 
 Compiled = Callable[[Inputs], Sequence[Tensor]]  # gives the choices and the logits, on the device
@@ -33,6 +33,9 @@ class Results:
     @cached_property
     def logits(self) -> Scores:
         return self._logits.cpu().numpy()
+
+    def unload(self) -> None:
+        self._logits = self._logits.cpu()
 
 
 @dataclass(frozen=True)
@@ -56,21 +59,18 @@ class StaticExecutor:
         self._most_sequences = max(bucket.sequences for bucket in compiled)
         self._most_tokens = max(bucket.tokens for bucket in compiled)
 
-    def run(self, plan: Sequence[Chunk]) -> list[ChunkResult | RequestError]:
-        answers: list[ChunkResult | RequestError] = []
-        rows: dict[int, list[tuple[Results, int]]] = {}  # that predict, for each chunk
+    def run(self, plan: Sequence[Chunk]) -> Iterator[ChunkResult | RequestError]:
+        rows: list[list[tuple[Results, int]]] = [[] for _ in plan]  # that predict, for each chunk
         for pieces in self._runs(plan):
             spans = [piece.span for piece in pieces]
             self._group.announce(Step(spans, []))
             results = self._run(spans, [sampling.draw_for(plan[piece.index]) for piece in pieces])
             for row, piece in enumerate(pieces):
                 if piece.predicts:
-                    rows.setdefault(piece.index, []).append((results, row))
-            # Logits are wide, so a chunk is answered, and lets go of them, as soon as it can be.
-            for piece in pieces:
-                if piece.span.end == plan[piece.index].end:
-                    answers.append(self._answer(plan[piece.index], rows.pop(piece.index, [])))
-        return answers
+                    rows[piece.index].append((results, row))
+            if any(plan[piece.index].scored for piece in pieces):
+                results.unload()  # a scored prompt's logits could fill the device
+        return map(self._answer, plan, rows)
 
     def follow(self, step: Step) -> None:
         self._run(step.spans, [])
@@ -107,7 +107,7 @@ class StaticExecutor:
     def _answer(
         self, chunk: Chunk, rows: Sequence[tuple[Results, int]]
     ) -> ChunkResult | RequestError:
-        if rows and sampling.is_simple(chunk):
+        if is_simple(chunk):
             [(results, row)] = rows
             if choice := sampling.read_choice(chunk, results.choices[row]):
                 return ChunkResult(choice=choice)

@@ -31,6 +31,7 @@ class Runtime(Protocol):
     name: str
     shares: Sequence[Share]  # one for each device that this process drives
     memory_bytes: int  # of each
+    is_asynchronous: bool  # a run returns before the device has finished
 
     def place(self, values: Tensor, split_axis: int | None) -> Tensor: ...
 
@@ -81,7 +82,12 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
 
     executor = StaticExecutor(graph, compiled, group, loading.answerer)
     capabilities = Capabilities(
-        config.prefill_chunking, config.prefix_caching, False, spec.kv_variant
+        config.prefill_chunking,
+        config.prefix_caching,
+        False,
+        spec.kv_variant,
+        checks_drafts=True,
+        is_asynchronous=runtime.is_asynchronous,
     )
     block_bytes *= config.num_parts
     return Device(runtime.name, executor, capabilities, limits, block_bytes, executor.follow)

@@ -44,6 +44,7 @@ def load(loading: Loading) -> Device:
 
 class NeuronRuntime:
     memory_bytes = CORE_BYTES
+    is_asynchronous = False
 
     def __init__(self, loading: Loading) -> None:
         config, self._group = loading.config, loading.group

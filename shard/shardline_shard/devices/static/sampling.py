@@ -11,15 +11,6 @@ GREEDY = (1.0, -1.0)
 STRETCH = 256  # a running sum costs the square of its length, so a draw takes two short ones
 
 
-def is_simple(chunk: Chunk) -> bool:
-    """Whether the graph's choice answers the chunk. If not, its logits go to the host's sampler."""
-    request, own = chunk.request, chunk.request.sampling
-    is_filtered = own.is_random and (own.top_k or own.top_p < 1 or own.typical_p < 1)
-    is_penalised = own.repetition_penalty != 1 or own.frequency_penalty or own.presence_penalty
-    needs_logits = chunk.scored or request.top_n_tokens or request.on_logits
-    return not (is_filtered or is_penalised or own.logit_bias or request.guide or needs_logits)
-
-
 def draw_for(chunk: Chunk) -> tuple[float, float]:
     """One over the temperature, and the fraction of the probability at which to choose."""
     own, position = chunk.request.sampling, len(chunk.token_ids) - len(chunk.request.prompt_ids)

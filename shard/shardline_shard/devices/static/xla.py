@@ -32,6 +32,8 @@ def load(loading: Loading) -> Device:
 
 
 class XlaRuntime:
+    is_asynchronous = True
+
     def __init__(self, config: ShardConfig) -> None:
         count = config.num_parts
         self._xla = xla = _import_for(config)

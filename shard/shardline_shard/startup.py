@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 
 import torch
@@ -20,14 +21,17 @@ from shardline_shard.ranks.messages import Step
 from shardline_shard.sampling.answers import Answerer
 from shardline_shard.sampling.grammar import Grammars
 from shardline_shard.sampling.text import Vocabulary
-from shardline_shard.selfcheck.verdict import Subject, check
+from shardline_shard.selfcheck.verdict import Subject, Verdict, check
 from shardline_shard.state import LoadedModel, Phase
 
 log = logging.getLogger(__name__)
 
 
 def load_model(
-    config: ShardConfig, enter: Callable[[Phase, str], None], group: Group
+    config: ShardConfig,
+    enter: Callable[[Phase, str], None],
+    group: Group,
+    examine: Callable[[Subject], Verdict] = check,
 ) -> LoadedModel:
     """Call this on the thread that will step the engine. `enter` is told of each phase."""
     enter(Phase.DOWNLOADING, f"finding {config.model_id}")
@@ -48,7 +52,7 @@ def load_model(
         Phase.CHECKING,
         f"on {device.name}, with KV for {limits.max_batch_total_tokens} tokens (up to {kv_size})",
     )
-    verdict = check(Subject(config, checkpoint, fingerprint, reader, engine))
+    verdict = examine(Subject(config, checkpoint, fingerprint, reader, engine))
     return_freed_memory()
     source = "--skip-self-check" if config.skip_self_check else "the probes"
     record.note("self-check", f"{verdict.level.value}: {verdict.detail}", source)
@@ -105,6 +109,7 @@ def _load_device(
     group: Group,
     enter: Callable[[Phase, str], None],
 ) -> Device:
+    config = replace(config, **checkpoint.defaults)
     is_ours = isinstance(checkpoint.model, ModelSpec)
     module = config.kind.module if is_ours else "transformers_executor"
     load: Callable[[Loading], Device] = import_module(f"shardline_shard.devices.{module}").load

@@ -6,12 +6,13 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardline_shard.checkpoint import adapter, matching, names, quantised
 from shardline_shard.checkpoint.adapter import Adapter
 from shardline_shard.checkpoint.entries import FLOAT_BYTES, Tensors
+from shardline_shard.checkpoint.export import find_weights, read_export, take_defaults
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.foreign import ForeignModel
 from shardline_shard.checkpoint.hub import locate
@@ -32,6 +33,7 @@ from shardline_shard.model.split import Share
 class Checkpoint:
     folder: Folder  # the one that was asked for: with an adapter, the adapter's
     config: Mapping[str, Any]  # config.json of the text model, with any flags written in
+    defaults: Mapping[str, Any]  # for settings that were not given, from an export
     model: ModelSpec | ForeignModel
     tensors: Tensors
     text: TextFormat
@@ -46,6 +48,8 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     if folder.sha:
         record.note("revision", folder.sha, "--revision" if config.revision else "the main branch")
     base, lora = _find_base(folder, config, record, download)
+    if export := read_export(base):
+        base = find_weights(export, base, config, record, download=download)
     if "config.json" not in base.names:
         remedy = hint(base, "give a model that was saved with save_pretrained")
         raise Refusal(f"{base} has no config.json. {remedy}")
@@ -53,6 +57,8 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     raw = with_rope_flags(text_config(whole_config, base.path / "config.json", record), config)
     scheme = quantised.read_scheme(base, whole_config)
     model = _read_model(raw, base, config, record)
+    defaults = take_defaults(export, config, model.context_length, record)
+    config = replace(config, **defaults)
     check_lengths(config, model.context_length)
     text = read_text_format([folder, base], raw, config.trust_remote_code, record)
 
@@ -82,7 +88,7 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     if isinstance(model, ModelSpec) and config.num_parts > 1:
         record.note("split", _describe_split(model, config.num_parts), "--num-shard")
     _compare_vocabularies(text, vocab_size, record)
-    return Checkpoint(folder, raw, model, tensors, text, vocab_size, dtype, weight_bytes)
+    return Checkpoint(folder, raw, defaults, model, tensors, text, vocab_size, dtype, weight_bytes)
 
 
 def _find_base(

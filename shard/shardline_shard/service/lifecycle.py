@@ -6,13 +6,18 @@ import logging
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import ErrorCode, Refusal, RequestError
 from shardline_shard.ranks.leader import Leader
 from shardline_shard.service.batches import Batches
 from shardline_shard.state import LoadedModel, Phase
+
+if TYPE_CHECKING:
+    from shardline_shard.ranks.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +85,9 @@ class Lifecycle:
             gc.disable()  # collecting only slows these imports, and frees little
             # Imported here, so that the shard answers calls during the seconds that torch takes.
             from shardline_shard.ranks.group import Group, lead
-            from shardline_shard.startup import load_model
 
             group = lead(self.config, self._leader) if self._leader else Group()
-            model = load_model(self.config, enter, group)
+            model = self._load(enter, group)
             gc.collect()
             gc.freeze()  # or each full collection walks all of torch's objects, between two tokens
             gc.enable()
@@ -96,6 +100,11 @@ class Lifecycle:
                     post(batches.deliver, outputs)
         except BaseException as error:  # a native library's panic is no Exception
             post(self._fail, error)
+
+    def _load(self, enter: Callable[[Phase, str], None], group: "Group") -> LoadedModel:
+        from shardline_shard.startup import load_model
+
+        return load_model(self.config, enter, group)
 
     def _become_ready(self, serving: Serving) -> None:
         self.serving = serving

@@ -50,6 +50,7 @@ TLS_NEEDS = (
     ("shard_tls_cert", "shard_tls_ca"),
     ("shard_tls_name", "shard_tls_ca"),
 )
+NO_CALLERS = ("listen", "batch_lease", "max_requests_per_caller", *SHARD_TLS)
 
 COMMANDS = {
     "serve": Command(
@@ -64,7 +65,6 @@ COMMANDS = {
         chooses=(
             "listen",
             "batch_lease",
-            "replicas",
             "node_rank",
             "master_addr",
             "master_port",
@@ -77,6 +77,12 @@ COMMANDS = {
             "max_requests_per_caller",
             *SHARD_TLS,
         ),
+    ),
+    "compile": Command("Fill the compile cache ahead of a deployment", (ShardConfig,), NO_CALLERS),
+    "verify": Command(
+        "Run the conformance checks on this host's devices, and print a report",
+        (ShardConfig,),
+        chooses=(*NO_CALLERS, "skip_self_check"),
     ),
     "router": Command("Serve HTTP in front of shards, which may start later", (RouterConfig,)),
 }
@@ -106,6 +112,7 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dic
 
     given: dict[str, Any] = {}
     if flags["command"] == "check":
+        given["instance"] = flags["instance"]
         given["json"] = flags["json"]
         flags["model_id"] = flags["model_id"] if flags["model"] is None else [flags["model"]]
     for setting in command.settings:
@@ -141,6 +148,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument(flag, dest=flag, nargs="?", const="", help=argparse.SUPPRESS)
         if name == "check":
             sub.add_argument("model", nargs="?", metavar="M", help="The same as --model-id")
+            sub.add_argument("--instance", metavar="TYPE", help="Size it for this machine")
             sub.add_argument("--json", action="store_true", help="Print the result as JSON")
         for setting in (each for each in command.settings if each.has_flag):
             default = command.fields[setting.name].default
@@ -221,7 +229,7 @@ def _check_ranks(command: str, given: Mapping[str, Any]) -> None:
     ranks, sharded = given.get("num_shard", nodes), given.get("sharded")
     if sharded is False and ranks > 1:
         raise UsageError(f"--sharded is false, but {ranks} ranks are asked for. Keep one.")
-    if sharded and ranks == 1:
+    if sharded and given.get("num_shard") == 1:
         raise UsageError("--sharded is true, which needs a --num-shard of 2 or more.")
     if ranks % nodes:
         raise UsageError(

@@ -21,12 +21,15 @@ log = logging.getLogger(__name__)
 PULSE_S = 1
 SHARD_LIBRARIES = ("torch", "numpy", "safetensors", "huggingface_hub", "psutil", "transformers")
 
+Job = Callable[[asyncio.Event], Awaitable[None]]  # runs until it is done, or the event is set
+
 
 def run_role(
     config: RouterConfig | ShardConfig,
     report_failure: Callable[[str], None],
     report_ready: Callable[[], None] = lambda: None,
     report_alive: Callable[[], None] = lambda: None,
+    job: Job | None = None,  # what a shard's first node does in place of serving
 ) -> NoReturn:
     """Serve until SIGTERM or SIGINT, and end the process. Only this role's code is imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its errors in our own words
@@ -41,7 +44,7 @@ def run_role(
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         try:
-            await _entry_point(config, report_ready)(stop)
+            await _entry_point(config, report_ready, job)(stop)
         except (Refusal, CannotStart) as error:
             report_failure(str(error))
         except BaseException as error:
@@ -63,8 +66,8 @@ def require_shard_libraries() -> None:
 
 
 def _entry_point(
-    config: RouterConfig | ShardConfig, report_ready: Callable[[], None]
-) -> Callable[[asyncio.Event], Awaitable[None]]:
+    config: RouterConfig | ShardConfig, report_ready: Callable[[], None], job: Job | None
+) -> Job:
     if isinstance(config, RouterConfig):
         from shardline_router.app import run_router
 
@@ -76,7 +79,7 @@ def _entry_point(
         return partial(run_node, config, report_ready)
     from shardline_shard.service.server import run_shard
 
-    return partial(run_shard, config, report_ready)
+    return job or partial(run_shard, config, report_ready)
 
 
 def _exit(status: int) -> NoReturn:

@@ -46,17 +46,17 @@ class Handler(BaseHTTPRequestHandler):
         if folder is None:
             return self.send(404, headers={"X-Error-Code": "RevisionNotFound"})
 
-        files = sorted(folder.iterdir())
+        files = {str(f.relative_to(folder)): f for f in sorted(folder.rglob("*")) if f.is_file()}
         if action in ("tree", "paths-info"):
-            listed = [f for f in files if action == "tree" or f.name in form["paths"]]
+            listed = [(n, f) for n, f in files.items() if action == "tree" or n in form["paths"]]
             return self.send_json(
                 [
-                    {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": sha_of(f)}
-                    for f in listed
+                    {"type": "file", "path": n, "size": f.stat().st_size, "oid": sha_of(f)}
+                    for n, f in listed
                 ]
             )
         if action != "resolve":
-            siblings = [{"rfilename": file.name} for file in files]
+            siblings = [{"rfilename": name} for name in files]
             return self.send_json({"id": repository, "sha": sha_of(folder), "siblings": siblings})
         if "gated" in repository and not is_known:
             return self.send(401, headers={"X-Error-Code": "GatedRepo"})

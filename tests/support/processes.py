@@ -18,6 +18,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_proto.shard_pb2_grpc import ShardStub
 
 START_TIMEOUT_S = 180  # a first start downloads the model
+DEVICE_VARIABLES = ("PJRT_DEVICE", "NEURON_RT_", "TPU_VISIBLE_", "ZE_AFFINITY_MASK")
 
 
 def wait_until(condition, timeout_s=30):
@@ -47,8 +48,13 @@ def peak_megabytes(process):
 def clean_environment():
     """This process's environment, less any setting that it happens to hold."""
     ours = {*UNSUPPORTED, *(n for s in SETTINGS if s.has_flag for n in s.variable_names)}
-    kept = {name: value for name, value in os.environ.items() if name not in ours}
-    return kept | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ours and not name.startswith(DEVICE_VARIABLES)
+    }
+    # A root with nothing in it, so that `auto` is the CPU on a developer's GPU host too.
+    return kept | {"HF_HUB_DISABLE_TELEMETRY": "1", "SHARDLINE_HOST_ROOT": os.devnull}
 
 
 class Process:

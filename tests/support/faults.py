@@ -56,3 +56,18 @@ def corrupt_scales():
         return codes, scales.roll(1, dims=0)
 
     return patch.object(int8, "quantise", shifted)
+
+
+def wrong_input(is_hit):
+    """A chunk for which `is_hit(row, chunk)` holds is computed with its last token replaced."""
+    run = DecoderExecutor.run
+
+    def spoil(chunk):
+        ids = [*chunk.token_ids]
+        ids[chunk.end - 1] = 3 + ids[chunk.end - 1] % 7
+        return replace(chunk, token_ids=ids)
+
+    def spoiled(self, plan):
+        return run(self, [spoil(c) if is_hit(row, c) else c for row, c in enumerate(plan)])
+
+    return patch.object(DecoderExecutor, "run", spoiled)

@@ -35,6 +35,7 @@ class Yardstick:
     def against_twin(self, probe: Probe, twin: Probe) -> float:
         """Up to the first token on which the two part ways."""
         count = len(list(takewhile(bool, map(eq, probe.generated_ids, twin.generated_ids)))) + 1
+        count = min(count, len(twin.logits), len(probe.logits))
         return self._divergence(twin.logprobs[:count], probe.logprobs[:count])
 
     def describe(self, divergence: float) -> str:

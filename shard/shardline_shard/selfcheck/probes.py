@@ -1,5 +1,6 @@
 """Generate short probes through the production path, and keep the logits behind each token."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -18,7 +19,7 @@ TEXTS = (
     ("Three things to bring on a long walk:", 7),
 )
 NEW_TOKENS = 12
-# A paged cache has no fixed slots, so this many stand for all: more than a kernel's tile of rows.
+# Where a batch has no fixed slots, this many stand for all: more than a kernel's tile of rows.
 MAX_TOGETHER = 8
 
 
@@ -50,12 +51,15 @@ def probe_prompts(engine: Engine, vocab_size: int) -> list[tuple[int, ...]]:
     ]
 
 
-def run_probes(engine: Engine, prompts: list[tuple[int, ...]]) -> tuple[list[Probe], list[Probe]]:
+def run_probes(
+    engine: Engine, prompts: list[tuple[int, ...]], *, in_every_slot: bool
+) -> tuple[list[Probe], list[Probe]]:
     """Each prompt alone, and then all of them together, over and over, in one batch."""
     alone = [Probe(f"probe {index + 1} alone", prompt) for index, prompt in enumerate(prompts)]
     for probe in alone:
         generate(engine, [probe], NEW_TOKENS)
-    count = min(MAX_TOGETHER, engine.limits.max_batch_size)
+    most = engine.limits.max_batch_size
+    count = most if in_every_slot else min(MAX_TOGETHER, most)
     together = [
         Probe(
             f"probe {slot % len(prompts) + 1} in slot {slot + 1} of a batch",
@@ -63,8 +67,15 @@ def run_probes(engine: Engine, prompts: list[tuple[int, ...]]) -> tuple[list[Pro
         )
         for slot in range(count)
     ]
-    generate(engine, together, NEW_TOKENS)
+    generate(engine, together, tokens_to_overlap(engine, together))
     return alone, together
+
+
+def tokens_to_overlap(engine: Engine, probes: Iterable[Probe]) -> int:
+    """So many that the first probe is still decoding when the last has begun to."""
+    limits = engine.limits
+    steps = sum(len(probe.prompt_ids) for probe in probes) // limits.max_batch_prefill_tokens
+    return min(max(NEW_TOKENS, steps + NEW_TOKENS // 2), limits.max_outputs_ahead)
 
 
 def generate(engine: Engine, probes: list[Probe], num_tokens: int) -> None:
@@ -81,6 +92,8 @@ def generate(engine: Engine, probes: list[Probe], num_tokens: int) -> None:
         for sequence, output in engine.step():
             probe = running[sequence] if output.end is None else running.pop(sequence)
             if isinstance(output.end, RequestError):
+                for other in running:
+                    engine.cancel(other)
                 raise Refusal(f"The model failed on {probe.label}. {output.end}")
             probe.generated_ids += [token.id for token in output.tokens]
 

@@ -48,6 +48,19 @@ class Subject:
     reader: Reader
     engine: Engine
 
+    @property
+    def yardstick(self) -> Yardstick:
+        has_experts = any(".experts." in name for name in self.checkpoint.tensors)
+        return Yardstick("int8" if self.config.quantize else self.checkpoint.dtype, has_experts)
+
+    def reference(self, spec: ModelSpec) -> Reference:
+        tensors = self.checkpoint.tensors
+        largest = max(math.prod(tensors[name].shape) for name in tensors.keys() - end_names(spec))
+        if 4 * largest > free_memory_bytes():
+            raise MemoryError("too little memory is free for a layer's matrix")
+        raw = {**self.checkpoint.config, "vocab_size": spec.vocab_size}
+        return Reference(raw, spec.family, self.reader)
+
 
 def check(subject: Subject) -> Verdict:
     """Raises Refusal, saying what differed."""
@@ -57,9 +70,8 @@ def check(subject: Subject) -> Verdict:
         generate(engine, [Probe("its first token", prompts[0])], 1)
         return Verdict(SelfCheck.SKIPPED, "only one token was generated")
 
-    alone, together = run_probes(engine, prompts)
-    has_experts = any(".experts." in name for name in subject.checkpoint.tensors)
-    yardstick = Yardstick("int8" if config.quantize else subject.checkpoint.dtype, has_experts)
+    alone, together = run_probes(engine, prompts, in_every_slot=config.kind.static_shapes)
+    yardstick = subject.yardstick
     why_not = "transformers itself runs this model"
     try:
         if isinstance(spec := subject.checkpoint.model, ModelSpec):
@@ -125,11 +137,7 @@ def _verify(
         except (_Differs, ValueError, RuntimeError):
             pass  # the fingerprint samples the weights, so only fresh scores can convict
 
-    tensors = subject.checkpoint.tensors
-    largest = max(math.prod(tensors[name].shape) for name in tensors.keys() - end_names(spec))
-    if 4 * largest > free_memory_bytes():
-        raise MemoryError("too little memory is free for a layer's matrix")
-    reference = Reference({**raw, "vocab_size": spec.vocab_size}, spec.family, subject.reader)
+    reference = subject.reference(spec)
     answers = Answers(
         reference.score(list(counts), list(counts.values())),
         [reference.turn(layer, length) for layer, length in places],

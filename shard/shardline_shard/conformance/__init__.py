@@ -1,0 +1,1 @@
+"""What `shardline verify` asks of a device: far more than there is time for before ready."""

@@ -1,0 +1,41 @@
+"""Start a shard for one job and no callers, with its usual ranks, progress and deadlines."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from shardline_shard.config import ShardConfig
+from shardline_shard.errors import Refusal
+from shardline_shard.service.lifecycle import Lifecycle, Serving
+from shardline_shard.state import LoadedModel, Phase
+
+if TYPE_CHECKING:
+    from shardline_shard.ranks.group import Group
+
+Enter = Callable[[Phase, str], None]
+Job = Callable[[ShardConfig, Enter, "Group"], LoadedModel]  # in place of `load_model`
+
+
+async def run_errand(config: ShardConfig, job: Job, stop: asyncio.Event) -> None:
+    """Raises what ended the shard before the job was done."""
+    errand = _Errand(config, stop, job)
+    errand.start()
+    endings = [asyncio.create_task(event.wait()) for event in (errand.settled, stop)]
+    await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    errand.close()
+    if errand.failure.done():
+        raise errand.failure.result()
+    if not errand.settled.is_set():
+        raise Refusal(f"Stopped while {errand.phase.name.lower()} ({errand.detail}).")
+
+
+class _Errand(Lifecycle):
+    def __init__(self, config: ShardConfig, stop: asyncio.Event, job: Job) -> None:
+        super().__init__(config, stop)
+        self._job = job
+
+    def _load(self, enter: Enter, group: "Group") -> LoadedModel:
+        return self._job(self.config, enter, group)
+
+    def _become_ready(self, serving: Serving) -> None:
+        self.settled.set()

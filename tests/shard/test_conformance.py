@@ -1,0 +1,131 @@
+"""The checks of `shardline verify`: a sound device passes, and each check has a fault to find."""
+
+import re
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+
+from shardline_shard.config import ShardConfig
+from shardline_shard.conformance import judge
+from shardline_shard.conformance.checks import Checks
+from shardline_shard.devices import kinds
+from shardline_shard.errors import Refusal
+from shardline_shard.ranks.group import Group
+from shardline_shard.sampling import sampler
+from shardline_shard.selfcheck.verdict import Verdict
+from shardline_shard.startup import load_model
+from shardline_shard.state import SelfCheck
+from tests.support import faults
+from tests.support.engines import load
+from tests.support.models import save_tiny
+
+
+@pytest.fixture
+def verify(tmp_path):
+    def verify(model, **settings):
+        def examine(subject):
+            results.update((each.name, each) for each in Checks(subject, lambda _: None).run())
+            return Verdict(SelfCheck.SKIPPED, "")
+
+        results, settings = {}, {"max_batch_size": 12, "max_total_tokens": 160} | settings
+        config = ShardConfig(str(model), cache_dir=str(tmp_path / "cache"), **settings)
+        load_model(config, lambda phase, detail: None, Group(), examine)
+        return results
+
+    return verify
+
+
+def failures(results):
+    return {name: each.detail for name, each in results.items() if not each.passed}
+
+
+def test_a_sound_device_passes_in_every_slot_and_shape(verify, tmp_path):
+    model = save_tiny(tmp_path, max_position_embeddings=2048)
+    results = verify(model, max_total_tokens=1100, max_batch_size=70)
+    assert failures(results) == {}
+    assert results["every slot"].detail.startswith("70 slots, up to 70 in one step; 70 of 70")
+    assert results["every bucket"].detail.startswith("14 of 14 shapes;")
+    assert "the others against the same computed again" in results["every bucket"].detail
+    assert "tokens/s for one request" in results["speed"].detail
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"max_total_tokens": 2}),
+        ("llama", {"max_total_tokens": 64, "max_input_tokens": 4, "max_batch_size": 1}),
+        ("llama", {"max_batch_total_tokens": 160, "prefill_chunking": False}),
+        ("llama", {"max_batch_prefill_tokens": 1, "prefix_caching": False}),
+        ("gemma2", {"dtype": "bfloat16"}),
+        ("mixtral", {"quantize": "int8"}),
+        ("gpt_neox", {"max_total_tokens": 24, "max_batch_size": 2}),
+    ],
+)
+def test_the_checks_fit_any_model_and_limits(verify, tmp_path, family, settings):
+    extra = {"intermediate_size": 64} if family == "gpt_neox" else {}
+    assert failures(verify(save_tiny(tmp_path, family, **extra), **settings)) == {}
+
+
+def wrong_choice():
+    """As a device's own sampler might be: wrong only for requests that do not see their logits."""
+    choose = sampler.choose
+    return patch.object(
+        sampler,
+        "choose",
+        lambda row, request, *rest: choose(row if request.on_logits else -row, request, *rest),
+    )
+
+
+def is_decoding(chunk):
+    return chunk.end - chunk.start == 1 and chunk.start > 0
+
+
+# Only the first of these could be found by the check before ready.
+@pytest.mark.parametrize(
+    ("fault", "expected", "message"),
+    [
+        (
+            faults.transposed_weight,
+            {"reference", "every slot", "every bucket", "joining and leaving"},
+            "differs from transformers",
+        ),
+        (wrong_choice, {"sampling"}, "was given token"),
+        (lambda: faults.wrong_input(lambda row, c: row == 9), {"every slot"}, "slot 10 differs"),
+        (
+            lambda: faults.wrong_input(lambda row, c: c.end - c.start > 128),
+            {"every bucket"},
+            "the long request of .* differs",
+        ),
+        (
+            lambda: faults.wrong_input(lambda row, c: row > 0 and len(c.request.prompt_ids) == 1),
+            {"joining and leaving"},
+            "the one-token prompt differs",
+        ),
+    ],
+)
+def test_a_fault_fails_the_check_that_is_there_for_it(verify, tiny_model, fault, expected, message):
+    with fault():
+        found = failures(verify(tiny_model))
+    assert found.keys() == expected
+    for detail in found.values():
+        assert re.search(message, detail)
+
+
+def test_beyond_the_references_reach_decoding_must_agree_with_prefill(
+    verify, tiny_model, monkeypatch
+):
+    monkeypatch.setattr(judge, "REFERENCE_TOKENS", 64)
+    with faults.wrong_input(lambda row, chunk: is_decoding(chunk) and chunk.end > 140):
+        found = failures(verify(tiny_model))
+    assert found.keys() == {"every bucket"}
+    assert "differs from the same computed again alone" in found["every bucket"]
+
+
+def test_before_ready_a_device_of_static_shapes_is_checked_in_every_slot(tiny_model, tmp_path):
+    settings = {"skip_self_check": False, "cache_dir": str(tmp_path), "max_batch_size": 20}
+    static = replace(kinds.KINDS["cpu"], static_shapes=True)
+    with faults.wrong_input(lambda row, chunk: row == 19):
+        assert load(tiny_model, **settings).self_check is SelfCheck.VERIFIED
+        with patch.dict(kinds.KINDS, cpu=static), pytest.raises(Refusal, match="in slot 20 of"):
+            load(tiny_model, **settings)

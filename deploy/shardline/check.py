@@ -1,25 +1,39 @@
-"""`shardline check`: will this checkpoint start with these settings?"""
+"""`shardline check`: will this checkpoint start with these settings, and on that hardware?"""
 
 import gc
 import json
 import sys
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 
+from shardline.hardware.instances import find_instance
+from shardline.hardware.splitting import split
 from shardline.roles import require_shard_libraries
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
 
 
-def check(config: ShardConfig, *, as_json: bool) -> int:
+def check(
+    config: ShardConfig, instance: str | None, environment: Mapping[str, str], *, as_json: bool
+) -> int:
     """Print what the loader would decide, or its refusal. Returns the exit status."""
-    record, refusal, weight_bytes = Record(), None, None
+    record, refusal, weight_bytes, found = Record(), None, None, None
     gc.disable()  # collecting only slows the imports of so short a process
     try:
         require_shard_libraries()
+        from shardline.hardware.fitting import fit
         from shardline_shard.checkpoint.inspection import inspect
 
-        weight_bytes = inspect(config, record, download=False).weight_bytes
+        if instance is None:
+            split(replace(config, sharded=None), None)  # for what is wrong on any host
+            weight_bytes = inspect(config, record, download=False).weight_bytes
+        elif (found := fit(config, find_instance(instance), environment, record)).footprint:
+            weight_bytes = found.footprint.weight_bytes
+        else:
+            way_out = "; or with ".join(found.would_fit)
+            way_out = f"It would fit with {way_out}." if way_out else "No one change is enough."
+            refusal = f"It does not fit {found.instance}. {found.shortfall} {way_out}"
     except Refusal as error:
         refusal = str(error)
 
@@ -29,6 +43,7 @@ def check(config: ShardConfig, *, as_json: bool) -> int:
             "ok": refusal is None,
             "refusal": refusal,
             "weight_bytes": weight_bytes,
+            "fit": found and asdict(found),
             "decisions": [asdict(decision) for decision in record],
         }
         print(json.dumps(report, indent=2))
@@ -37,6 +52,8 @@ def check(config: ShardConfig, *, as_json: bool) -> int:
             print(f"{decision.topic:<15} {decision.value}  [{decision.source}]", flush=True)
         if refusal:
             print(f"Refused: {refusal}", file=sys.stderr)
+        elif found:
+            print(f"OK: it fits {found.instance}. To check its other files, leave out --instance.")
         else:
             print(f"OK: {config.model_id} can be served.")
     return int(refusal is not None)

@@ -8,7 +8,8 @@ import os
 import pickle
 import socket
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from shardline.logs import start_logging
 from shardline.roles import run_role
@@ -24,6 +25,7 @@ class Orders:
     name: str  # for `ps` and the log
     config: RouterConfig | ShardConfig
     cores: set[int] | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
 
 
 def main() -> None:

@@ -32,6 +32,7 @@ class Child:
                 # By its path, since -m would import from the working folder.
                 *(sys.executable, Path(__file__).with_name("child.py"), orders.name),
                 stdin=theirs.fileno(),
+                env={**os.environ, **orders.variables},
                 start_new_session=True,  # Ctrl-C reaches only us, so that we can stop them in order
             )
         with suppress(OSError):  # it has ended already, and `wait` will say how

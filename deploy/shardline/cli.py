@@ -4,15 +4,18 @@ import asyncio
 import logging
 import os
 import sys
+from functools import partial
 from typing import Any
 
 from shardline.arguments import COMMANDS, UsageError, make_config, parse
 from shardline.check import check
+from shardline.layout import Layout, lay_out
 from shardline.logs import start_logging
-from shardline.roles import run_role
+from shardline.roles import Job, run_role
 from shardline.supervisor import supervise
 from shardline_router.config import RouterConfig
 from shardline_shard.config import ShardConfig
+from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,9 @@ def main() -> int:
     except UsageError as error:
         print(f"shardline: error: {error}", file=sys.stderr)
         return 2
+    except Refusal as refusal:
+        log.error("%s", refusal)
+        return 1
 
 
 def _run(command: str, given: dict[str, Any]) -> int:
@@ -32,11 +38,29 @@ def _run(command: str, given: dict[str, Any]) -> int:
         from shardline.health import probe  # here, so that `serve` itself loads no gRPC
 
         return asyncio.run(probe(make_config(RouterConfig, given), live=given["live"]))
+    report_failure = partial(log.error, "%s")
+    if command == "router":
+        return run_role(make_config(RouterConfig, given), report_failure)
+    config = make_config(ShardConfig, given)
     if command == "check":
-        return check(make_config(ShardConfig, given), as_json=given["json"])
+        return check(config, given["instance"], os.environ, as_json=given["json"])
+
+    layout = lay_out(config, os.environ)
+    if any(layout.variables):
+        log.info("Layout: %s", layout.summary)
     if command == "serve":
-        return asyncio.run(supervise(given))
-    config = (
-        make_config(RouterConfig, given) if command == "router" else make_config(ShardConfig, given)
-    )
-    return run_role(config, lambda cause: log.error("%s", cause))
+        return asyncio.run(supervise(given, layout))
+    os.environ.update(layout.variables[0])  # this process is the first replica's first rank
+    return run_role(layout.config, report_failure, job=_job(command, layout))
+
+
+def _job(command: str, layout: Layout) -> Job | None:
+    if command == "verify":
+        from shardline.verify import verify
+
+        return partial(verify, layout)
+    if command == "compile":
+        from shardline.compiling import fill_cache
+
+        return partial(fill_cache, layout)
+    return None

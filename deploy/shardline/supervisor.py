@@ -14,7 +14,7 @@ from typing import Any
 from shardline.arguments import make_config
 from shardline.child import Orders
 from shardline.children import Child
-from shardline.layout import divide_cores
+from shardline.layout import Layout, divide_cores
 from shardline_router.config import RouterConfig
 from shardline_shard.config import ShardConfig
 
@@ -25,10 +25,12 @@ RESTART_DELAYS_S = (0, 1, 2, 4)  # after each failure in a row; one more ends th
 STEADY_S = 60  # a shard that has been ready for this long begins the count again
 
 
-async def supervise(given: Mapping[str, Any]) -> int:
+async def supervise(given: Mapping[str, Any], layout: Layout) -> int:
     """Returns the exit status. The cause of a failure is the last line of the log."""
-    config = make_config(ShardConfig, given)
-    cores = divide_cores(os.sched_getaffinity(0), config.replicas)
+    config, allowed = layout.config, os.sched_getaffinity(0)
+    # Replicas that compute elsewhere can do with sharing CPUs.
+    shares = config.device != "cpu" and config.replicas > len(allowed)
+    cores = [allowed] * config.replicas if shares else divide_cores(allowed, config.replicas)
     names = [f"shard-{i}" for i in range(config.replicas)] if config.replicas > 1 else ["shard"]
 
     # A socket's path must be short, and gRPC reads it as a URL.
@@ -39,8 +41,10 @@ async def supervise(given: Mapping[str, Any]) -> int:
     with tempfile.TemporaryDirectory(prefix="shardline-", dir=parent) as folder:
         addresses = tuple(f"unix://{folder}/{name}" for name in names)
         shards = [
-            Orders(name, replace(config, listen=address), own)
-            for name, address, own in zip(names, addresses, cores, strict=True)
+            Orders(name, replace(config, listen=address), own, variables)
+            for name, address, own, variables in zip(
+                names, addresses, cores, layout.variables, strict=True
+            )
         ]
         router = Orders("router", make_config(RouterConfig, {**given, "shard": addresses}))
         # Only node 0 of a shard takes requests.

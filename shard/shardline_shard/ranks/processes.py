@@ -11,6 +11,7 @@ from pathlib import Path
 
 from shardline_shard.config import ShardConfig
 from shardline_shard.ranks.messages import Link
+from shardline_shard.ranks.variables import rank_variables
 
 PR_SET_PDEATHSIG = 1
 EXIT_WAIT_S = 2
@@ -27,6 +28,7 @@ class RankProcess:
                 # By its path, since -m would import from the working folder. The rank is for `ps`.
                 [sys.executable, Path(__file__).with_name("follower.py"), f"rank-{rank}"],
                 stdin=subprocess.PIPE,
+                env=os.environ | rank_variables(config, rank, os.environ),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

@@ -1,0 +1,111 @@
+"""What a model takes of an instance, by the arithmetic that its back end uses as it loads."""
+
+import math
+from dataclasses import dataclass
+
+from shardline.hardware.instances import Instance
+from shardline_shard.checkpoint.entries import FLOAT_BYTES
+from shardline_shard.checkpoint.record import size_text
+from shardline_shard.config import ShardConfig
+from shardline_shard.devices.kinds import KV_SHARE_OF_DEVICE_MEMORY
+from shardline_shard.devices.static import buckets
+from shardline_shard.engine.limits import Limits, derive_limits
+from shardline_shard.errors import Refusal
+from shardline_shard.model.layout import weight_table
+from shardline_shard.model.spec import ModelSpec
+from shardline_shard.model.split import Share
+
+GPU_BLOCK_SIZE = 16
+# Allowances, not measurements: a shard's own libraries take 0.4 GB, and a vendor's runtime more.
+PROCESS_BYTES = 1_500_000_000
+ROUTER_BYTES = 200_000_000
+GPU_STEP_BYTES = 2_000_000_000  # that a GPU keeps free for one step's own tensors
+
+
+@dataclass(frozen=True)
+class Footprint:
+    device_bytes: int  # that may be used, on each device
+    weight_bytes: int  # on each device
+    kv_bytes: int  # on each device
+    host_bytes: int
+    kv_tokens: int  # of each shard
+    max_total_tokens: int
+    max_batch_size: int
+    num_graphs: int
+
+
+def footprint(config: ShardConfig, spec: ModelSpec, instance: Instance) -> Footprint:
+    """Raises Refusal if it does not fit. `config` has its device, split and dtype filled in."""
+    assert config.dtype is not None
+    share = config.cuda_memory_fraction if config.device == "cuda" else 1
+    device_bytes = int(instance.device_bytes * share)
+    if config.device == "neuron-legacy":
+        weight_bytes, kv_bytes, limits, num_graphs = _dense(config, spec, config.dtype)
+    else:
+        weight_bytes, kv_bytes, limits, num_graphs = _paged(
+            config, spec, config.dtype, device_bytes
+        )
+
+    host_bytes = _host_bytes(config, spec)
+    if host_bytes > (instance.host_bytes or math.inf):
+        raise Refusal(
+            f"The processes need about {size_text(host_bytes)} of host memory, and {instance.name} "
+            f"has {size_text(instance.host_bytes or 0)}."
+        )
+    return Footprint(
+        device_bytes,
+        weight_bytes,
+        kv_bytes,
+        host_bytes,
+        limits.max_batch_total_tokens,
+        limits.max_total_tokens,
+        min(limits.max_batch_size, limits.num_blocks),
+        num_graphs,
+    )
+
+
+def _paged(
+    config: ShardConfig, spec: ModelSpec, dtype: str, device_bytes: int
+) -> tuple[int, int, Limits, int]:
+    share, value_bytes = Share(0, config.num_parts), FLOAT_BYTES[dtype]
+    weights = weight_table(spec, share).values()
+    weight_bytes = sum(each.loaded_bytes(value_bytes, bool(config.quantize)) for each in weights)
+    if weight_bytes >= device_bytes:
+        raise Refusal(
+            f"The weights need {size_text(weight_bytes)} on each device, where "
+            f"{size_text(device_bytes)} may be used."
+        )
+    attentions = (share.attention(layer.attention) for layer in spec.layers)
+    token_bytes = sum(2 * each.kv_heads * each.head_dim * value_bytes for each in attentions)
+    left, kept = device_bytes - weight_bytes, GPU_STEP_BYTES * (config.device == "cuda")
+    room = max(0, min(int(left * KV_SHARE_OF_DEVICE_MEMORY), left - kept)) // token_bytes
+    if config.kind.static_shapes:
+        limits = buckets.static_limits(config, spec.context_length, room // buckets.BLOCK_SIZE)
+        num_blocks, num_graphs = (
+            limits.num_blocks + buckets.SPARE_BLOCKS,
+            len(buckets.buckets_for(limits)),
+        )
+    else:
+        limits = derive_limits(config, spec.context_length, GPU_BLOCK_SIZE, room // GPU_BLOCK_SIZE)
+        num_blocks = limits.num_blocks
+        sizes = {min(size, config.batch_size) for size in config.cuda_graphs if size}
+        can_capture = config.use_flash_attention and not any(each.experts for each in spec.layers)
+        num_graphs = len(sizes) * can_capture
+    return weight_bytes, num_blocks * limits.block_size * token_bytes, limits, num_graphs
+
+
+def _dense(config: ShardConfig, spec: ModelSpec, dtype: str) -> tuple[int, int, Limits, int]:
+    """transformers-neuronx splits a model in its own way, and has a cache of batch x length."""
+    from shardline_shard.devices.legacy.shapes import choose_shapes
+    from shardline_shard.devices.legacy.support import require_support
+
+    require_support(config, spec)
+    shapes = choose_shapes(config, spec, dtype)
+    kv_bytes = shapes.slot_bytes * shapes.limits.num_blocks
+    return shapes.weight_bytes, kv_bytes, shapes.limits, shapes.num_graphs
+
+
+def _host_bytes(config: ShardConfig, spec: ModelSpec) -> int:
+    """Weights pass through one at a time, and the self-check holds the largest as float32."""
+    largest = max(math.prod(weight.shape) for weight in weight_table(spec).values())
+    return ROUTER_BYTES + config.num_host_processes * PROCESS_BYTES + config.replicas * 4 * largest

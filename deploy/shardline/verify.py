@@ -1,0 +1,110 @@
+"""`shardline verify`: run the conformance checks on this host's devices, and print a report."""
+
+import asyncio
+import os
+import platform
+import textwrap
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from shardline.hardware.libraries import installed_version
+from shardline.layout import Layout
+from shardline_shard.config import ShardConfig
+from shardline_shard.errors import Refusal
+from shardline_shard.service.errand import Enter, run_errand
+from shardline_shard.state import LoadedModel, Phase, SelfCheck
+
+if TYPE_CHECKING:
+    from shardline_shard.conformance.checks import Result
+    from shardline_shard.ranks.group import Group
+
+LIBRARIES = (
+    "shardline torch transformers tokenizers triton torch-xla libtpu torch-neuronx neuronx-cc "
+    "transformers-neuronx"
+).split()
+# They say where things are, which helps nobody else, and an address may hold a password.
+UNREPORTED = ("model_id", "cache_dir", "huggingface_hub_cache", "master_addr", "otlp_endpoint")
+
+
+async def verify(layout: Layout, stop: asyncio.Event) -> None:
+    """The report is printed whatever happens. Raises if anything failed."""
+    report = Report(layout)
+    try:
+        await run_errand(layout.config, report.fill, stop)
+    except BaseException as error:
+        report.error = str(error) if isinstance(error, Refusal) else repr(error)
+        raise
+    finally:
+        print(report, flush=True)
+    if failed := [result.name for result in report.results if not result.passed]:
+        raise Refusal(f"Verification failed: {', '.join(failed)}.")
+
+
+class Report:
+    def __init__(self, layout: Layout) -> None:
+        config = layout.config
+        versions = (f"{name} {v}" for name in LIBRARIES if (v := installed_version(name)))
+        changed = (
+            f"{field.name}={value}"
+            for field in fields(config)
+            if field.repr and field.name not in UNREPORTED
+            if (value := getattr(config, field.name)) != field.default
+        )
+        cpus = len(os.sched_getaffinity(0))
+        self.facts = {
+            "host": f"{platform.platform()}, {cpus} CPUs, Python {platform.python_version()}",
+            "libraries": ", ".join(versions),
+            "layout": layout.summary,
+            "variables": " ".join(map("=".join, layout.variables[0].items())),
+            "settings": " ".join(changed),
+            "model": config.model_id,
+        }
+        self.results: list[Result] = []
+        self.error: str | None = None
+        self._last_step = "starting"
+
+    def fill(self, config: ShardConfig, enter: Enter, group: "Group") -> LoadedModel:
+        """Load the model, with the checks in place of the self-check."""
+        from shardline_shard.conformance.checks import Checks
+        from shardline_shard.selfcheck.verdict import Subject, Verdict
+        from shardline_shard.startup import load_model
+
+        def note(phase: Phase, detail: str) -> None:
+            if phase is Phase.CHECKING:
+                self.facts.setdefault("device", detail.removeprefix("on "))
+            self._last_step = f"{phase.name.lower()} ({detail})"
+            enter(phase, detail)
+
+        def examine(subject: Subject) -> Verdict:
+            checkpoint, limits = subject.checkpoint, subject.engine.limits
+            revision = f" at {checkpoint.folder.sha}" * bool(checkpoint.folder.sha)
+            self.facts["model"] += (
+                f"{revision}, {checkpoint.config['model_type']}, {checkpoint.dtype}"
+            )
+            self.facts["limits"] = " ".join(f"{k}={v}" for k, v in vars(limits).items())
+            for result in Checks(subject, lambda detail: note(Phase.CHECKING, detail)).run():
+                self.results.append(result)  # one by one, since the next may lose the device
+            return Verdict(SelfCheck.SKIPPED, "the conformance checks ran in its place")
+
+        return load_model(config, note, group, examine)
+
+    def __str__(self) -> str:
+        rows = [(name, fact) for name, fact in self.facts.items() if fact]
+        rows += [(f"{'pass' if r.passed else 'FAIL'} {r.name}", r.detail) for r in self.results]
+        if self.error is not None:
+            rows.append(("FAIL", f"while {self._last_step}: {self.error}"))
+        passed = self.error is None and all(result.passed for result in self.results)
+        lines = (
+            textwrap.fill(
+                text,
+                100,
+                initial_indent=f"{name:<25}",
+                subsequent_indent=" " * 25,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+            for name, text in rows
+        )
+        return "\n".join(
+            ["```text", f"shardline verify: {'PASSED' if passed else 'FAILED'}", *lines, "```"]
+        )

@@ -1,0 +1,151 @@
+"""Real processes: the variables that each is started with, `verify` and `compile`."""
+
+import os
+import re
+import sys
+
+import psutil
+import pytest
+
+from tests.support.hosts import fake_host, shard_environments, write
+from tests.support.processes import Http, Process, wait_until
+
+SMALL = ("--max-batch-size", 4, "--max-total-tokens", 64)
+# The ranks stop short of importing torch, which is all that makes two dozen of them dear.
+WITHOUT_TORCH = """
+import sys, time
+class Wait:
+    def find_spec(self, name, *rest):
+        if name == "shardline_shard.ranks.group":
+            time.sleep(300)
+sys.meta_path.insert(0, Wait())
+"""
+# A device of static shapes that computes on the CPU, and keeps one graph.
+COMPILER = """
+from pathlib import Path
+from shardline_shard.devices import eager, kinds
+from shardline_shard.state import Phase
+kinds.KINDS["xla"] = kinds.Kind("eager", static_shapes=True)
+def load(loading, load=eager.load):
+    if not (graph := Path(loading.config.cache_dir, "graph")).exists():
+        loading.enter(Phase.COMPILING, "graph 1 of 1")
+        {compiling}
+    return load(loading)
+eager.load = load
+"""
+
+
+def customised(folder, code):
+    write(folder / "sitecustomize.py", code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, sys.path)])}
+
+
+def environments(folder, model, host, replicas, num_processes):
+    customised(folder, WITHOUT_TORCH)
+    env = fake_host(folder, host, path=[folder])
+    with Http("serve", "--model-id", model, "--replicas", replicas, env=env) as server:
+        wait_until(lambda: len(descendants(server)) == num_processes + 1, 120)
+        try:
+            return shard_environments(server)
+        finally:
+            for process in descendants(server):
+                process.kill()
+
+
+def descendants(server):
+    """Those that have become what they were started as."""
+    assert server.popen.poll() is None, server.log
+    found = psutil.Process(server.popen.pid).children(recursive=True)
+    return [p for p in found if re.fullmatch(r"router|(shard|rank)-\d+", "".join(p.cmdline()[-1:]))]
+
+
+@pytest.mark.slow
+def test_three_replicas_of_eight_ranks_each_get_their_own_core(tmp_path, tiny_model):
+    shards = environments(tmp_path, tiny_model, "inf2.48xlarge", 3, 24)
+    places = [
+        (r["NEURON_RT_VISIBLE_CORES"], r["NEURON_PJRT_PROCESS_INDEX"]) for s in shards for r in s
+    ]
+    assert places == [(str(core), str(core % 8)) for core in range(24)]
+    meetings = [{rank["NEURON_RT_ROOT_COMM_ID"] for rank in ranks} for ranks in shards]
+    assert [len(each) for each in (*meetings, set.union(*meetings))] == [1, 1, 1, 3]
+
+
+@pytest.mark.slow
+def test_eight_tpu_replicas_each_get_their_own_chip_and_port(tmp_path, tiny_model):
+    shards = environments(tmp_path, tiny_model, "v5e-8", 8, 8)
+    assert [only["TPU_VISIBLE_CHIPS"] for [only] in shards] == list("01234567")
+    assert len({only["TPU_PROCESS_PORT"] for [only] in shards}) == 8
+
+
+def test_the_ranks_of_a_gpu_replica_all_see_its_devices(tmp_path, tiny_model):
+    shards = environments(tmp_path, tiny_model, "4xA100", 2, 4)
+    seen = [[rank["CUDA_VISIBLE_DEVICES"] for rank in ranks] for ranks in shards]
+    assert seen == [["0,1", "0,1"], ["2,3", "2,3"]]
+
+
+@pytest.mark.parametrize("command", ["serve", "shard", "compile", "verify"])
+def test_each_command_refuses_a_placeholder_library(tmp_path, command):
+    env = fake_host(
+        tmp_path, "inf2.xlarge", {"torch-neuronx": "1.0", "transformers-neuronx": "0.1"}
+    )
+    with Process(command, "--model-id", tmp_path, env=env) as process:
+        assert process.wait_for_exit() == 1
+        assert "is only PyPI's placeholder" in process.log.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_verify_passes_a_split_model_and_reports_no_secret(tiny_model):
+    flags, env = (*SMALL, "--num-shard", 2), {"HF_TOKEN": "hf_secret"}
+    with Process("verify", "--model-id", tiny_model, *flags, env=env) as process:
+        assert process.wait_for_exit() == 0
+        report = process.log.split("```")[1]
+        assert "hf_secret" not in process.log
+    assert len(re.findall(r"^pass ", report, re.MULTILINE)) == 6
+    for fact in ("PASSED", "torch 2.", "2 ranks of", "num_shard=2", "llama, float32"):
+        assert fact in " ".join(report.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("crossed_kv_slots()", r"FAIL every slot +slot [12] differs.*Verification failed: ref"),
+        (
+            "wrong_input(lambda row, chunk: chunk.end > 40 and 1 / 0)",
+            r"pass every slot.*FAIL +while checking \(bucket 1 of .*ZeroDivisionError",
+        ),
+    ],
+)
+def test_verify_fails_a_faulty_device_and_still_reports(tmp_path, tiny_model, fault, expected):
+    env = customised(tmp_path, f"from tests.support import faults; faults.{fault}.start()")
+    with Process("verify", "--model-id", tiny_model, *SMALL, env=env) as process:
+        assert process.wait_for_exit() == 1
+        assert "shardline verify: FAILED" in process.log
+        assert re.search(expected, process.log, re.DOTALL)
+
+
+def test_compile_says_when_a_device_has_nothing_to_compile(tiny_model):
+    with Process("compile", "--model-id", tiny_model) as process:
+        assert process.wait_for_exit() == 0
+        assert "--device cpu has nothing to compile ahead." in process.log
+
+
+def test_compile_refuses_a_cache_that_cannot_be_written(tiny_model):
+    flags = ("--device", "xla", "--cache-dir", "/dev/null/cache")
+    with Process("compile", "--model-id", tiny_model, *flags) as process:
+        assert process.wait_for_exit() == 1
+        assert "cannot be written to" in process.log
+
+
+@pytest.mark.slow
+def test_compile_fills_the_cache_once_and_keeps_its_deadline(tmp_path, tiny_model):
+    flags = ("--device", "xla", "--cache-dir", tmp_path / "cache", "--compile-timeout", 2)
+    for compiling, status, expected in (
+        ("import time; time.sleep(300)", 1, "raise --compile-timeout"),
+        ("graph.write_text('compiled')", 0, "Wrote 1 file(s)"),
+        ("raise AssertionError", 0, "Nothing had to be compiled"),
+    ):
+        env = customised(tmp_path / "site", COMPILER.format(compiling=compiling))
+        with Process("compile", "--model-id", tiny_model, *flags, env=env) as process:
+            assert process.wait_for_exit() == status
+            assert expected in process.log.splitlines()[-1]

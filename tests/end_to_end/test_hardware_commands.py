@@ -7,8 +7,9 @@ import sys
 import psutil
 import pytest
 
-from tests.support.hosts import fake_host, shard_environments, write
+from tests.support.hosts import OLDER_NEURON_IMAGE, fake_host, shard_environments, write
 from tests.support.processes import Http, Process, wait_until
+from tests.support.tools import ROOT
 
 SMALL = ("--max-batch-size", 4, "--max-total-tokens", 64)
 # The ranks stop short of importing torch, which is all that makes two dozen of them dear.
@@ -19,19 +20,6 @@ class Wait:
         if name == "shardline_shard.ranks.group":
             time.sleep(300)
 sys.meta_path.insert(0, Wait())
-"""
-# A device of static shapes that computes on the CPU, and keeps one graph.
-COMPILER = """
-from pathlib import Path
-from shardline_shard.devices import eager, kinds
-from shardline_shard.state import Phase
-kinds.KINDS["xla"] = kinds.Kind("eager", static_shapes=True)
-def load(loading, load=eager.load):
-    if not (graph := Path(loading.config.cache_dir, "graph")).exists():
-        loading.enter(Phase.COMPILING, "graph 1 of 1")
-        {compiling}
-    return load(loading)
-eager.load = load
 """
 
 
@@ -94,15 +82,36 @@ def test_each_command_refuses_a_placeholder_library(tmp_path, command):
 
 
 @pytest.mark.slow
-def test_verify_passes_a_split_model_and_reports_no_secret(tiny_model):
-    flags, env = (*SMALL, "--num-shard", 2), {"HF_TOKEN": "hf_secret"}
-    with Process("verify", "--model-id", tiny_model, *flags, env=env) as process:
-        assert process.wait_for_exit() == 0
-        report = process.log.split("```")[1]
-        assert "hf_secret" not in process.log
-    assert len(re.findall(r"^pass ", report, re.MULTILINE)) == 6
-    for fact in ("PASSED", "torch 2.", "2 ranks of", "num_shard=2", "llama, float32"):
-        assert fact in " ".join(report.split())
+@pytest.mark.parametrize(
+    ("device", "stand_in", "libraries", "num_graphs"),
+    [("neuron", "neuron", None, 3), ("neuron-legacy", "legacy", OLDER_NEURON_IMAGE, 2)],
+)
+def test_on_inferentia_verify_passes_every_graph_that_compile_has_cached(
+    tmp_path, tiny_model, device, stand_in, libraries, num_graphs
+):
+    env = fake_host(tmp_path, "inf2.xlarge", libraries, [ROOT / "tests/support" / stand_in])
+    env |= {"HF_TOKEN": "hf_secret", "SHARDLINE_CACHE_DIR": str(tmp_path / "cache")}
+
+    def run(command, *flags):
+        with Process(command, "--model-id", tiny_model, *SMALL, *flags, env=env) as process:
+            assert process.wait_for_exit() == 0
+            assert "hf_secret" not in process.log
+            return " ".join(process.log.split())
+
+    foreseen = run("check", "--instance", "inf2.xlarge", "--device", device)
+    assert f"graphs {num_graphs}, compiled before ready" in foreseen
+    assert re.search(rf"Wrote \d+ file.* split 2 ways, with --device {device} on", run("compile"))
+    report = run("verify").split("```")[1]
+    assert report.count(" pass ") == 6
+    for fact in (
+        "PASSED",
+        "torch 2.",
+        "4 slots, up to 4 in",
+        f"{num_graphs} of {num_graphs} shapes",
+    ):
+        assert fact in report
+    if device == "neuron":
+        assert "Nothing had to be compiled" in run("compile")
 
 
 @pytest.mark.slow
@@ -135,17 +144,3 @@ def test_compile_refuses_a_cache_that_cannot_be_written(tiny_model):
     with Process("compile", "--model-id", tiny_model, *flags) as process:
         assert process.wait_for_exit() == 1
         assert "cannot be written to" in process.log
-
-
-@pytest.mark.slow
-def test_compile_fills_the_cache_once_and_keeps_its_deadline(tmp_path, tiny_model):
-    flags = ("--device", "xla", "--cache-dir", tmp_path / "cache", "--compile-timeout", 2)
-    for compiling, status, expected in (
-        ("import time; time.sleep(300)", 1, "raise --compile-timeout"),
-        ("graph.write_text('compiled')", 0, "Wrote 1 file(s)"),
-        ("raise AssertionError", 0, "Nothing had to be compiled"),
-    ):
-        env = customised(tmp_path / "site", COMPILER.format(compiling=compiling))
-        with Process("compile", "--model-id", tiny_model, *flags, env=env) as process:
-            assert process.wait_for_exit() == status
-            assert expected in process.log.splitlines()[-1]

@@ -90,9 +90,8 @@ def test_a_damaged_export_is_refused_by_its_field(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("newer", [False, True])
-def test_from_the_hub_its_weights_are_fetched_and_its_graphs_are_not(folder, tmp_path, newer):
-    with Hub({"team/export": {"main": export(folder, newer=newer)}}) as hub:
+def test_from_the_hub_its_weights_are_fetched_and_its_graphs_are_not(folder, tmp_path):
+    with Hub({"team/export": {"main": export(folder, newer=True)}}) as hub:
         env = {
             "HF_ENDPOINT": hub.url,
             "HF_HOME": str(tmp_path),

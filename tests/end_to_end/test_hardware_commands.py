@@ -140,7 +140,7 @@ def test_compile_says_when_a_device_has_nothing_to_compile(tiny_model):
 
 
 def test_compile_refuses_a_cache_that_cannot_be_written(tiny_model):
-    flags = ("--device", "xla", "--cache-dir", "/dev/null/cache")
+    flags = ("--device", "xla", "--cache-dir", "/proc/cache")
     with Process("compile", "--model-id", tiny_model, *flags) as process:
         assert process.wait_for_exit() == 1
         assert "cannot be written to" in process.log

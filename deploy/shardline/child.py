@@ -7,7 +7,8 @@ when a shard is, and the cause of a failure. The kernel ends the child when the 
 import os
 import pickle
 import socket
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from shardline.roles import run_role
 from shardline_proto.telemetry.logs import start_logging
@@ -23,6 +24,7 @@ class Orders:
     name: str  # for `ps` and the log
     config: RouterConfig | ShardConfig
     cores: set[int] | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
 
 
 def main() -> None:

@@ -147,8 +147,15 @@ def test_a_request_that_has_ended_cannot_be_resumed():
         engine.submit(request(5, new=2, generated_ids=(20, 21)))
 
 
+def test_the_next_step_has_begun_when_an_asynchronous_devices_outputs_come_back():
+    engine, device = fake_engine(ahead=True)
+    engine.submit(Request((10, 11), 3))
+    assert [(len(engine.step()), len(device.plans)) for _ in range(3)] == [(1, 2), (1, 3), (1, 3)]
+
+
+@pytest.mark.parametrize("mode", [{}, {"ahead": True}, {"max_draft_tokens": 4}], ids=str)
 @pytest.mark.parametrize("seed", range(200))
-def test_random_arrivals_cancellations_and_too_little_memory(seed):
+def test_random_arrivals_cancellations_and_too_little_memory(seed, mode):
     rng = random.Random(seed)
     engine, device = fake_engine(
         num_blocks=(num_blocks := rng.randint(4, 12)),
@@ -157,6 +164,7 @@ def test_random_arrivals_cancellations_and_too_little_memory(seed):
         chunks=rng.random() < 0.8,
         reuses=rng.random() < 0.8,
         max_outputs_ahead=rng.randint(1, 6),
+        **mode,
     )
     capacity = num_blocks * block_size
     openings = [[rng.randrange(10, 13) for _ in range(capacity)] for _ in range(2)]

@@ -79,8 +79,12 @@ def tokens_of(outputs):
 
 
 def fake_next(token_ids):
-    """The fake model: an ordinary token that depends on every token so far."""
-    return 10 + zlib.crc32(repr(list(token_ids)).encode()) % 90
+    """The fake model: an ordinary token that depends on every token so far.
+
+    It often repeats the last but one, so that some drafts are right.
+    """
+    digest = zlib.crc32(repr(list(token_ids)).encode())
+    return 10 + digest % 90 if digest % 5 == 0 or len(token_ids) < 2 else token_ids[-2]
 
 
 def fake_continuation(prompt_ids, count):
@@ -115,11 +119,20 @@ class FakeDevice:
         for position in range(chunk.end):
             assert self._slots[self._slot(chunk, position)] == chunk.token_ids[: position + 1]
         assert all(chunk.start < position <= chunk.end for position in chunk.scored)
-        choice = Choice(fake_next(chunk.token_ids), -1.0) if chunk.samples else None
-        return ChunkResult([Choice(chunk.token_ids[p], -float(p)) for p in chunk.scored], choice)
+        scored = [Choice(chunk.token_ids[p], -float(p)) for p in chunk.scored]
+        if not chunk.samples:
+            return ChunkResult(scored)
+        chosen = []
+        for length in range(chunk.end - chunk.num_drafted, chunk.end + 1):
+            chosen.append(Choice(fake_next(chunk.token_ids[:length]), -1.0))
+            if chunk.token_ids[length : length + 1] != [chosen[-1].id]:
+                break
+        return ChunkResult(scored, chosen.pop(), chosen)
 
 
-def fake_engine(*, num_blocks=16, block_size=4, step_tokens=8, chunks=True, reuses=True, **limits):
+def fake_engine(
+    *, num_blocks=16, block_size=4, step_tokens=8, chunks=True, reuses=True, ahead=False, **limits
+):
     total = num_blocks * block_size
     limits = Limits(
         max_input_tokens=total - 1,
@@ -130,4 +143,5 @@ def fake_engine(*, num_blocks=16, block_size=4, step_tokens=8, chunks=True, reus
         **{"max_batch_size": 64} | limits,
     )
     device = FakeDevice(block_size)
-    return Engine(device, Capabilities(chunks, reuses, True), limits, VOCABULARY), device
+    can = Capabilities(chunks, reuses, True, checks_drafts=True, is_asynchronous=ahead)
+    return Engine(device, can, limits, VOCABULARY), device

@@ -105,6 +105,7 @@ class Call:
         metrics.output_length.observe(job.finish.generated_tokens)
         metrics.prompt_tokens.value += job.finish.prompt_tokens
         metrics.cached_tokens.value += job.finish.cached_tokens
+        metrics.drafted_tokens.value += job.finish.drafted_tokens
         metrics.prefix_hits.value += job.finish.cached_tokens > 0
 
 

@@ -49,6 +49,19 @@ class Subject:
     engine: Engine
     adapter: str = ""  # the probes choose it, and the reader has it merged
 
+    @property
+    def yardstick(self) -> Yardstick:
+        has_experts = any(".experts." in name for name in self.checkpoint.tensors)
+        return Yardstick("int8" if self.config.int8 else self.checkpoint.dtype, has_experts)
+
+    def reference(self, spec: ModelSpec) -> Reference:
+        tensors = self.checkpoint.tensors
+        largest = max(math.prod(tensors[name].shape) for name in tensors.keys() - end_names(spec))
+        if 4 * largest > free_memory_bytes():
+            raise MemoryError("too little memory is free for a layer's matrix")
+        raw = {**self.checkpoint.config, "vocab_size": spec.vocab_size}
+        return Reference(raw, spec.family, self.reader)
+
 
 def check(subject: Subject) -> Verdict:
     """Raises Refusal, saying what differed."""
@@ -58,9 +71,10 @@ def check(subject: Subject) -> Verdict:
         generate(engine, [Probe("its first token", prompts[0], adapter=subject.adapter)], 1)
         return Verdict(SelfCheck.SKIPPED, "only one token was generated")
 
-    alone, together = run_probes(engine, prompts, subject.adapter)
-    has_experts = any(".experts." in name for name in subject.checkpoint.tensors)
-    yardstick = Yardstick("int8" if config.int8 else subject.checkpoint.dtype, has_experts)
+    alone, together = run_probes(
+        engine, prompts, subject.adapter, in_every_slot=config.kind.static_shapes
+    )
+    yardstick = subject.yardstick
     why_not = "transformers itself runs this model"
     try:
         if isinstance(spec := subject.checkpoint.model, ModelSpec):
@@ -126,11 +140,7 @@ def _verify(
         except (_Differs, ValueError, RuntimeError):
             pass  # the fingerprint samples the weights, so only fresh scores can convict
 
-    tensors = subject.checkpoint.tensors
-    largest = max(math.prod(tensors[name].shape) for name in tensors.keys() - end_names(spec))
-    if 4 * largest > free_memory_bytes():
-        raise MemoryError("too little memory is free for a layer's matrix")
-    reference = Reference({**raw, "vocab_size": spec.vocab_size}, spec.family, subject.reader)
+    reference = subject.reference(spec)
     answers = Answers(
         reference.score(list(counts), list(counts.values())),
         [reference.turn(layer, length) for layer, length in places],

@@ -160,7 +160,8 @@ class StaticOps:
             return weight
         scales, inputs = select(self._store[matrix.scales]), weight.shape[-1]
         groups = F.pad(weight, (0, -inputs % INT8_GROUP)).unflatten(-1, (-1, INT8_GROUP))
-        return (groups.float() * scales[..., None]).to(self._dtype).flatten(-2)[..., :inputs]
+        widened: Tensor = groups.float() * scales[..., None]
+        return widened.to(self._dtype).flatten(-2)[..., :inputs]
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
@@ -187,6 +188,7 @@ def _attend(spec: Attention, query: Tensor, keys: Tensor, values: Tensor, step: 
 
     # Past a sequence's end lies what other requests left, and a weight of 0 would not hide a NaN.
     is_stale = places > step.positions.amax(dim=1, keepdim=True)
-    out = weights.flatten(3, 4).to(values.dtype) @ values.masked_fill(is_stale[:, None, :, None], 0)
+    values = values.masked_fill(is_stale[:, None, :, None], 0)
+    out: Tensor = weights.flatten(3, 4).to(values.dtype) @ values
     out = out.view(*front, -1, num_tokens, spec.head_dim).permute(0, 1, 4, 2, 3, 5)
     return out.reshape(num_devices, num_sequences * num_tokens, -1, spec.head_dim)

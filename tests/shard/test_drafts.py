@@ -1,0 +1,43 @@
+"""--speculate: fewer steps, and the very same output."""
+
+from dataclasses import replace
+
+import pytest
+
+from shardline_shard.devices.cpu.library import supported_sets
+from shardline_shard.engine.drafts import Drafter
+from shardline_shard.engine.request import FinishReason, Request, Sampling
+from tests.support.engines import finish_all, generate, load, tokens_of
+from tests.support.models import SMOLLM2
+
+
+def test_a_draft_grows_with_its_match_and_stops_with_it():
+    passage, drafter = list(range(10, 30)), Drafter([])
+    lengths = 2, 3, 5, 9
+    drafts = [drafter.draft([*passage, 1, *passage[:length]], 4) for length in lengths]
+    assert drafts == [[], [13], [15, 16, 17], [19, 20, 21, 22]]
+    assert drafter.draft([*passage, 1, *passage[:9], 2], 4) == []
+
+
+@pytest.mark.skipif(not supported_sets(), reason="plain torch is not batch-invariant")
+def test_output_is_the_same_to_the_last_bit_in_fewer_steps():
+    plain, drafting = (load(SMOLLM2, speculate=count).engine for count in (0, 6))
+    text = "The quick brown fox jumps over the lazy dog by the old mill. " * 3
+    greedy = Request(tuple(plain.vocabulary.tokenizer.encode(text).ids), 24, top_n_tokens=2)
+    seeded = Sampling(temperature=0.8, top_p=0.9, frequency_penalty=0.3, seed=1)
+    requests = [greedy, replace(greedy, sampling=seeded), replace(greedy, stop=("old",))]
+    assert generate(drafting, requests) == generate(plain, requests)
+
+    before, sequence = drafting.counters().steps, drafting.submit(greedy)
+    finish = finish_all(drafting)[sequence][-1].end
+    assert drafting.counters().steps - before == 24 - finish.drafted_tokens < 12
+
+
+def test_an_end_token_among_the_drafts_ends_the_request(scripted_model):
+    engine = load(scripted_model, speculate=8).engine
+    text = " one two three four five six seven</s> stop here now please one two"
+    sequence = engine.submit(Request(tuple(engine.vocabulary.tokenizer.encode(text).ids), 50))
+    outputs = finish_all(engine)[sequence]
+    assert "".join(token.text for token in tokens_of(outputs)) == " three four five six seven"
+    assert outputs[-1].end.reason is FinishReason.EOS_TOKEN
+    assert outputs[-1].end.drafted_tokens > 0

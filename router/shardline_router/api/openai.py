@@ -177,7 +177,11 @@ async def models(request: web.Request) -> web.Response:
 
 @routes.post("/v1/completions")
 async def completions(request: web.Request) -> web.StreamResponse:
-    pipeline, body = request.app[PIPELINE], await read_body(request, CompletionBody)
+    return await answer_completion(request, await read_body(request, CompletionBody))
+
+
+async def answer_completion(request: web.Request, body: CompletionBody) -> web.StreamResponse:
+    pipeline = request.app[PIPELINE]
     texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     config = pipeline.config
     if len(texts) > (most := min(config.max_client_batch_size, config.max_concurrent_requests)):
@@ -198,7 +202,11 @@ async def completions(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/v1/chat/completions")
 async def chat(request: web.Request) -> web.StreamResponse:
-    pipeline, body = request.app[PIPELINE], await read_body(request, ChatBody)
+    return await answer_chat(request, await read_body(request, ChatBody))
+
+
+async def answer_chat(request: web.Request, body: ChatBody) -> web.StreamResponse:
+    pipeline = request.app[PIPELINE]
     messages = [message.translate() for message in body.messages]
     # TGI's clients expect the role in every chunk, but OpenAI's libraries would join them all.
     repeats_role = "OpenAI/" not in request.headers.get("User-Agent", "")

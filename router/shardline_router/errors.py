@@ -18,6 +18,14 @@ class BadBody(RouterError):
     status, error_type = 400, "bad_request"
 
 
+class Unauthorized(RouterError):
+    status, error_type = 401, "unauthorized"
+
+
+class BodyTooSlow(RouterError):
+    status, error_type = 408, "request_timeout"
+
+
 class BodyTooLarge(RouterError):
     status, error_type = 413, "payload_too_large"
 
@@ -44,6 +52,17 @@ class GenerationFailed(RouterError):
 
 class Overloaded(RouterError):
     status, error_type, prefix = 429, "overloaded", "Model is overloaded: "
+
+
+class Incomplete(RouterError):
+    """Stands for a fault of our own, whose details belong in the log and not in a reply."""
+
+    status, error_type = 500, "incomplete_generation"
+    prefix = "Incomplete generation: the server met an unexpected error. Its log has the cause."
+
+
+class IncompleteStream(Incomplete):
+    error_type = "incomplete_generation_stream"
 
 
 class Unavailable(RouterError):

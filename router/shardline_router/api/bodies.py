@@ -1,20 +1,16 @@
 """Read request bodies, letting only a few large ones into memory at a time."""
 
 import asyncio
-from codecs import BOM_UTF8
-from collections.abc import (
-    AsyncIterator,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from shardline_router.api.http import PIPELINE
-from shardline_router.errors import BadBody, BodyTooLarge, Invalid, Overloaded
+from shardline_router.api.json_text import clean, decode
+from shardline_router.errors import BadBody, BodyTooLarge, BodyTooSlow, Overloaded
 from shardline_router.generation import Parameters, Prompt
 from shardline_router.pipeline import Generation
 
@@ -24,6 +20,7 @@ TURN = web.RequestKey["Turn"]("turn")
 LARGE_BODY_BYTES = 2**15
 LARGE_BODIES_AT_ONCE = 2
 LARGE_BODY_WAIT_S = 30
+LARGE_BODY_READ_S = 25  # less, so that a stalled upload gives way to those that wait behind it
 
 
 class Turn:
@@ -47,23 +44,37 @@ class Turn:
 
 
 async def read_body(request: web.Request, kind: type[T]) -> T:
-    """The body is JSON whatever its content type says, since `curl -d` calls it a form."""
+    return decode(await read_json(request), kind)
+
+
+async def read_json(request: web.Request) -> bytes:
+    """In UTF-8. The body is JSON whatever its content type says: `curl -d` calls it a form."""
     limit, data = request.app[PIPELINE].config.payload_limit, bytearray()
-    too_large = f"The body is over the limit of {limit} bytes."
-    if (request.content_length or 0) > limit:
-        raise BodyTooLarge(too_large)
+
+    def check_size(num_bytes: int) -> None:
+        if num_bytes > limit:
+            raise BodyTooLarge(
+                f"The body is over the limit of {limit} bytes. Send less, or raise --payload-limit."
+            )
+
+    async def read_past(num_bytes: int) -> None:
+        while len(data) <= num_bytes and (piece := await request.content.read(LARGE_BODY_BYTES)):
+            data.extend(piece)
+            check_size(len(data))
+
+    check_size(request.content_length or 0)
     try:
-        async for piece in request.content.iter_chunked(LARGE_BODY_BYTES):
-            if len(data) <= LARGE_BODY_BYTES < len(data) + len(piece):
-                await request[TURN].take()
-            data += piece
-            if len(data) > limit:
-                raise BodyTooLarge(too_large)
-        return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=kind)
-    except msgspec.ValidationError as error:
-        raise Invalid(str(error)) from None
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
-        raise BadBody(f"The body cannot be read as JSON in UTF-8: {error}") from None
+        await read_past(LARGE_BODY_BYTES)
+        if len(data) > LARGE_BODY_BYTES:
+            await request[TURN].take()
+            await asyncio.wait_for(read_past(limit), LARGE_BODY_READ_S)
+    except asyncio.TimeoutError:
+        raise BodyTooSlow(
+            f"The body did not arrive within {LARGE_BODY_READ_S} s. Send it again."
+        ) from None
+    except web.RequestPayloadError as error:
+        raise BadBody(f"The body cannot be read: {' '.join(str(error).split())}") from None
+    return clean(bytes(data), request.charset)
 
 
 @asynccontextmanager

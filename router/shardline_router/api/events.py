@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import msgspec
 from aiohttp import web
 
-from shardline_router.errors import RouterError
+from shardline_router.errors import IncompleteStream, RouterError
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,9 @@ async def stream_events(
         except RouterError as error:
             log.warning("%s", error)
             stream.send(error_event(error))
+        except Exception:
+            log.exception("A stream failed unexpectedly")
+            stream.send(error_event(IncompleteStream()))
         finally:
             pinger.cancel()
         await response.write_eof(closing)

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from shardline_router.errors import RouterError
+from shardline_router.errors import Incomplete, RouterError
 from shardline_router.generation import Completion
 from shardline_router.pipeline import Generation, Pipeline
 
@@ -42,9 +42,24 @@ async def report_errors(request: web.Request, handler: Handler) -> web.StreamRes
         return json_reply(body, status=error.status, headers=allowed)
 
 
+@web.middleware
+async def report_faults(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Clients read every error as JSON, and aiohttp's own 500 is plain text."""
+    try:
+        return await handler(request)
+    except (RouterError, web.HTTPException):
+        raise
+    except Exception:
+        if request.writer.output_size:  # the reply has begun, so only hanging up can tell of it
+            raise
+        log.exception("A request failed unexpectedly")
+        raise Incomplete from None
+
+
 def compute_headers(request: web.Request, num_characters: int) -> dict[str, str]:
-    device = request.app[PIPELINE].model().device
-    return {"x-compute-type": device.split()[0], "x-compute-characters": str(num_characters)}
+    pipeline = request.app[PIPELINE]
+    kind = pipeline.config.compute_type or pipeline.model().device.split()[0]
+    return {"x-compute-type": kind, "x-compute-characters": str(num_characters)}
 
 
 def timing_headers(generation: Generation, completions: Sequence[Completion]) -> dict[str, str]:
@@ -56,7 +71,7 @@ def timing_headers(generation: Generation, completions: Sequence[Completion]) ->
         "x-validation-time": generation.validated_at - generation.received_at,
         "x-queue-time": started_at - generation.validated_at,
         "x-inference-time": ended_at - started_at,
-        "x-time-per-token": (ended_at - started_at) / num_generated,
+        "x-time-per-token": (ended_at - started_at) / max(1, num_generated),
     }
     return {name: str(int(value * 1000)) for name, value in seconds.items()} | {
         "x-compute-time": f"{seconds['x-total-time']:.6f}",

@@ -1,0 +1,57 @@
+"""A router's web application in this process, on a loopback port."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from aiohttp.test_utils import TestClient, TestServer
+
+from shardline_router.api.http import PIPELINE
+from shardline_router.app import make_app
+from shardline_router.config import RouterConfig
+from shardline_router.pipeline import Pipeline
+
+
+def app_for(shard=None, **settings):
+    """With no shard it is never ready, which is enough to test what comes before generation."""
+    return make_app(Pipeline(RouterConfig((shard.address,) if shard else (), **settings)))
+
+
+@asynccontextmanager
+async def serving(app):
+    """Gives a client. If the app has a shard, it is ready."""
+    pipeline = app[PIPELINE]
+    async with TestClient(TestServer(app)) as client:
+        if not pipeline.config.shard:
+            yield client
+            return
+        fleet = asyncio.create_task(pipeline.fleet.run())
+        try:
+            await until(lambda: pipeline.dispatcher.is_ready)
+            yield client
+        finally:
+            fleet.cancel()
+            await asyncio.wait([fleet])
+
+
+async def until(condition):
+    """The bound only turns a hang into a failure."""
+    for _ in range(3000):
+        if condition():
+            return
+        await asyncio.sleep(0.01)
+    raise AssertionError("the condition never held")
+
+
+@asynccontextmanager
+async def raw_request(client, head, body=b""):
+    """Send these bytes as they are. Gives the reply's head, and a reader for the rest."""
+    reader, writer = await asyncio.open_connection(client.host, client.port)
+    try:
+        writer.write("\r\n".join([*head, "Host: test", "", ""]).encode() + body)
+        yield (await within(reader.readuntil(b"\r\n\r\n"))).decode(), reader
+    finally:
+        writer.transport.abort()
+
+
+async def within(awaitable):
+    return await asyncio.wait_for(awaitable, 30)

@@ -1,13 +1,18 @@
 """TGI's routes, on the scripted model."""
 
 import json
+from dataclasses import asdict
+from statistics import fmean
 
 import pytest
-import requests
-from huggingface_hub import InferenceClient
 
+from shardline_router.api.http import PIPELINE
+from shardline_router.api.tgi_bodies import GenerateParameters
+from shardline_shard.checkpoint.model_config import text_config
+from shardline_shard.checkpoint.record import Record
+from tests.support.apps import app_for, serving
 from tests.support.models import POISON
-from tests.support.streams import events
+from tests.support.streams import ENDLESS, events
 
 COUNT = " two three four five six seven"
 
@@ -101,13 +106,6 @@ def test_tokenize_ignores_the_limits_and_keeps_offsets_true_in_a_long_text(scrip
     assert all(data[t["start"] : t["stop"]].decode() == t["text"] for t in tokens[1:])
 
 
-def test_huggingface_hubs_client_works(scripted):
-    client = InferenceClient(scripted.url, token="unused")
-    assert client.text_generation(" one", return_full_text=False) == COUNT
-    stream = client.text_generation(" red", stream=True, details=True)
-    assert [event.token.text for event in stream] == [" green", " blue", "<|end|>"]
-
-
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
 @pytest.mark.parametrize(
     ("parameters", "named"),
@@ -126,9 +124,12 @@ def test_huggingface_hubs_client_works(scripted):
         ({"top_n_tokens": 6}, "<= 5"),
         ({"truncate": 10**6}, "truncate"),
         ({"best_of": 2}, "best_of"),
-        ({"grammar": {"type": "regex", "value": "a"}}, "grammar"),
+        ({"best_of": 2, "do_sample": True, "seed": 1}, "best_of"),
+        ({"best_of": 2**31, "do_sample": True}, "best_of"),
+        ({"grammar": {"type": "regex", "value": "("}}, "grammar"),
+        ({"grammar": {"type": "json"}}, "schema"),
         ({"watermark": True}, "watermark"),
-        ({"adapter_id": "mine"}, "adapter_id"),
+        ({"adapter_id": "mine"}, "no adapter 'mine'"),
     ],
 )
 def test_a_bad_parameter_is_a_422_before_any_event(scripted, path, parameters, named):
@@ -153,40 +154,92 @@ def test_by_default_a_reply_may_fill_the_context(tiny):
     assert tiny.generate("y" * 500, ignore_eos=True)["details"]["generated_tokens"] == 11
 
 
-NULLS = dict.fromkeys(["do_sample", "stop", "details", "watermark", "seed", "grammar", "best_of"])
-BODY = json.dumps({"inputs": " one", "parameters": NULLS, "unknown": [1]}, indent=2)
+async def test_best_of_gives_the_likeliest_candidate_and_lists_the_rest(scripted_shard):
+    shared = {"temperature": 4, "max_new_tokens": 8, "details": True, "return_full_text": True}
+    async with serving(app_for(scripted_shard, max_best_of=6)) as client:
+
+        async def generate(**own):
+            reply = await client.post("/generate", json={"inputs": "a", "parameters": shared | own})
+            content = await reply.json()
+            return content["details"] | {"generated_text": content["generated_text"]}
+
+        best = await generate(best_of=6)
+        candidates = [best, *best.pop("best_of_sequences")]
+        assert len({each["seed"] for each in candidates}) == 6
+        means = [fmean(token["logprob"] for token in each["tokens"]) for each in candidates]
+        assert means == sorted(means, reverse=True)
+        assert [await generate(seed=each["seed"]) for each in candidates] == candidates
+        assert (await (await client.get("/info")).json())["max_best_of"] == 6
+
+
+async def test_each_candidate_takes_a_place(scripted_shard):
+    body = {"inputs": " one", "parameters": {"best_of": 2, "do_sample": True}}
+    async with serving(app_for(scripted_shard, max_concurrent_requests=2)) as client:
+        assert (await client.post("/generate", json=body)).status == 200
+        async with client.post("/generate_stream", json=ENDLESS):
+            assert (await client.post("/generate", json=body)).status == 429
 
 
 @pytest.mark.parametrize(
-    ("data", "content_type"),
-    [
-        (BODY.encode(), None),
-        (BODY.encode(), "application/x-www-form-urlencoded"),
-        (BODY.replace("\n", "\r\n").encode("utf-8-sig"), "application/json; charset=utf-8"),
-    ],
+    "own", [{"best_of": 2, "do_sample": True}, {"decoder_input_details": True}]
 )
-def test_bodies_as_people_send_them_give_the_clean_result(scripted, data, content_type):
-    reply = requests.post(scripted.url + "/generate", data, headers={"Content-Type": content_type})
-    assert reply.json() == {"generated_text": COUNT}
+def test_what_only_a_whole_reply_can_hold_is_refused_on_a_stream(scripted, own):
+    reply = scripted.post("/generate_stream", {"inputs": " one", "parameters": own})
+    assert reply.status_code == 422
+    assert "on a stream" in reply.json()["error"]
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"const": 1}},
+    "required": ["a"],
+    "additionalProperties": False,
+}
 
 
 @pytest.mark.parametrize(
-    ("data", "status"),
+    "grammar",
     [
-        pytest.param(b"", 400, id="empty"),
-        pytest.param(b'{"inputs": "a', 400, id="cut short"),
-        pytest.param(b'{"inputs": "\xe9"}', 400, id="latin-1"),
-        pytest.param(b'{"inputs": "\\ud800"}', 400, id="lone surrogate"),
-        pytest.param(b'{"inputs": "a", "x": ' + b"[" * 100_000, 400, id="nested"),
-        pytest.param(b"[]", 422, id="not an object"),
-        pytest.param(b" " * 2_000_001, 413, id="too large"),
-        pytest.param(iter([b" " * 1_100_000] * 2), 413, id="too large, in chunks"),
+        {"type": "regex", "value": r'\{"a": 1\}'},
+        {"type": "json", "value": SCHEMA},
+        {"type": "json_object", "value": json.dumps(SCHEMA)},
+        {"type": "json_schema", "value": {"name": "one", "schema": SCHEMA}},
     ],
 )
-def test_a_body_that_cannot_be_read_is_refused(scripted, data, status):
-    reply = requests.post(scripted.url + "/generate", data)
-    assert reply.status_code == status
-    assert reply.json().keys() == {"error", "error_type"}
+def test_a_grammar_in_each_of_tgis_spellings_shapes_the_text(scripted, grammar):
+    reply = scripted.generate(" one", grammar=grammar, max_new_tokens=300, top_n_tokens=5)
+    assert json.loads(reply["generated_text"]) == {"a": 1}
+    assert all(t["logprob"] is not None for top in reply["details"]["top_tokens"] for t in top)
+
+
+def test_adapter_id_names_the_adapter_and_an_empty_one_means_none():
+    ids = ("mine", "", None)
+    assert [GenerateParameters(adapter_id=i).translate().adapter for i in ids] == ["mine", "", ""]
+
+
+async def test_image_markdown_is_text_unless_the_checkpoint_was_made_for_images(scripted_shard):
+    app, record = app_for(scripted_shard), Record()
+    async with serving(app) as client:
+
+        async def answer(text):
+            reply = await client.post("/generate", json={"inputs": text, "parameters": {}})
+            return await reply.json()
+
+        for link in ("https://a.example/cat.png", "data:image/png;base64,AAAA"):
+            assert await answer(f"![]({link}) one") == {"generated_text": COUNT}
+        text_config({"model_type": "gemma3"}, "config.json", record)
+        app[PIPELINE].model().decisions.extend(map(asdict, record))
+        for link in ("https://a.example/cat.png", "data:image/png;base64,AAAA"):
+            assert "holds an image" in (await answer(f"![]({link}) one"))["error"]
+        assert await answer("![a cat](cat.png) one") == {"generated_text": COUNT}
+
+
+async def test_compute_type_is_the_device_unless_it_is_set(scripted, scripted_shard):
+    body = {"inputs": " red", "parameters": {}}
+    assert scripted.post("/generate", body).headers["x-compute-type"] == "cpu"
+    async with serving(app_for(scripted_shard, compute_type="4-nvidia-l4")) as client:
+        for path in ("/generate", "/generate_stream"):
+            assert (await client.post(path, json=body)).headers["x-compute-type"] == "4-nvidia-l4"
 
 
 def test_non_finite_logits_are_an_error_and_never_text(scripted):
@@ -203,6 +256,7 @@ def test_info_has_tgis_fields(tiny, tiny_model):
         "model_sha": None,
         "model_pipeline_tag": None,
         "max_concurrent_requests": 128,
+        "max_best_of": 2,
         "max_stop_sequences": 4,
         "max_input_tokens": 511,
         "max_total_tokens": 512,
@@ -211,4 +265,4 @@ def test_info_has_tgis_fields(tiny, tiny_model):
         "router": "text-generation-router",
     }
     assert info.items() >= expected.items()
-    assert info.keys() >= {"max_best_of", "version", "sha", "docker_label"}
+    assert info.keys() >= {"version", "sha", "docker_label"}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from aiohttp import web
+from msgspec import Struct
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -28,31 +29,56 @@ async def live(request: web.Request) -> web.Response:
     return web.Response()
 
 
+class Info(Struct):
+    """The model, and the limits in force."""
+
+    model_id: str
+    model_sha: str | None
+    model_pipeline_tag: str | None
+    model_dtype: str
+    model_device_type: str
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_input_tokens: int
+    max_total_tokens: int
+    validation_workers: int
+    max_client_batch_size: int
+    router: str
+    version: str
+    sha: str | None
+    docker_label: str | None
+    adapters: list[str]
+    self_check: str
+    decisions: list[dict[str, str]]
+
+
 @routes.get("/info")
 async def info(request: web.Request) -> web.Response:
     pipeline = request.app[PIPELINE]
     model, config = pipeline.model(), pipeline.config
     return json_reply(
-        {
-            "model_id": model.id,
-            "model_sha": model.sha,
-            "model_pipeline_tag": model.pipeline_tag,
-            "model_dtype": model.dtype,
-            "model_device_type": model.device,
-            "max_concurrent_requests": config.max_concurrent_requests,
-            "max_best_of": 1,
-            "max_stop_sequences": config.max_stop_sequences,
-            "max_input_tokens": model.max_input_tokens,
-            "max_total_tokens": model.max_total_tokens,
-            "validation_workers": config.validation_workers,
-            "max_client_batch_size": config.max_client_batch_size,
-            "router": "text-generation-router",  # clients tell TGI's dialect by this
-            "version": VERSION,
-            "sha": None,
-            "docker_label": None,
-            "self_check": model.self_check,
-            "decisions": model.decisions,
-        }
+        Info(
+            model_id=model.id,
+            model_sha=model.sha,
+            model_pipeline_tag=model.pipeline_tag,
+            model_dtype=model.dtype,
+            model_device_type=model.device,
+            max_concurrent_requests=config.max_concurrent_requests,
+            max_best_of=config.max_best_of,
+            max_stop_sequences=config.max_stop_sequences,
+            max_input_tokens=model.max_input_tokens,
+            max_total_tokens=model.max_total_tokens,
+            validation_workers=config.validation_workers,
+            max_client_batch_size=config.max_client_batch_size,
+            router="text-generation-router",  # clients tell TGI's dialect by this
+            version=VERSION,
+            sha=None,
+            docker_label=None,
+            adapters=model.adapters,
+            self_check=model.self_check,
+            decisions=model.decisions,
+        )
     )
 
 

@@ -4,10 +4,17 @@ import asyncio
 import logging
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 
-from shardline_router.api import openai, status, tgi
+from shardline_router.api import openai, sagemaker, status, tgi, vertex
+from shardline_router.api.access import require_key
 from shardline_router.api.bodies import LARGE_BODIES_AT_ONCE, TURNS, take_turns
-from shardline_router.api.http import PIPELINE, report_errors
+from shardline_router.api.connections import watch_unsized_reply
+from shardline_router.api.cors import allow_origins
+from shardline_router.api.http import PIPELINE, report_errors, report_faults
+from shardline_router.api.reference import pages
+from shardline_router.api.reference.document import make_document
 from shardline_router.config import RouterConfig
 from shardline_router.errors import CannotStart
 from shardline_router.pipeline import Pipeline
@@ -18,17 +25,28 @@ CLOSE_GRACE_S = 0.5  # the drain is over by then; this is for clients that have 
 
 
 def make_app(pipeline: Pipeline) -> web.Application:
-    app = web.Application(middlewares=[report_errors, take_turns])
+    app = web.Application(middlewares=[report_errors, report_faults, take_turns])
     app[TURNS] = asyncio.Semaphore(LARGE_BODIES_AT_ONCE)
     app[PIPELINE] = pipeline
-    for dialect in (tgi, openai, status):
+    for dialect in (tgi, openai, sagemaker, vertex, status, pages):
         app.add_routes(dialect.routes)
+    vertex.add_named_routes(app, pipeline.config)
+    app[pages.DOCUMENT] = make_document(app.router.routes(), pipeline.config)
+    app.on_response_prepare.append(watch_unsized_reply)
+    allow_origins(app, pipeline.config.cors_allow_origin)
+    require_key(app, pipeline.config)
     return app
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A malformed request is told why. aiohttp would also log the bad line, which can be a key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 async def run_router(config: RouterConfig, stop: asyncio.Event) -> None:
     """Returns after `stop` and a drain. Raises what ended the router, if anything else did."""
     pipeline = Pipeline(config)
+    server_logger.addFilter(_is_our_fault)
     runner = web.AppRunner(
         make_app(pipeline),
         access_log=None,

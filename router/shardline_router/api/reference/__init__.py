@@ -1,0 +1,1 @@
+"""Describe the HTTP API to programs and to people."""

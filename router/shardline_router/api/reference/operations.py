@@ -1,0 +1,83 @@
+"""What each handler takes and gives."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from shardline_router.api import sagemaker
+from shardline_router.api.openai import ChatBody, CompletionBody
+from shardline_router.api.reference import v1_replies as v1
+from shardline_router.api.status import Info
+from shardline_router.api.tgi import LocatedToken
+from shardline_router.api.tgi_bodies import GenerateBody
+from shardline_router.api.tgi_replies import GenerateReply, StreamEvent
+from shardline_router.api.vertex import VertexBody, VertexReply
+
+
+class Error(Struct):
+    error: str
+    error_type: str
+
+
+class Operation(Struct):
+    summary: str
+    bodies: Sequence[Any] = ()  # it takes any one of these types
+    example: Mapping[str, object] | None = None
+    replies: Sequence[Any] = ()
+    events: Sequence[Any] = ()
+    is_text: bool = False
+    needs_shard: bool = True
+
+    @property
+    def can_say_done(self) -> bool:
+        """OpenAI's streams end with `[DONE]`, and TGI's do not."""
+        return any(event is not StreamEvent for event in self.events)
+
+
+TEXT = {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}}
+CHAT = {"messages": [{"role": "user", "content": "What is a shard?"}], "max_tokens": 20}
+PROMPT = {"prompt": "Once upon a time", "max_tokens": 20}
+
+# By the handler's name, so a path that is only known at start is described too.
+OPERATIONS = {
+    "generate": Operation("Continue a text", [GenerateBody], TEXT, [GenerateReply]),
+    "generate_stream": Operation(
+        "Continue a text, token by token", [GenerateBody], TEXT, events=[StreamEvent]
+    ),
+    "generate_as_pipeline": Operation(
+        "Continue a text, as a list of one reply or as a stream",
+        [GenerateBody],
+        TEXT,
+        [list[GenerateReply]],
+        [StreamEvent],
+    ),
+    "tokenize": Operation("Split a text into tokens", [GenerateBody], TEXT, [list[LocatedToken]]),
+    "chat": Operation(
+        "Answer a chat", [ChatBody], CHAT, [v1.ChatCompletion], [v1.ChatCompletionChunk]
+    ),
+    "completions": Operation(
+        "Continue prompts", [CompletionBody], PROMPT, [v1.TextCompletion], [v1.TextCompletion]
+    ),
+    "chat_tokenize": Operation(
+        "Show the text and tokens that a chat becomes", [ChatBody], CHAT, [v1.ChatTokens]
+    ),
+    "models": Operation("List the model and its adapters", replies=[v1.ModelList]),
+    "invocations": Operation(
+        "SageMaker: answer as /, chat or completions would, by the shape of the body",
+        list(sagemaker.SHAPES.values()),
+        TEXT,
+        [list[GenerateReply], v1.ChatCompletion, v1.TextCompletion],
+        [StreamEvent, v1.ChatCompletionChunk, v1.TextCompletion, v1.OpenAIError],
+    ),
+    "predict": Operation(
+        "Vertex AI: give a text for each instance",
+        [VertexBody],
+        {"instances": [TEXT, CHAT]},
+        [VertexReply],
+    ),
+    "health": Operation("Say whether requests are being taken"),
+    "live": Operation("Say that the process is alive", needs_shard=False),
+    "info": Operation("Show the model and the limits", replies=[Info]),
+    "metrics": Operation("Give Prometheus metrics", is_text=True, needs_shard=False),
+}

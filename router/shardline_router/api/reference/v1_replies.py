@@ -1,0 +1,136 @@
+"""What /v1's replies are sure to hold, for the OpenAPI document. Tests hold real replies to it."""
+
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from shardline_router.api.tgi import LocatedToken
+
+
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class _Envelope(Struct):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+
+
+class _Choice(Struct):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
+
+
+class CalledFunction(Struct):
+    """`arguments` is JSON text. A stream sends the name once, and the text in pieces."""
+
+    name: str | UnsetType | None = UNSET
+    arguments: str | UnsetType = UNSET
+
+
+class ReplyToolCall(Struct):
+    function: CalledFunction
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+    index: int | UnsetType = UNSET
+
+
+class ReplyMessage(Struct):
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType | None = UNSET
+    reasoning_content: str | UnsetType | None = UNSET
+    tool_calls: list[ReplyToolCall] | UnsetType | None = UNSET
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+
+
+class ChatLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[ChatLogprob]
+
+
+class ChatChoice(_Choice):
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatChunkChoice(_Choice):
+    delta: ReplyMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(_Envelope):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    usage: Usage
+
+
+class ChatCompletionChunk(_Envelope):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChatChunkChoice]
+    usage: Usage | None
+
+
+class TextLogprobs(Struct):
+    """Each list has an entry for each token. A prompt's first token has no logprobs."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None] | None
+    text_offset: list[int]
+
+
+class TextChoice(_Choice):
+    text: str
+    logprobs: TextLogprobs | None
+
+
+class TextCompletion(_Envelope):
+    """A whole reply, or one chunk of a stream."""
+
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+    usage: Usage | None
+
+
+class ModelCard(Struct):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+
+
+class ModelList(Struct):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class ChatTokens(Struct):
+    tokenize_response: list[LocatedToken]
+    templated_text: str
+
+
+class OpenAIErrorDetail(Struct):
+    message: str
+    type: str | UnsetType = UNSET
+    param: str | UnsetType | None = UNSET
+    code: str | int | UnsetType | None = UNSET
+
+
+class OpenAIError(Struct):
+    error: OpenAIErrorDetail

@@ -66,8 +66,6 @@ async def test_the_document_asks_for_the_key_where_the_server_does():
 def test_every_example_works_and_its_reply_is_as_described(scripted, document):
     for path, methods in document["paths"].items():
         for method, operation in methods.items():
-            if "parameters" in operation:
-                continue
             body = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
             if body:
                 validator(document, body["schema"]).validate(body["example"])

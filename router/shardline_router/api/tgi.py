@@ -1,14 +1,11 @@
 """TGI's own routes: /generate, /generate_stream, / and /tokenize."""
 
 import re
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from statistics import fmean
 
-import msgspec
 from aiohttp import web
-from msgspec import Struct
 
 from shardline_router.api.bodies import generating, read_body
 from shardline_router.api.events import Send, stream_events
@@ -19,13 +16,13 @@ from shardline_router.api.http import (
     json_reply,
     timing_headers,
 )
+from shardline_router.api.located import send_located
 from shardline_router.api.tgi_bodies import GenerateBody
 from shardline_router.api.tgi_replies import GenerateReply, stream_event, whole_reply
 from shardline_router.errors import Invalid
 from shardline_router.generation import Completion, Event, TextPrompt
 from shardline_router.model import ServedModel
 from shardline_router.pipeline import Generation
-from shardline_router.prompt.preparer import Preparer
 
 routes = web.RouteTableDef()
 
@@ -125,41 +122,6 @@ def _was_made_for_images(model: ServedModel) -> bool:
 
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.StreamResponse:
-    """The reply can be fifty times the size of the body, so it is sent as it is made."""
     pipeline, body = request.app[PIPELINE], await read_body(request, GenerateBody)
-    response = web.StreamResponse(headers={"Content-Type": "application/json"})
-    with pipeline.admit(1) as model, suppress(ConnectionError):
-        await response.prepare(request)
-        await response.write(b"[")
-        separator = b""
-        async for tokens in _located_tokens(pipeline.preparer, model, body.inputs):
-            if tokens:
-                await response.write(separator + msgspec.json.encode(tokens)[1:-1])
-                separator = b","
-        await response.write_eof(b"]")
-    return response
-
-
-class LocatedToken(Struct, gc=False):
-    id: int
-    text: str
-    start: int  # in UTF-8 bytes
-    stop: int
-
-
-async def _located_tokens(
-    preparer: Preparer, model: ServedModel, text: str
-) -> AsyncIterator[list[LocatedToken]]:
-    encoder = model.encoder
-    character = byte = 0
-
-    def locate(ids: list[int], spans: list[tuple[int, int]]) -> Iterator[LocatedToken]:
-        nonlocal character, byte
-        for token_id, (start, end) in zip(ids, spans, strict=True):
-            character, byte = start, byte + len(text[character:start].encode())
-            yield LocatedToken(token_id, own := text[start:end], byte, byte + len(own.encode()))
-
-    yield [LocatedToken(i, encoder.spelling(i), 0, 0) for i in encoder.leading_ids]
-    async for stretch in preparer.stretches(model, text):
-        yield list(locate(stretch.ids, stretch.spans))
-    yield [LocatedToken(i, encoder.spelling(i), 0, 0) for i in encoder.trailing_ids]
+    with pipeline.admit(1) as model:
+        return await send_located(request, model, body.inputs)

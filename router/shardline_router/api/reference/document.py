@@ -1,6 +1,5 @@
 """Make the OpenAPI document from the routes that are served and the types that they decode."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ Json = dict[str, Any]
 
 BODY_ERRORS = {
     "400": f"The body is not JSON, or is nested over {MAX_DEPTH} levels deep",
+    "404": "`model` names neither the model nor one of its adapters",
     "408": "The body stopped arriving",
     "413": "The body is over --payload-limit",
     "422": "A field is wrong; the message names it and its limit",
@@ -79,13 +79,6 @@ def _describe(path: str, operation: Operation, is_guarded: bool, schemas: _Schem
         content = schemas.as_json(operation.bodies, example=operation.example)
         described["requestBody"] = {"required": True, "content": content}
         errors |= BODY_ERRORS
-    if names := re.findall(r"{(\w+)}", path):
-        described["parameters"] = [
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-            for name in names
-        ]
-    if names or (operation.bodies and error_type is OpenAIError):
-        errors["404"] = "There is no such model"
     if is_guarded:
         described["security"] = [{"key": []}]
         errors["401"] = "The API key is missing or wrong"

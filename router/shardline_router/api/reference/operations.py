@@ -6,10 +6,10 @@ from typing import Any
 from msgspec import Struct
 
 from shardline_router.api import sagemaker
+from shardline_router.api.located import LocatedToken
 from shardline_router.api.openai import ChatBody, CompletionBody
 from shardline_router.api.reference import v1_replies as v1
 from shardline_router.api.status import Info
-from shardline_router.api.tgi import LocatedToken
 from shardline_router.api.tgi_bodies import GenerateBody
 from shardline_router.api.tgi_replies import GenerateReply, StreamEvent
 from shardline_router.api.vertex import VertexBody, VertexReply

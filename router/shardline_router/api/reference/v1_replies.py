@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from shardline_router.api.tgi import LocatedToken
+from shardline_router.api.located import LocatedToken
 
 
 class PromptTokensDetails(Struct):
@@ -48,15 +48,17 @@ class ReplyMessage(Struct):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType | None = UNSET
     reasoning_content: str | UnsetType | None = UNSET
+    reasoning: str | UnsetType | None = UNSET
     tool_calls: list[ReplyToolCall] | UnsetType | None = UNSET
 
 
 class TopLogprob(Struct):
     token: str
     logprob: float
+    bytes: list[int] | UnsetType | None = UNSET
 
 
-class ChatLogprob(TopLogprob):
+class ChatLogprob(TopLogprob, kw_only=True):
     top_logprobs: list[TopLogprob]
 
 
@@ -113,6 +115,7 @@ class ModelCard(Struct):
     object: Literal["model"]
     created: int
     owned_by: str
+    parent: str | UnsetType = UNSET  # of an adapter
 
 
 class ModelList(Struct):
@@ -127,10 +130,12 @@ class ChatTokens(Struct):
 
 class OpenAIErrorDetail(Struct):
     message: str
-    type: str | UnsetType = UNSET
-    param: str | UnsetType | None = UNSET
-    code: str | int | UnsetType | None = UNSET
+    type: str
+    param: str | None
+    code: str
+    http_status_code: int
 
 
 class OpenAIError(Struct):
     error: OpenAIErrorDetail
+    error_type: str

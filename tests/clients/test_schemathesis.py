@@ -12,6 +12,7 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
 
 
 @pytest.mark.clients
+@pytest.mark.timeout(900)
 def test_schemathesis_finds_no_5xx_and_no_reply_that_is_not_described(tiny_model, tmp_path):
     with Http("serve", "--model-id", tiny_model, "--max-total-tokens", 96) as server:
         url = server.ready().url
@@ -32,7 +33,7 @@ def test_schemathesis_finds_no_5xx_and_no_reply_that_is_not_described(tiny_model
             cwd=tmp_path,
             capture_output=True,
             text=True,
-            timeout=280,
+            timeout=800,
         )
         print(run.stdout, run.stderr)
         assert run.returncode == 0

@@ -8,6 +8,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from shardline_router.api.http import PIPELINE
 from shardline_router.app import make_app
 from shardline_router.config import RouterConfig
+from shardline_router.errors import GenerationFailed
 from shardline_router.pipeline import Pipeline
 
 
@@ -20,6 +21,7 @@ def app_for(shard=None, **settings):
 async def serving(app):
     """Gives a client. If the app has a shard, it is ready."""
     pipeline = app[PIPELINE]
+    lanes = pipeline.dispatcher.lanes
     async with TestClient(TestServer(app)) as client:
         if not pipeline.config.shard:
             yield client
@@ -29,6 +31,9 @@ async def serving(app):
             await until(lambda: pipeline.dispatcher.is_ready)
             yield client
         finally:
+            # The shard is shared, and would keep an endless request until its lease ran out.
+            pipeline.dispatcher.fail_all(GenerationFailed("the test is over."))
+            await until(lambda: not any(lane.shard.room.num_requests for lane in lanes))
             fleet.cancel()
             await asyncio.wait([fleet])
 

@@ -10,7 +10,7 @@ KERNELS := $(wildcard shard/shardline_shard/devices/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-slow test-install test-xla test-tpu lint format proto bench bench-models test-tools clean
+.PHONY: serve test test-slow test-install test-clients test-xla test-tpu lint format proto bench bench-models test-tools clean
 
 serve: $(INSTALLED)
 	exec $(BIN)/shardline serve --model-id "$(MODEL)" --hostname 127.0.0.1 --port $(PORT) $(ARGS)
@@ -25,6 +25,10 @@ test-slow: $(INSTALLED)
 # Builds the wheel, and installs it and the git checkout into new environments.
 test-install: $(INSTALLED)
 	$(PYTEST) -m install $(ARGS)
+
+# Other projects' clients and test tools, against a running server.
+test-clients: .venv/clients
+	$(PYTEST) -m clients $(ARGS)
 
 # Real torch-xla on its CPU device, with and without functionalisation.
 test-xla: $(XLA)/installed
@@ -76,6 +80,12 @@ clean:
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[shard,dev]"
+	touch $@
+
+# text-generation pins an old huggingface-hub, which it does not need.
+.venv/clients: $(INSTALLED)
+	$(BIN)/pip install --constraint constraints.txt --editable ".[clients]"
+	$(BIN)/pip install --no-deps text-generation==0.7.0
 	touch $@
 
 # PyPI's torch 2.9 needs gigabytes of CUDA libraries, and conda-forge's does not.

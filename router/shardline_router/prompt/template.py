@@ -37,7 +37,7 @@ _FUNCTIONS: dict[str, Callable[[str], str]] = {
 
 
 def is_continued(messages: Sequence[Message]) -> bool:
-    return messages[-1]["role"] == "assistant"
+    return bool(messages[-1]["role"] == "assistant")
 
 
 def _with_parts(message: Message) -> Message:

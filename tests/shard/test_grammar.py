@@ -10,7 +10,8 @@ import pytest
 from shardline_proto.shard_pb2 import Grammar
 from shardline_shard.engine.request import FinishReason, Request, Sampling
 from shardline_shard.errors import ErrorCode
-from shardline_shard.sampling.grammar import Guide
+from shardline_shard.sampling.grammar import Grammars, Guide
+from tests.support import tokenizers
 from tests.support.engines import load, tokens_of
 from tests.support.models import Reference
 
@@ -76,6 +77,15 @@ def test_a_grammar_that_cannot_be_used_ends_its_request(model, grammar, generate
     [output] = run(model, replace(sampled(0), generated_ids=generated_ids), grammar)
     assert output.end.code is ErrorCode.INVALID
     assert "The grammar cannot be used" in str(output.end)
+
+
+def test_a_tokenizer_with_very_many_added_tokens_keeps_its_grammars():
+    tokenizer = tokenizers.byte_level()
+    tokenizer.add_tokens([f"code{index}" for index in range(20_000)])
+    grammars = Grammars(tokenizer.to_str(), tokenizer.get_vocab_size(), [tokenizers.EOS])
+    allowed = grammars.guide(Grammar(regex="code[0-9]+"), ()).allowed([], 0)
+    ids = map(tokenizer.token_to_id, ["c", "code7", "x", "code19999"])
+    assert [allowed[token_id] for token_id in ids] == [True, True, False, False]
 
 
 def test_others_go_on_while_a_grammar_compiles(model):

@@ -16,7 +16,7 @@ def limits(affordable_blocks, **settings):
     ("affordable", "settings", "expected"),
     [
         (1000, {}, (1023, 1024, 16000)),
-        (10, {}, (159, 160, 160)),
+        (10, {}, (127, 128, 160)),
         (1000, {"max_batch_total_tokens": 2050}, (1023, 1024, 2048)),
         (1000, {"max_batch_total_tokens": 100}, (99, 100, 112)),
         (100, {"max_batch_total_tokens": 10**6}, (1023, 1024, 1600)),

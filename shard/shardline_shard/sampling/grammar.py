@@ -1,5 +1,6 @@
 """Keep a request's output within a grammar, through llguidance."""
 
+import json
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from shardline_proto.grammars import compile_source, first_lines, try_out
 from shardline_proto.shard_pb2 import Grammar
 from shardline_shard.errors import ErrorCode, RequestError
 
+MAX_ADDED_TOKENS = 4096
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -19,9 +21,7 @@ class Grammars:
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: Sequence[int]) -> None:
         self._workers = ThreadPoolExecutor(2, "grammar")
-        self._tokenizer = self._workers.submit(
-            LLTokenizer, tokenizer_json, vocab_size, sorted(eos_ids) or None
-        )
+        self._tokenizer = self._workers.submit(_read_tokenizer, tokenizer_json, vocab_size, eos_ids)
 
     def guide(self, grammar: Grammar, generated_ids: Sequence[int]) -> "Guide":
         return Guide(self._workers.submit(self._compile, grammar, generated_ids), generated_ids)
@@ -54,6 +54,16 @@ class Guide:
         if matcher.is_error():
             raise _invalid(matcher.get_error())
         return np.unpackbits(bits, bitorder="little").view(np.bool_)
+
+
+def _read_tokenizer(text: str, vocab_size: int, eos_ids: Sequence[int]) -> LLTokenizer:
+    """Added tokens cost llguidance the square of their number, with the GIL held. Those past the
+    first few thousand, such as a speech model's codes, are left out, so no grammar allows them."""
+    content = json.loads(text)
+    added, end = content["added_tokens"], len(content["model"]["vocab"]) + MAX_ADDED_TOKENS
+    content["added_tokens"] = kept = [each for each in added if each["id"] < end]
+    known = [token_id for token_id in sorted(eos_ids) if token_id < end]
+    return LLTokenizer(json.dumps(content) if kept != added else text, vocab_size, known or None)
 
 
 def _invalid(cause: str) -> RequestError:

@@ -65,7 +65,8 @@ bench: $(INSTALLED)
 bench-models: $(INSTALLED)
 	$(BIN)/python -m tests.bench.models $(ARGS)
 
-bench-replicas bench-ceiling bench-pauses bench-soak: bench-%: $(INSTALLED)
+BENCHES := replicas ceiling pauses soak costs host gaps growth
+$(BENCHES:%=bench-%): bench-%: $(INSTALLED)
 	$(BIN)/python -m tests.bench.$* $(ARGS)
 
 bench-xla: $(XLA)/installed

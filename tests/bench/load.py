@@ -3,12 +3,20 @@
 import asyncio
 import json
 import random
+import secrets
+import statistics
 import time
 from dataclasses import dataclass
 
 import aiohttp
 
 RUN_TIMEOUT_S = 600
+GREEDY = {
+    "temperature": 0,
+    "ignore_eos": True,
+    "stream": True,
+    "stream_options": {"include_usage": True},
+}
 
 # After a space each is one token in common vocabularies, so a prompt's words count its tokens.
 WORDS = (
@@ -36,28 +44,20 @@ WORKLOADS = {
 }
 
 
-async def tokens_per_second(url, model, workload, seed):
-    """Output tokens a second. The same seed gives the same prompts; any failure raises."""
+def prompts_for(workload, seed):
     rng = random.Random(seed)
     shared = rng.choices(WORDS, k=workload.shared_tokens)
-    waiting = [
-        " ".join(shared + rng.choices(WORDS, k=workload.own_tokens))
-        for _ in range(workload.num_requests)
-    ]
-    options = {
-        "model": model,
-        "max_tokens": workload.output_tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+    own = (rng.choices(WORDS, k=workload.own_tokens) for _ in range(workload.num_requests))
+    return [" ".join(shared + words) for words in own]
+
+
+async def tokens_per_second(url, model, workload, seed, prompts=None, **options):
+    """Output tokens a second. The same seed gives the same prompts; any failure raises."""
+    waiting = list(prompts or prompts_for(workload, seed))
 
     async def client():
         while waiting:
-            count = await _complete(url, options | {"prompt": waiting.pop()})
-            if count != workload.output_tokens:
-                raise RuntimeError(f"{url} gave {count} tokens, not {workload.output_tokens}")
+            await complete(url, model, waiting.pop(), workload.output_tokens, **options)
 
     start = time.perf_counter()
     clients = asyncio.gather(*(client() for _ in range(workload.num_clients)))
@@ -65,13 +65,25 @@ async def tokens_per_second(url, model, workload, seed):
     return workload.num_requests * workload.output_tokens / (time.perf_counter() - start)
 
 
-async def _complete(url, body):
-    """How many tokens the server says that it generated."""
-    usage = {}
+async def complete(url, model, prompt, length, on_event=lambda: None, **options):
+    """Raises unless the server says that it generated `length` tokens."""
+    usage, body = {}, {"model": model, "prompt": prompt, "max_tokens": length} | GREEDY | options
     call = aiohttp.request("POST", f"{url}/v1/completions", json=body, allow_redirects=False)
     async with call as reply:
         reply.raise_for_status()
         async for line in reply.content:
             if line.startswith(b"data: {"):
                 usage = json.loads(line.removeprefix(b"data: ")).get("usage") or usage
-    return usage.get("completion_tokens")
+                on_event()
+    if usage.get("completion_tokens") != length:
+        raise RuntimeError(f"{url} gave {usage.get('completion_tokens')} tokens, not {length}")
+
+
+def alternate(runs, rounds):
+    """Each run's results, taking turns. A run is given the round's seed, and returns a coroutine."""
+    seeds = (secrets.token_hex() for _ in range(rounds))
+    return [*zip(*([asyncio.run(run(seed)) for run in runs] for seed in seeds), strict=True)]
+
+
+def summary(values):
+    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"

@@ -1,46 +1,42 @@
-"""Race Shardline against a peer through HTTP, in alternating runs. See docs/performance.md."""
+"""Race Shardline against peers through HTTP, in alternating runs. See docs/performance.md."""
 
 import argparse
-import asyncio
 import ipaddress
-import secrets
 import shlex
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from urllib.parse import urlsplit
 
-from tests.bench.load import WORKLOADS, tokens_per_second
+from tests.bench.load import WORKLOADS, alternate, summary, tokens_per_second
 from tests.support.processes import Http, peak_megabytes
 
 
-def loopback_url(text):
-    """Load is never sent to another machine."""
-    parts = urlsplit(text)
+def peer(text):
+    """NAME=URL. Load is never sent to another machine."""
+    name, _, url = text.rpartition("=")
+    parts = urlsplit(url)
     host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
     if parts.scheme != "http" or not ipaddress.ip_address(host).is_loopback:
         raise ValueError(text)
-    return f"http://{parts.netloc.replace('localhost', host)}"
+    return name or "Peer", f"http://{parts.netloc.replace('localhost', host)}"
 
 
-async def race(urls, model, workload, rounds):
+def race(urls, model, workload, rounds):
     """Each server's rates. Every round has new prompts, so no cache carries over."""
     short = replace(workload, num_requests=workload.num_clients, output_tokens=4)
-    for url in urls:
-        await tokens_per_second(url, model, short, secrets.token_hex())
-    rates = [[] for _ in urls]
-    for _ in range(rounds):
-        seed = secrets.token_hex()
-        for url, own in zip(urls, rates, strict=True):
-            own.append(await tokens_per_second(url, model, workload, seed))
-    return rates
+    alternate([partial(tokens_per_second, url, model, short) for url in urls], 1)
+    return alternate([partial(tokens_per_second, url, model, workload) for url in urls], rounds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model-id", required=True)
-    parser.add_argument("--peer", type=loopback_url, help="http://127.0.0.1:PORT of a running peer")
+    parser.add_argument(
+        "--peer", type=peer, action="append", default=[], help="NAME=http://127.0.0.1:PORT"
+    )
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     parser.add_argument("--serve-args", type=shlex.split, default=[], help="flags for Shardline")
@@ -48,17 +44,16 @@ def main():
 
     behind = []
     with Http("serve", "--model-id", args.model_id, *args.serve_args) as server:
-        urls = [server.ready().url, *filter(None, [args.peer])]
+        urls = {"Shardline": server.ready().url, **dict(args.peer)}
+        heads = ["Workload", *urls, *["Over the best"] * bool(args.peer)]
         print("Output tokens a second: the median, and the range\n")
-        print("| Workload | Shardline |" + (" Peer | Ratio |" if args.peer else ""))
-        print("|---|---|" + ("---|---|" if args.peer else ""))
+        print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}")
         for name in args.workloads:
-            rates = asyncio.run(race(urls, args.model_id, WORKLOADS[name], args.rounds))
-            cells = [f"{statistics.median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in rates]
-            if args.peer:
-                ratio = statistics.median(rates[0]) / statistics.median(rates[1])
-                cells.append(f"{ratio:.2f}x")
-                behind += [name] * (ratio < 1)
+            rates = race(urls.values(), args.model_id, WORKLOADS[name], args.rounds)
+            cells, (ours, *theirs) = [*map(summary, rates)], map(statistics.median, rates)
+            if theirs:
+                cells.append(f"{ours / max(theirs):.2f}x")
+                behind += [name] * (ours < max(theirs))
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
         router = server.children()["router"]
@@ -75,7 +70,7 @@ def main():
             server.post("/tokenize", {"inputs": text}).raise_for_status()
         print(f"After /tokenize of 2 MB: {peak_megabytes(router):.0f} MB")
     if behind:
-        sys.exit(f"Behind the peer on: {', '.join(behind)}")
+        sys.exit(f"Behind a peer on: {', '.join(behind)}")
 
 
 if __name__ == "__main__":

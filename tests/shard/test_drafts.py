@@ -1,5 +1,6 @@
 """--speculate: fewer steps, and the very same output."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -17,6 +18,11 @@ def test_a_draft_grows_with_its_match_and_stops_with_it():
     drafts = [drafter.draft([*passage, 1, *passage[:length]], 4) for length in lengths]
     assert drafts == [[], [13], [15, 16, 17], [19, 20, 21, 22]]
     assert drafter.draft([*passage, 1, *passage[:9], 2], 4) == []
+
+
+def test_drafts_that_keep_missing_become_rare():
+    token_ids, drafter = random.Random(0).choices(range(6), k=2000), Drafter([])
+    assert sum(len(drafter.draft(token_ids[:length], 8)) for length in range(1, 2000)) < 20
 
 
 @pytest.mark.skipif(not supported_sets(), reason="plain torch is not batch-invariant")

@@ -26,6 +26,9 @@ from shardline_shard.errors import Refusal
 from shardline_shard.model.split import Share
 from shardline_shard.ranks.group import Group
 
+# What a program can use of a chip. torch-xla cannot be asked, once a model is split by SPMD.
+TPU_GIB = {"v4": 30, "v5litepod": 15.75, "v5p": 93, "v6e": 31.25}
+
 
 def load(loading: Loading) -> Device:
     return load_static(loading, XlaRuntime(loading.config))
@@ -59,8 +62,8 @@ class XlaRuntime:
         self.name = f"{config.device} (torch-xla {xla.__version__}, {count} devices)"
         self.shares: Sequence[Share] = [Share(rank, count) for rank in range(count)]
         if config.device == "tpu":
-            first = self._core._xla_get_runtime_devices()[0]
-            self.memory_bytes: int = self._core._xla_memory_info(first)["bytes_limit"]
+            family = os.environ.get("TPU_ACCELERATOR_TYPE", "").partition("-")[0]
+            self.memory_bytes = int(TPU_GIB.get(family, min(TPU_GIB.values())) * 2**30)
         else:
             own_bytes = int(free_memory_bytes() * KV_SHARE_OF_HOST_MEMORY)
             self.memory_bytes = own_bytes // (count * config.replicas)

@@ -16,13 +16,14 @@ from shardline_shard.checkpoint.library import one_line
 from shardline_shard.config import ShardConfig
 from shardline_shard.devices.backend import Device, Loading
 from shardline_shard.devices.executor import DecoderExecutor, follow
-from shardline_shard.devices.gpu.graphs import Graphs, idle_span
-from shardline_shard.devices.gpu.memory import (
-    BYTES_PER_LOGIT,
-    Memory,
-    activation_bytes,
-    explaining_exhaustion,
+from shardline_shard.devices.gpu.budget import (
+    DEFAULT_PREFILL_TOKENS,
+    LOGIT_ROWS,
+    PLAIN_COPIES,
+    step_bytes,
 )
+from shardline_shard.devices.gpu.graphs import Graphs, idle_span
+from shardline_shard.devices.gpu.memory import Memory, explaining_exhaustion
 from shardline_shard.devices.gpu.ops import GpuOps
 from shardline_shard.devices.gpu.runtime import Gpu, open_gpu
 from shardline_shard.devices.gpu.sampling import GpuSampler
@@ -38,9 +39,6 @@ if TYPE_CHECKING:
     from shardline_shard.devices.gpu.launches import Kernels
 
 log = logging.getLogger(__name__)
-
-DEFAULT_PREFILL_TOKENS = 2048  # enough for a GPU's products to reach full speed
-LOGIT_ROWS = 128
 
 
 class GpuExecutor(DecoderExecutor):
@@ -130,17 +128,10 @@ def _limits(
     config, spec, group = loading.config, loading.spec, loading.group
     prompt_tokens = config.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS
     config = replace(config, max_batch_prefill_tokens=prompt_tokens)
-    if not config.prefill_chunking:
-        longest = config.max_input_tokens or config.max_total_tokens or spec.context_length
-        prompt_tokens = max(prompt_tokens, longest)
-    step_bytes = max(
-        activation_bytes(spec, group.share, prompt_tokens + config.batch_size),
-        LOGIT_ROWS * spec.vocab_size * BYTES_PER_LOGIT,
-    )
-    # Plain attention copies one layer's part of a sequence's KV, and widens it.
-    copy_bytes = 3 * max(layer_bytes) * has_plain_attention
+    own_bytes = step_bytes(config, spec, group.share)
+    copy_bytes = PLAIN_COPIES * max(layer_bytes) * has_plain_attention
     affordable = min(
-        group.exchange(memory.affordable_blocks(sum(layer_bytes), step_bytes, copy_bytes))
+        group.exchange(memory.affordable_blocks(sum(layer_bytes), own_bytes, copy_bytes))
     )
     return derive_limits(config, spec.context_length, GpuOps.block_size, max(0, affordable - 1))
 

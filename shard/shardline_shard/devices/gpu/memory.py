@@ -8,14 +8,10 @@ import torch
 from shardline_shard.checkpoint.inspection import Checkpoint
 from shardline_shard.checkpoint.record import size_text
 from shardline_shard.config import ShardConfig
+from shardline_shard.devices.gpu.budget import SCRATCH_BYTES, kv_blocks
 from shardline_shard.devices.gpu.runtime import Gpu, first_line
-from shardline_shard.devices.kinds import KV_SHARE_OF_DEVICE_MEMORY
 from shardline_shard.errors import Refusal
 from shardline_shard.model.spec import ModelSpec
-from shardline_shard.model.split import Share
-
-SCRATCH_BYTES = 2**29  # for libraries, graphs, and the stretches that plain torch works in
-BYTES_PER_LOGIT = 24  # with the copies that sampling makes
 
 
 class Memory:
@@ -65,18 +61,7 @@ class Memory:
                 f"and a step needs about {size_text(needed)}, before any KV cache. "
                 f"{_remedy(self._config)}"
             )
-        by_share = int(free * KV_SHARE_OF_DEVICE_MEMORY) // block_bytes
-        return min(by_share, (free - needed) // (block_bytes + copy_bytes))
-
-
-def activation_bytes(spec: ModelSpec, share: Share, num_tokens: int) -> int:
-    """A generous estimate of the most that one layer holds at a time."""
-    widths = []
-    for layer in spec.layers:
-        own = share.attention(layer.attention)
-        qkv = (own.heads + 2 * own.kv_heads) * own.head_dim
-        widths.append(max(4 * qkv, 4 * share.of(layer.mlp_size).size))
-    return num_tokens * 4 * (4 * spec.hidden_size + max(widths))
+        return kv_blocks(free, needed, block_bytes, copy_bytes)
 
 
 @contextmanager

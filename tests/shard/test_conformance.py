@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +10,9 @@ import pytest
 from shardline_shard.config import ShardConfig
 from shardline_shard.conformance import judge
 from shardline_shard.conformance.checks import Checks
-from shardline_shard.devices import kinds
+from shardline_shard.conformance.traffic import Client, play
+from shardline_shard.devices import eager, kinds
+from shardline_shard.engine.request import Sampling
 from shardline_shard.errors import Refusal
 from shardline_shard.ranks.group import Group
 from shardline_shard.sampling import sampler
@@ -65,6 +68,19 @@ def test_a_sound_device_passes_in_every_slot_and_shape(verify, tmp_path):
 def test_the_checks_fit_any_model_and_limits(verify, tmp_path, family, settings):
     extra = {"intermediate_size": 64} if family == "gpt_neox" else {}
     assert failures(verify(save_tiny(tmp_path, family, **extra), **settings)) == {}
+
+
+def test_a_device_that_is_planned_for_a_step_ahead_passes(verify, tiny_model, monkeypatch):
+    monkeypatch.setattr(eager, "Capabilities", partial(eager.Capabilities, is_asynchronous=True))
+    results = verify(tiny_model)
+    assert failures(results) == {}
+    assert "no request reached" not in results["every bucket"].detail
+
+
+def test_every_token_of_a_draft_is_counted(scripted_model):
+    client = Client("it", (90,) * 8, num_tokens=20, sampling=Sampling(), sees_logits=False)
+    steps = play(load(scripted_model, speculate=3).engine, [client])
+    assert len(steps) < len(client.generated_ids) == 20
 
 
 def wrong_choice():

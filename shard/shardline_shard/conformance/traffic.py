@@ -50,6 +50,8 @@ def play(engine: Engine, clients: Iterable[Client]) -> list[list[Computed]]:
                 break
             if computed := _step(engine, running):
                 steps.append(computed)
+            elif engine.last_plan:  # planned ahead, for requests that have left since
+                continue
             elif stalled := [sequence for sequence in running if sequence.num_uncollected]:
                 for sequence in stalled:
                     engine.confirm(sequence)
@@ -83,15 +85,12 @@ def _admit(engine: Engine, client: Client) -> Sequence | None:
 
 
 def _step(engine: Engine, running: dict[Sequence, Client]) -> list[Computed]:
-    before = {s: (s.num_computed, len(s.token_ids)) for s in running}
-    outputs = dict(engine.step())
-    computed = []
-    for sequence, (start, length) in before.items():
-        end = length if sequence in outputs else sequence.num_computed
-        if end > (start := start or min(sequence.num_cached or 0, end)):
-            computed.append(Computed(end - start, end))
-    for sequence, output in outputs.items():
-        client = running[sequence]
+    outputs = engine.step()
+    chunks = (chunk for sequence, chunk in engine.last_plan.items() if sequence in running)
+    computed = [Computed(c.end - c.start, c.end) for c in chunks if c.end > c.start]
+    for sequence, output in outputs:
+        if (client := running.get(sequence)) is None:  # it has left, amid a draft's tokens
+            continue
         if isinstance(output.end, RequestError):
             raise Failed(f"{client.label} failed. {output.end}")
         client.generated_ids += [token.id for token in output.tokens]

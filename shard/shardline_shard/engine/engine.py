@@ -69,6 +69,7 @@ class Engine:
         self.limits = limits
         self.vocabulary = vocabulary
         self.step_began_at: float | None = None  # while the device is running one
+        self.last_plan: dict[Sequence, Chunk] = {}  # what the latest call of `step` finished
         self._executor = executor
         self._scheduler = Scheduler(limits, capabilities)
         self._replies: dict[Sequence, Reply] = {}
@@ -125,8 +126,10 @@ class Engine:
 
     def step(self, *, wait: bool = False) -> StepOutputs:
         """Finish one forward pass, if anything can run or, with `wait`, as soon as it can."""
+        self.last_plan = {}
         if not (flight := self._flight or self._launch(self._plan(wait))):
             return []
+        self.last_plan = flight.plan
         ahead = self._plan(wait=False) if self._plans_ahead else {}
         results = list(zip(flight.plan.items(), flight.results, strict=True))
         ran_at = time.monotonic()

@@ -61,7 +61,7 @@ def check(tmp_path):
     [
         (LLAMA_3_70B, "ml.inf2.48xlarge", A, ("neuron", 24), 6.2, 0.67, 16384, 12),
         (CODE_LLAMA_7B, "ml.inf2.xlarge", B, ("neuron", 2), 6.7, 4.3, 16384, 12),
-        (LLAMA_31_70B, "4xA100-40GB", C, ("cuda", 4), 18.7, 3.27, 39_900, 6),
+        (LLAMA_31_70B, "4xA100-40GB", C, ("cuda", 4), 18.7, 4.15, 50_650, 6),
         (LLAMA_3_8B, "v5e-8", D, ("tpu", 8), 2.0, 0.0021, 64, 2),
         (LLAMA_2_7B, "v5litepod-8", D, ("tpu", 8), 1.7, 0.0084, 64, 2),
     ],
@@ -147,6 +147,22 @@ def test_what_does_not_fit_is_told_what_would_and_that_is_true(
         assert check(model, instance, f"{flags} {change}").footprint
 
 
+def test_a_gpu_keeps_room_for_the_largest_step(check):
+    found = check(LLAMA_3_8B, "L4", "--max-batch-prefill-tokens 32768")
+    assert "a step needs about" in found.shortfall
+    assert "--max-batch-prefill-tokens 16384" in found.would_fit
+
+
+@pytest.mark.parametrize(
+    ("instance", "dtype"),
+    [("2xV100", "float16"), ("4xT4", "float16"), ("RTX2080Ti-11GB", "float16"), ("L4", "bfloat16")],
+)
+def test_a_gpu_without_bfloat16_is_sized_in_float16(tmp_path, instance, dtype):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B))
+    fit(ShardConfig(str(tmp_path)), find_instance(instance), {}, record := Record())
+    assert [each.value for each in record if each.topic == "dtype"] == [dtype]
+
+
 def test_the_hosts_memory_counts_too(check):
     wide = LLAMA_3_8B | {"num_hidden_layers": 1, "intermediate_size": 500_000}
     found = check(wide, "inf2.xlarge", "--quantize int8 --replicas 2")
@@ -191,6 +207,7 @@ def test_an_instance_is_read_as_people_write_it(text, expected):
             Refusal,
             "LlamaForSequenceClassification is not a causal",
         ),
+        (LLAMA_3_8B, "2xV100", "--dtype bfloat16", Refusal, "Use --dtype float16"),
         ({"model_type": "bloom"}, "v5e-8", "", Refusal, "bloom models run on transformers"),
     ],
 )
@@ -204,7 +221,7 @@ def test_what_cannot_be_sized_is_refused(check, model, instance, flags, error, m
     [
         (C, 0, ["1 shard split 4 ways", "18.7 GB of weights", "KV capacity", "OK: it fits"]),
         (C_WITHOUT_INT8, 1, ["does not fit 4xA100-40GB", "It would fit with --quantize int8; or"]),
-        (f"{C} --json", 0, ['"num_shard": 4', '"kv_tokens": 39']),
+        (f"{C} --json", 0, ['"num_shard": 4', '"kv_tokens": 50']),
     ],
 )
 def test_the_command_prints_the_answer(tmp_path, flags, status, expected):

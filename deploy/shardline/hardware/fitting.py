@@ -13,8 +13,9 @@ from shardline.hardware.splitting import describe, group_sizes, split
 from shardline.hardware.visibility import Visible, visible
 from shardline.layout import exported_cores
 from shardline_shard.checkpoint.outline import outline
-from shardline_shard.checkpoint.record import Record, size_text
+from shardline_shard.checkpoint.record import Decision, Record, size_text
 from shardline_shard.config import ShardConfig
+from shardline_shard.devices.gpu.budget import DEFAULT_PREFILL_TOKENS
 from shardline_shard.errors import Refusal
 from shardline_shard.model.spec import ModelSpec
 
@@ -40,7 +41,8 @@ def fit(
     if not (devices := visible(instance.hardware, environment)).ids:
         raise UsageError(f"{devices.source} hides every device of {instance.name}. Unset it.")
     model = outline(config, record)
-    config = split(model.config, devices, exported_cores(config, devices))
+    dtype = _dtype(config.dtype, model.config.dtype, instance, record)
+    config = split(replace(model.config, dtype=dtype), devices, exported_cores(config, devices))
     record.note("layout", describe(config, devices), instance.name)
 
     found = Fit(instance.name, config.device, config.replicas, config.num_parts)
@@ -52,6 +54,19 @@ def fit(
         return replace(found, shortfall=str(refusal), would_fit=changes)
     _note(taken, config, instance, record)
     return replace(found, footprint=taken)
+
+
+def _dtype(asked: str | None, found: str | None, instance: Instance, record: Record) -> str | None:
+    if found != "bfloat16" or instance.has_bfloat16:
+        return found
+    if asked:
+        raise Refusal(
+            f"--dtype is bfloat16, which {instance.name} does not have: that takes compute "
+            "capability 8.0. Use --dtype float16, or float32 for a model that overflows in float16."
+        )
+    decision = Decision("dtype", "float16", "the weights are bfloat16, which the GPU does not have")
+    record[:] = [decision if each.topic == "dtype" else each for each in record]
+    return "float16"
 
 
 def _note(taken: Footprint, config: ShardConfig, instance: Instance, record: Record) -> None:
@@ -77,9 +92,13 @@ def _changes(
     length, count = config.max_total_tokens or 0, len(devices.ids)
     sizes = [size for size in group_sizes(devices) if size * config.num_nodes > config.num_parts]
     lengths = (2**power for power in reversed(range(4, max(0, length - 1).bit_length())))
+    prefill = config.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS
+    prefills = (2**power for power in reversed(range(8, (prefill - 1).bit_length())))
     ladders: list[list[dict[str, Any]]] = [
-        [{"dtype": "bfloat16"}] * (config.dtype == "float32"),
+        [{"dtype": "bfloat16" if instance.has_bfloat16 else "float16"}]
+        * (config.dtype == "float32"),
         [{"quantize": "int8"}],
+        [{"max_batch_prefill_tokens": n} for n in prefills],
         [{"cuda_memory_fraction": tenths / 10} for tenths in range(1, 11)],
         [
             {"num_shard": size * config.num_nodes, "replicas": min(config.replicas, count // size)}

@@ -7,6 +7,7 @@ from shardline.hardware.instances import Instance
 from shardline_shard.checkpoint.entries import FLOAT_BYTES
 from shardline_shard.checkpoint.record import size_text
 from shardline_shard.config import ShardConfig
+from shardline_shard.devices.gpu import budget
 from shardline_shard.devices.kinds import KV_SHARE_OF_DEVICE_MEMORY
 from shardline_shard.devices.static import buckets
 from shardline_shard.engine.limits import Limits, derive_limits
@@ -19,7 +20,6 @@ GPU_BLOCK_SIZE = 16
 # Allowances, not measurements: a shard's own libraries take 0.4 GB, and a vendor's runtime more.
 PROCESS_BYTES = 1_500_000_000
 ROUTER_BYTES = 200_000_000
-GPU_STEP_BYTES = 2_000_000_000  # that a GPU keeps free for one step's own tensors
 
 
 @dataclass(frozen=True)
@@ -76,22 +76,36 @@ def _paged(
             f"{size_text(device_bytes)} may be used."
         )
     attentions = (share.attention(layer.attention) for layer in spec.layers)
-    token_bytes = sum(2 * each.kv_heads * each.head_dim * value_bytes for each in attentions)
-    left, kept = device_bytes - weight_bytes, GPU_STEP_BYTES * (config.device == "cuda")
-    room = max(0, min(int(left * KV_SHARE_OF_DEVICE_MEMORY), left - kept)) // token_bytes
+    layer_bytes = [2 * each.kv_heads * each.head_dim * value_bytes for each in attentions]
+    left, token_bytes = device_bytes - weight_bytes, sum(layer_bytes)
     if config.kind.static_shapes:
+        room = int(left * KV_SHARE_OF_DEVICE_MEMORY) // token_bytes
         limits = buckets.static_limits(config, spec.context_length, room // buckets.BLOCK_SIZE)
-        num_blocks, num_graphs = (
-            limits.num_blocks + buckets.SPARE_BLOCKS,
-            len(buckets.buckets_for(limits)),
-        )
+        num_graphs = len(buckets.buckets_for(limits))
     else:
-        limits = derive_limits(config, spec.context_length, GPU_BLOCK_SIZE, room // GPU_BLOCK_SIZE)
-        num_blocks = limits.num_blocks
-        sizes = {min(size, config.batch_size) for size in config.cuda_graphs if size}
-        can_capture = config.use_flash_attention and not any(each.experts for each in spec.layers)
-        num_graphs = len(sizes) * can_capture
+        limits, num_graphs = _on_gpu(config, spec, layer_bytes, left)
+    num_blocks = limits.num_blocks + buckets.SPARE_BLOCKS
     return weight_bytes, num_blocks * limits.block_size * token_bytes, limits, num_graphs
+
+
+def _on_gpu(
+    config: ShardConfig, spec: ModelSpec, layer_bytes: list[int], left: int
+) -> tuple[Limits, int]:
+    """`layer_bytes` is the KV of one token, and `left` the bytes that the weights leave."""
+    needed = budget.step_bytes(config, spec, Share(0, config.num_parts)) + budget.SCRATCH_BYTES
+    if left < needed:
+        raise Refusal(
+            f"The weights leave {size_text(left)} on each device, and a step needs about "
+            f"{size_text(needed)}, before any KV cache."
+        )
+    is_plain = config.disable_custom_kernels or not config.use_flash_attention
+    copy_bytes = budget.PLAIN_COPIES * max(layer_bytes) * GPU_BLOCK_SIZE * is_plain
+    blocks = budget.kv_blocks(left, needed, sum(layer_bytes) * GPU_BLOCK_SIZE, copy_bytes)
+    affordable = max(0, blocks - buckets.SPARE_BLOCKS)
+    sizes = {min(size, config.batch_size) for size in config.cuda_graphs if size}
+    can_capture = not is_plain and not any(each.experts for each in spec.layers)
+    limits = derive_limits(config, spec.context_length, GPU_BLOCK_SIZE, affordable)
+    return limits, len(sizes) * can_capture
 
 
 def _dense(config: ShardConfig, spec: ModelSpec, dtype: str) -> tuple[int, int, Limits, int]:

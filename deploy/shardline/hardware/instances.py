@@ -7,6 +7,7 @@ from shardline.arguments import UsageError
 from shardline.hardware.discovery import Hardware
 
 GIB, GB = 2**30, 10**9
+BEFORE_AMPERE = r"([KMPTV]\d+|GTX\d+|RTX20[678]0)[A-Z]*"  # compute capability under 8.0
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,10 @@ class Instance:
     hardware: Hardware
     device_bytes: int  # that a program can use, on each
     host_bytes: int | None = None
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.hardware.kind != "cuda" or not re.fullmatch(BEFORE_AMPERE, self.hardware.model)
 
 
 # A GPU's nominal size in decimal GB is close to, or under, what its driver leaves to programs.

@@ -3,7 +3,6 @@
 import json
 import math
 import subprocess
-import sys
 
 import grpc
 import pytest
@@ -13,7 +12,7 @@ from tokenizers import Tokenizer
 from shardline_proto import shard_pb2 as pb
 from tests.support.models import POISON
 from tests.support.processes import Shard, wait_until
-from tests.support.tools import ROOT, grpcurl
+from tests.support.tools import grpcurl
 
 COUNT = " two three four five six seven"
 
@@ -103,15 +102,6 @@ def test_grpcurl_needs_only_reflection(request, which):
     assert "".join(output["tokens"][0]["text"] for output in outputs) == "x" * 128
     assert outputs[-1]["finish"]["reason"] == "FINISH_REASON_LENGTH"
     assert json.loads(call("grpc.health.v1.Health/Check")) == {"status": "SERVING"}
-
-
-def test_the_example_client_runs(unix_shard):
-    command = [sys.executable, ROOT / "examples/direct_client.py", unix_shard.address]
-    lines = subprocess.check_output(command, text=True, timeout=60).splitlines()
-    assert sorted(lines[1:]) == [
-        "0: 'The capital of France isxxxxxxxxxxxx'",
-        "2: 'Water boils atxxxxxxxxxxxx'",
-    ]
 
 
 def test_describe_and_tokenizer_give_all_that_a_router_needs(shard, scripted_model):

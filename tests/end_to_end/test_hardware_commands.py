@@ -7,12 +7,11 @@ import sys
 import psutil
 import pytest
 
-from tests.support.hosts import OLDER_NEURON_IMAGE, fake_host, shard_environments, write
+from tests.support.hosts import fake_host, inferentia_host, shard_environments, write
 from tests.support.processes import Http, Process, wait_until
-from tests.support.tools import ROOT
 
 SMALL = ("--max-batch-size", 4, "--max-total-tokens", 64)
-# The ranks stop short of importing torch, which is all that makes two dozen of them dear.
+# The ranks stop short of importing torch, which is all that makes them dear.
 WITHOUT_TORCH = """
 import sys, time
 class Wait:
@@ -47,24 +46,6 @@ def descendants(server):
     return [p for p in found if re.fullmatch(r"router|(shard|rank)-\d+", "".join(p.cmdline()[-1:]))]
 
 
-@pytest.mark.slow
-def test_three_replicas_of_eight_ranks_each_get_their_own_core(tmp_path, tiny_model):
-    shards = environments(tmp_path, tiny_model, "inf2.48xlarge", 3, 24)
-    places = [
-        (r["NEURON_RT_VISIBLE_CORES"], r["NEURON_PJRT_PROCESS_INDEX"]) for s in shards for r in s
-    ]
-    assert places == [(str(core), str(core % 8)) for core in range(24)]
-    meetings = [{rank["NEURON_RT_ROOT_COMM_ID"] for rank in ranks} for ranks in shards]
-    assert [len(each) for each in (*meetings, set.union(*meetings))] == [1, 1, 1, 3]
-
-
-@pytest.mark.slow
-def test_eight_tpu_replicas_each_get_their_own_chip_and_port(tmp_path, tiny_model):
-    shards = environments(tmp_path, tiny_model, "v5e-8", 8, 8)
-    assert [only["TPU_VISIBLE_CHIPS"] for [only] in shards] == list("01234567")
-    assert len({only["TPU_PROCESS_PORT"] for [only] in shards}) == 8
-
-
 def test_the_ranks_of_a_gpu_replica_all_see_its_devices(tmp_path, tiny_model):
     shards = environments(tmp_path, tiny_model, "4xA100", 2, 4)
     seen = [[rank["CUDA_VISIBLE_DEVICES"] for rank in ranks] for ranks in shards]
@@ -82,14 +63,11 @@ def test_each_command_refuses_a_placeholder_library(tmp_path, command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("device", "stand_in", "libraries", "num_graphs"),
-    [("neuron", "neuron", None, 3), ("neuron-legacy", "legacy", OLDER_NEURON_IMAGE, 2)],
-)
+@pytest.mark.parametrize(("device", "num_graphs"), [("neuron", 3), ("neuron-legacy", 2)])
 def test_on_inferentia_verify_passes_every_graph_that_compile_has_cached(
-    tmp_path, tiny_model, device, stand_in, libraries, num_graphs
+    tmp_path, tiny_model, device, num_graphs
 ):
-    env = fake_host(tmp_path, "inf2.xlarge", libraries, [ROOT / "tests/support" / stand_in])
+    env = inferentia_host(tmp_path, "inf2.xlarge", device)
     env |= {"HF_TOKEN": "hf_secret", "SHARDLINE_CACHE_DIR": str(tmp_path / "cache")}
 
     def run(command, *flags):

@@ -2,13 +2,16 @@
 
 import os
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
 from shardline.hardware.instances import find_instance
+from tests.support import fake_gpu
 
+STAND_INS = Path(__file__).parent
 LIBRARIES = {
     "neuron": {"torch-neuronx": "2.9.0.2.15"},
     "tpu": {"torch-xla": "2.9.0", "libtpu": "0.0.21"},
@@ -38,6 +41,24 @@ def fake_host(folder, name, libraries=None, path=()):
         write(record, f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
     search_path = os.pathsep.join(map(str, [records, *path, *filter(None, sys.path)]))
     return {"SHARDLINE_HOST_ROOT": str(root), "PYTHONPATH": search_path}
+
+
+def inferentia_host(folder, name, device="neuron"):
+    """With the stand-in for the library that makes `--device auto` choose `device`."""
+    if device == "neuron":
+        return fake_host(folder, name, path=[STAND_INS / "neuron"])
+    return fake_host(folder, name, OLDER_NEURON_IMAGE, [STAND_INS / "legacy"])
+
+
+def tpu_host(folder, name):
+    """It needs real torch-xla."""
+    return fake_host(folder, name, {"libtpu": LIBRARIES["tpu"]["libtpu"]}, [STAND_INS / "fake_tpu"])
+
+
+def gpu_host(folder, machine, count):
+    variables = fake_gpu.variables(replace(machine, count=count))
+    name = f"{count}xXPU" if machine.kind == "xpu" else f"{count}xA100"  # /dev names no model
+    return variables | fake_host(folder, name, path=variables["PYTHONPATH"].split(os.pathsep)[:2])
 
 
 def torch_version_file(root):

@@ -1,4 +1,4 @@
-"""Make two hosts out of network namespaces, joined by one cable and to nothing else."""
+"""Make hosts out of network namespaces: one alone, or two joined by a cable and nothing else."""
 
 import ctypes
 import os
@@ -75,6 +75,15 @@ def _host(address):
         if not holder.stdout.readline():
             _unavailable(holder.stderr.read().decode().strip())
         yield Host(holder.pid, address)
+
+
+@contextmanager
+def on_a_lone_host():
+    """Moves the calling thread to a host that has only loopback, and so every port free."""
+    with _host("127.0.0.1") as host:
+        host.ip("link set lo up")
+        with host.entered():
+            yield host
 
 
 @contextmanager

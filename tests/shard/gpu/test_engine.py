@@ -12,6 +12,7 @@ from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.sampling import sampler
 from shardline_shard.sampling.answers import Answerer, predicting_positions
 from shardline_shard.state import SelfCheck
+from tests.support.adapters import save_adapters
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.gpus import assert_greedy
 from tests.support.models import POISON, Reference, save_tiny
@@ -51,6 +52,23 @@ def test_int8_in_float16_passes_the_self_check(gpu, tmp_path):
     settings = {"dtype": "float16", "quantize": "int8", "max_batch_size": 2, "max_total_tokens": 16}
     settings |= {"skip_self_check": False, "cache_dir": str(tmp_path)}
     assert load(model, device=gpu.device.type, **settings).self_check is SelfCheck.VERIFIED
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_shares_a_step_with_its_base_and_no_graph_leaves_it_out(gpu, tmp_path):
+    model = save_tiny(tmp_path / "model", num_hidden_layers=1)
+    options = {"target_modules": "all-linear", "use_dora": True}
+    listed, references = save_adapters(model, tmp_path, tuned=options)
+    engine = load(model, device=gpu.device.type, cuda_graphs=(2,), lora_adapters=listed).engine
+    [prompt] = random_prompts([3])
+    requests = [
+        Request(prompt, count, ignore_eos=True, adapter=name)
+        for name, count in {"tuned": 2, "": 3}.items()
+    ]
+    for request, tokens in zip(requests, generate(engine, requests), strict=True):
+        assert len(tokens) == request.max_new_tokens
+        ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
+        references[request.adapter].assert_greedy(prompt, ids, logprobs)
 
 
 def test_a_request_that_overflows_spoils_no_other(gpu, scripted_model):

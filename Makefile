@@ -10,7 +10,7 @@ KERNELS := $(wildcard shard/shardline_shard/devices/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-slow test-install test-clients test-xla test-tpu lint format proto bench bench-models test-tools clean
+.PHONY: serve test test-slow test-install test-deployments test-clients test-xla test-tpu lint format proto bench bench-models test-tools clean
 
 serve: $(INSTALLED)
 	exec $(BIN)/shardline serve --model-id "$(MODEL)" --hostname 127.0.0.1 --port $(PORT) $(ARGS)
@@ -25,6 +25,10 @@ test-slow: $(INSTALLED)
 # Builds the wheel, and installs it and the git checkout into new environments.
 test-install: $(INSTALLED)
 	$(PYTEST) -m install $(ARGS)
+
+# Five reported deployments and the large layouts, on stand-ins for the vendors' runtimes.
+test-deployments: $(INSTALLED)
+	$(PYTEST) -m deployments $(ARGS)
 
 # Other projects' clients and test tools, against a running server.
 test-clients: .venv/clients

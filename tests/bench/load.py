@@ -80,7 +80,7 @@ async def complete(url, model, prompt, length, on_event=lambda: None, **options)
 
 
 def alternate(runs, rounds):
-    """Each run's results, taking turns. A run is given the round's seed, and returns a coroutine."""
+    """Each run's results, taking turns. A run makes a coroutine from the round's seed."""
     seeds = (secrets.token_hex() for _ in range(rounds))
     return [*zip(*([asyncio.run(run(seed)) for run in runs] for seed in seeds), strict=True)]
 

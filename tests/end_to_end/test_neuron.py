@@ -25,7 +25,7 @@ def test_one_core_serves_and_a_second_fine_tune_compiles_only_what_is_damaged(tm
     with Http("serve", "--model-id", first, *SMALL, env=env) as server:
         assert_serves(server.ready(), first)
         assert "Compiling: graph 3 of 3, decode 2 x 128" in server.log
-    files = sorted((tmp_path / "cache/graphs").glob("*/*"))
+    files = sorted((tmp_path / "cache/graphs").glob("*/*.pt"))
     assert (compiles.read_text(), len(files)) == ("...", 3)
     assert max(f.stat().st_size for f in files) < (first / "model.safetensors").stat().st_size / 2
 

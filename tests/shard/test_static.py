@@ -1,6 +1,5 @@
 """The static-shape graphs and their executor, run op by op on the CPU."""
 
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -142,15 +141,29 @@ def test_prompt_logprobs_are_real(tiny_model):
     assert scored[1:] == pytest.approx(expected.tolist(), abs=2e-3)
 
 
-def test_a_request_that_overflows_fails_alone_and_spoils_no_block(tiny_model, tmp_path):
-    folder, poison = shutil.copytree(tiny_model, tmp_path / "model"), 357
+@pytest.mark.parametrize(
+    "settings", [{}, {"device": "cpu"}, {"device": "cpu", "disable_custom_kernels": True}], ids=str
+)
+def test_a_request_that_overflows_fails_alone_and_spoils_no_block(tiny_model, folder, settings):
+    poison, [shared] = 357, random_prompts([BLOCK_SIZE])
     edit_tensors(
         folder / "model.safetensors", lambda t: t["model.embed_tokens.weight"][poison].fill_(1e30)
     )
-    engine = load(folder)
-    sequence = engine.submit(Request((5, 6, 7, 8, poison, 9, 10, 11), 4))
-    assert finish_all(engine)[sequence][-1].end.code is ErrorCode.NON_FINITE
+    engine = load(folder, **settings)
+    bad = engine.submit(Request((*shared, poison, 9, 10, 11), 4))
+    good = engine.submit(Request((*shared, 6, 7), 4, ignore_eos=True))
+    outputs = finish_all(engine)
+    assert outputs[bad][-1].end.code is ErrorCode.NON_FINITE
+    assert outputs[good][-1].end.cached_tokens == BLOCK_SIZE
     assert_matches(tiny_model, engine, random_prompts([1, 2], seed=1))
+
+
+def test_drafts_take_only_the_spare_rows_of_a_decode_graph(scripted_model):
+    engine = load(scripted_model, speculate=8, max_total_tokens=128)
+    x = engine.vocabulary.tokenizer.token_to_id("x")
+    for _ in "ab":
+        engine.submit(Request((x,) * 9, 20))
+    assert max(len(engine.step()) for _ in range(6)) == 4
 
 
 def test_a_graph_that_chooses_wrongly_is_refused(tiny_model, monkeypatch):

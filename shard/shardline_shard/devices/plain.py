@@ -159,9 +159,18 @@ def store(qkv: Tensor, cache: Cache, slots: Tensor, rotations: Tensor | None) ->
         query, key = map(_normalise, (query, key), cache.head_norms)
     if rotations is not None:
         query, key = (_rotate(each, rotations[spec.rope]) for each in (query, key))
-    cache.keys[slots] = key.to(cache.keys.dtype)
-    cache.values[slots] = value.to(cache.values.dtype)
+    cache.keys[slots], cache.values[slots] = storable(key, value, cache.keys.dtype)
     return query
+
+
+def storable(key: Tensor, value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Move any fault from a value to its key, where a mask can hide it.
+
+    A weight of 0 would not hide NaN from earlier tokens, whose block another request may share.
+    """
+    value = value.to(dtype)
+    is_sound = (value.abs() < torch.inf).all(dim=-1, keepdim=True)
+    return key.to(dtype).masked_fill(~is_sound, torch.nan), value.masked_fill(~is_sound, 0)
 
 
 def _normalise(x: Tensor, norm: Norm) -> Tensor:

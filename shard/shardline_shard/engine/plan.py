@@ -84,6 +84,7 @@ class Capabilities:
     # slot, so a sequence that has KV and sits the step out is in the plan too, as an empty chunk.
     fixed_slots: bool = False
     checks_drafts: bool = False  # it can compute a position again, with another token
+    most_decode_rows: int = 2**31  # more cost another whole pass, so drafts stay within them
     # `run` returns once the device has begun, and its results wait for it as they are read.
     is_asynchronous: bool = False
 

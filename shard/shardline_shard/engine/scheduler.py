@@ -50,6 +50,7 @@ class Scheduler:
         """Reserve the blocks for a step, and count its tokens as computed. The step must run."""
         plan: dict[Sequence, Chunk] = {}
         budget = full_budget = self._limits.max_batch_prefill_tokens
+        spare_rows = self._capabilities.most_decode_rows - len(self.sequences)
         for sequence in self.sequences:
             if sequence.num_left == 0:  # the step that is running chooses its last token
                 continue
@@ -69,8 +70,8 @@ class Scheduler:
                     continue
                 budget -= count
             plan[sequence] = chunk = self._advance(sequence, count)
-            if decoding and not chunk.scored and (draft := self._draft(sequence)):
-                ids = sequence.token_ids + draft
+            if decoding and not chunk.scored and (draft := self._draft(sequence, spare_rows)):
+                ids, spare_rows = sequence.token_ids + draft, spare_rows - len(draft)
                 plan[sequence] = replace(chunk, token_ids=ids, end=len(ids), num_drafted=len(draft))
         if plan and self._capabilities.fixed_slots:
             resting = [s for s in self.sequences if s.num_computed and s not in plan]
@@ -89,13 +90,13 @@ class Scheduler:
             sequence.num_computed += len(result.confirmed)
             sequence.num_confirmed_drafts += len(result.confirmed)
 
-    def _draft(self, sequence: Sequence) -> list[int]:
+    def _draft(self, sequence: Sequence, spare_rows: int) -> list[int]:
         """Only as many tokens as fit without setting anyone aside, or changing the variant."""
         if sequence.drafter is None:
             return []
         size, length = self._limits.block_size, len(sequence.token_ids)
         room = (len(sequence.blocks) + self.pool.num_free) * size - length
-        most = min(self._limits.max_draft_tokens, sequence.num_left, room)
+        most = min(self._limits.max_draft_tokens, sequence.num_left, room, spare_rows)
         draft = sequence.drafter.draft(sequence.token_ids, most)
         length += len(draft)
         variant = self._capabilities.kv_variant(len(sequence.request.prompt_ids), length)

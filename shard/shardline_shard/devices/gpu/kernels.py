@@ -126,12 +126,20 @@ def rotate_and_store(
         sin = tl.load(cosines + PAIRS, mask=turns, other=0.0)
         x = x * cos + tl.where(dims < PAIRS, -partner, partner) * sin
 
+    # A value's fault moves to its key, as in plain.storable.
+    is_key, is_value = (head >= HEADS) & (head < HEADS + KV_HEADS), head >= HEADS + KV_HEADS
+    own_value = qkv + tl.where(is_key, rows + KV_HEADS, rows) * HEAD_DIM + dims
+    value = tl.load(own_value, mask=is_real & (head >= HEADS), other=0.0)
+    value = value.to(query.dtype.element_ty).to(tl.float32)
+    is_sound = tl.min((tl.abs(value) < float("inf")).to(tl.int32), axis=1)[:, None] > 0
+    x = tl.where(is_sound, x, tl.where(is_key, float("nan"), 0.0))
+
     x = x.to(query.dtype.element_ty)
     slot = tl.load(slots + token, mask=token < num_tokens, other=0)
     places = (slot * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM + dims
     tl.store(query + (token * HEADS + head) * HEAD_DIM + dims, x, mask=is_real & (head < HEADS))
-    tl.store(keys + places, x, mask=is_real & (head >= HEADS) & (head < HEADS + KV_HEADS))
-    tl.store(values + places, x, mask=is_real & (head >= HEADS + KV_HEADS))
+    tl.store(keys + places, x, mask=is_real & is_key)
+    tl.store(values + places, x, mask=is_real & is_value)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -87,6 +87,7 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
         False,
         spec.kv_variant,
         checks_drafts=True,
+        most_decode_rows=limits.max_batch_size,
         is_asynchronous=runtime.is_asynchronous,
     )
     block_bytes *= config.num_parts

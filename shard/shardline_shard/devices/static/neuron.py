@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 
 from shardline_shard import devices, model
 from shardline_shard.devices.backend import Device, Loading
+from shardline_shard.devices.select import set_threads
 from shardline_shard.devices.static.buckets import Bucket
 from shardline_shard.devices.static.cache import cache_folder
 from shardline_shard.devices.static.executor import Compiled
@@ -39,6 +41,7 @@ COMPILER_ARGS = ["--model-type=transformer", "--auto-cast=none"]
 
 
 def load(loading: Loading) -> Device:
+    set_threads(loading.config)
     return load_static(loading, NeuronRuntime(loading))
 
 
@@ -83,10 +86,12 @@ class NeuronRuntime:
         shapes = [(each.shape, each.dtype) for each in (*store.weights, *store.caches)]
         key = repr((graph.spec, shapes, share.num_ranks, bucket))
         name = f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt"
-        traced = self._read(self._kept / name) if self._compiles else None
-        was_cached = traced is not None
-        if self._compiles and not was_cached:
-            traced = self._trace(graph, bucket, self._new / name)
+        traced, was_cached = None, True
+        if self._compiles and (traced := self._read(self._kept / name)) is None:
+            self._new.mkdir(mode=0o700, exist_ok=True)
+            with FileLock(self._new / f".{name}.lock"):  # or every replica would compile it
+                if (traced := self._read(self._new / name)) is None:
+                    traced, was_cached = self._trace(graph, bucket, self._new / name), False
         self._group.exchange(0)
         if traced is None:
             traced = self._read(self._new / name) or self._read(self._kept / name)
@@ -129,7 +134,6 @@ class NeuronRuntime:
         for held in (traced.weights._parameters, traced.states._parameters):
             for slot, values in [*held.items()]:
                 held[slot] = _placeholder(values)  # which takes no room in the file
-        path.parent.mkdir(mode=0o700, exist_ok=True)
         torch.jit.save(traced, partial := path.with_suffix(f".{secrets.token_hex(8)}"))
         partial.replace(path)
         return traced

@@ -136,8 +136,10 @@ class StaticOps:
         if step.rotations is not None:
             query, key = (_rotate(each, step.rotations[spec.rope]) for each in (query, key))
 
-        for first, new in zip(cache.first_blocks, (key, value), strict=True):
-            rows = new.transpose(0, 1).flatten(1).to(self._dtype)
+        for first, new in zip(
+            cache.first_blocks, plain.storable(key, value, self._dtype), strict=True
+        ):
+            rows = new.transpose(0, 1).flatten(1)
             places = (step.slots + first * BLOCK_SIZE,)
             self._store[cache.pool] = self._store[cache.pool].index_put(places, rows)
         keys, values = (self._fetch(cache, step.blocks + first) for first in cache.first_blocks)
@@ -186,9 +188,6 @@ def _attend(spec: Attention, query: Tensor, keys: Tensor, values: Tensor, step: 
     unseen = (age < 0) | (age >= spec.window) if spec.window else age < 0
     weights = scores.masked_fill(unseen[:, None, None], UNSEEN).softmax(dim=-1)
 
-    # Past a sequence's end lies what other requests left, and a weight of 0 would not hide a NaN.
-    is_stale = places > step.positions.amax(dim=1, keepdim=True)
-    values = values.masked_fill(is_stale[:, None, :, None], 0)
     out: Tensor = weights.flatten(3, 4).to(values.dtype) @ values
     out = out.view(*front, -1, num_tokens, spec.head_dim).permute(0, 1, 4, 2, 3, 5)
     return out.reshape(num_devices, num_sequences * num_tokens, -1, spec.head_dim)

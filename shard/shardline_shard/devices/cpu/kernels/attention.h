@@ -68,6 +68,12 @@ static void write_span(const Cache *c, const Step *step, Span span, int64_t head
             prepare_head(row + (head * group + q) * dim, &c->query_norm, rotation, pairs);
         prepare_head(key, &c->key_norm, rotation, pairs);
 
+        // A value's fault moves to its key, as in plain.storable.
+        int faults = 0;
+        float largest = dtype == FLOAT16 ? 65504 : 3e38f;
+        for (int64_t d = 0; d < dim; d++) faults += !(fabsf(value[d]) <= largest);
+        if (faults) key[0] = NAN, memset(value, 0, dim * sizeof(float));
+
         char *keys = key_block(c, dtype, head, block);
         char *values = value_panel(c, dtype, head, block, 0);
         for (uint64_t d = 0; d < (uint64_t)dim; d++) {

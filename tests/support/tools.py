@@ -35,3 +35,10 @@ def packer(module):
 
 def _missing(tool):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed")
+
+
+def deploy_tool(name):
+    """One that `make test-deploy` installs."""
+    folders = (ROOT / ".tools/deploy/bin", ROOT / ".tools/usr/bin", Path(sys.executable).parent)
+    path = os.pathsep.join([*map(str, folders), os.environ["PATH"]])
+    return shutil.which(name, path=path) or _missing(name)

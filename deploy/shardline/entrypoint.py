@@ -1,15 +1,20 @@
 """`shardline-entrypoint`: what a container runs. It takes the forms that TGI's images take."""
 
+import logging
 import os
+import signal
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
-from shardline import cli
 from shardline.sources import variable
 
 PORT = "80"
 SAGEMAKER_PORT = "8080"
 SAGEMAKER_MODEL = "/opt/ml/model"
+VOLUME = "/data"  # the images' HF_HOME
+TERMINATION_LOG = Path("/dev/termination-log")  # Kubernetes mounts it, and shows what it holds
 
 
 def translate(
@@ -17,10 +22,11 @@ def translate(
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments for `shardline`, and the variables to set for it."""
     if list(argv) == ["serve"]:
-        # SageMaker calls no other port, whatever PORT says.
-        variables = {"PORT": SAGEMAKER_PORT}
+        variables = {"PORT": SAGEMAKER_PORT}  # SageMaker calls no other, whatever PORT says
         if not any(variable(environment, name) for name in ("HF_MODEL_ID", "MODEL_ID")):
             variables["MODEL_ID"] = SAGEMAKER_MODEL
+        if environment.get("HF_HOME") == VOLUME and not Path(VOLUME).exists():
+            variables["HF_HOME"] = "/tmp"  # where SageMaker mounts the instance's large disk
         return ["serve"], variables
     has_command = bool(argv) and not argv[0].startswith("-")
     if has_command and argv[0] != "serve":
@@ -28,10 +34,24 @@ def translate(
     return ["serve", *argv[has_command:]], {"PORT": variable(environment, "PORT") or PORT}
 
 
+class _TerminationMessage(logging.Handler):
+    """Keeps only the last error, which is the cause of a failure."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # the log has it too
+            TERMINATION_LOG.write_bytes(record.getMessage().encode(errors="replace"))
+
+
 def main() -> int:
+    # Process 1 gets no signal that it has no handler for. A server replaces this one with a drain.
+    signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
+    from shardline import cli  # only now, since it takes a moment
+
+    if TERMINATION_LOG.exists():
+        logging.getLogger("shardline").addHandler(_TerminationMessage(logging.ERROR))
     sys.argv[1:], variables = translate(sys.argv[1:], os.environ)
     os.environ.update(variables)
-    return cli.main()  # in this process, so that it is the one to get the container's signals
+    return cli.main()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,7 @@
+# One shard on CPU cores.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+patches:
+  - path: device.yaml

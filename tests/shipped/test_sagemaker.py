@@ -1,0 +1,96 @@
+"""The deploy script against a mock of AWS on loopback, and SageMaker's contract for a container."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.containers import LONG, Container
+from tests.support.streams import events
+from tests.support.tools import ROOT
+
+pytestmark = pytest.mark.deploy
+
+CREATE = "create chat --image shardline-cpu --role arn:aws:iam::123456789012:role/serve"
+
+
+@pytest.fixture
+def aws(monkeypatch):
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name, value in {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_DEFAULT_REGION": "us-west-2",
+        **dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "mock"),
+        **dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull),
+    }.items():
+        monkeypatch.setenv(name, value)
+    client = boto3.Session().client("sagemaker")
+    yield client
+    try:
+        assert script("delete chat").returncode == 0
+        assert not client.list_models()["Models"] + client.list_endpoints()["Endpoints"]
+    finally:
+        server.stop()
+
+
+def script(words, **env):
+    command = [sys.executable, ROOT / "deploy/sagemaker/endpoint.py", *words.split()]
+    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=90)
+
+
+def test_the_script_puts_a_hub_model_in_service_and_shows_no_token(aws):
+    flags = "--instance ml.inf2.48xlarge --model team/model --env HF_TOKEN --env A=b=c"
+    done = script(f"{CREATE} {flags}", HF_TOKEN="hf_secret")
+    assert done.returncode == 0, done.stderr
+    assert "hf_secret" not in done.stdout + done.stderr
+    env = aws.describe_model(ModelName="chat")["PrimaryContainer"]["Environment"]
+    assert env == {"HF_MODEL_ID": "team/model", "HF_TOKEN": "hf_secret", "A": "b=c"}
+    (variant,) = aws.describe_endpoint_config(EndpointConfigName="chat")["ProductionVariants"]
+    assert variant["ContainerStartupHealthCheckTimeoutInSeconds"] == 3600
+    assert aws.describe_endpoint(EndpointName="chat")["EndpointStatus"] == "InService"
+
+
+def test_a_refusal_by_aws_is_one_line_and_what_was_made_can_be_deleted(aws):
+    done = script(f"{CREATE} --instance inf2.typo --model team/model")
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert "inf2.typo" in done.stderr
+
+
+def test_the_container_that_the_script_asks_for_keeps_the_contract(
+    aws, host, scripted_model, tmp_path
+):
+    script(f"{CREATE} --instance ml.c5.xlarge --model s3://models/chat --env MAX_BATCH_SIZE=4")
+    asked = aws.describe_model(ModelName="chat")["PrimaryContainer"]
+    assert asked["ModelDataSource"]["S3DataSource"]["S3Uri"] == "s3://models/chat/"
+    mounts = {"/opt/ml/model": scripted_model, "/tmp": tmp_path}
+    with Container(host, asked["Image"], ["serve"], asked["Environment"], mounts) as server:
+
+        def ping(body=None):
+            return server.call(8080, "/ping", body, timeout=(0.25, 2)).status_code
+
+        server.wait_for_log("Listening on http")
+        server.wait_for(lambda: ping() == 200)
+        headers = {"X-Amzn-SageMaker-Custom-Attributes": "unknown"}
+        reply = server.call(8080, "/invocations", {"inputs": " red"}, headers=headers)
+        assert reply.json() == [{"generated_text": " red green blue"}]
+
+        endless = {"inputs": "x", "parameters": {"max_new_tokens": 130_000}, "stream": True}
+        finite, cut = (
+            server.call(8080, "/invocations", body, stream=True)
+            for body in (LONG | {"stream": True}, endless)
+        )
+        assert finite.headers["Transfer-Encoding"] == "chunked"
+        assert ping() == ping({}) == 200
+        server.terminate()
+        assert server.popen.wait(30) == 0  # when SIGKILL would come
+        assert events(finite)[-1]["generated_text"] == "x" * 1501
+        assert "shut down" in json.dumps(events(cut)[-1])

@@ -1,0 +1,53 @@
+"""Read what the Dockerfile says of each image."""
+
+import json
+import re
+import shlex
+from dataclasses import dataclass, field
+
+from tests.support.tools import ROOT
+
+DOCKERFILE = ROOT / "deploy/docker/Dockerfile"
+IMAGES = "router cpu cuda xpu tpu neuron neuron-legacy".split()
+
+
+@dataclass
+class Image:
+    arguments: dict = field(default_factory=dict)
+    env: dict = field(default_factory=dict)
+    steps: list = field(default_factory=list)  # shell commands, less their --mount
+    user: int = 0
+    workdir: str = "/"
+    entrypoint: tuple = ()
+
+
+def read_image(name, stage=""):
+    """As `--build-arg IMAGE=name` builds it. The last stage has no name."""
+    stages = {}
+    for line in re.findall(r"^[A-Z].*", DOCKERFILE.read_text().replace("\\\n", ""), re.MULTILINE):
+        word, rest = line.split(" ", 1)
+        if word == "FROM":
+            base, _, alias = rest.replace("${IMAGE}", name).partition(" AS ")
+            lines = stages[alias] = [*stages.get(base, [])]
+        elif stages:
+            lines.append((word, rest))
+    assert name in IMAGES
+    assert name in stages
+
+    image = Image()
+    for word, rest in stages[stage]:
+        if word in ("ARG", "ENV"):
+            pairs = dict(pair.split("=", 1) for pair in shlex.split(rest))
+            (image.env if word == "ENV" else image.arguments).update(pairs)
+        elif word == "RUN":
+            image.steps.append(re.sub(r"^--mount=\S+\s+", "", rest))
+        elif word == "USER":
+            variable, default = re.fullmatch(r"\$\{(\w+):-(.*)\}", rest).groups()
+            image.user = int(image.arguments.get(variable, default).partition(":")[0])
+        elif word == "WORKDIR":
+            image.workdir = rest
+        elif word == "ENTRYPOINT":
+            image.entrypoint = json.loads(rest)
+        else:
+            assert word == "COPY", f"{word} is not read here"
+    return image

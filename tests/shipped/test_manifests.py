@@ -83,3 +83,13 @@ def test_the_policy_admits_routers_to_the_port_of_the_shards(folder):
     assert [*selected(folder, rule["from"][0]["podSelector"]["matchLabels"])] == ["router"]
     listen = settings(folder, containers(shard)["shard"])["listen"]
     assert listen == f"0.0.0.0:{rule['ports'][0]['port']}"
+
+
+def test_the_manuals_kustomization_sets_the_images_and_the_model(tmp_path):
+    text = (ROOT / "docs/deploying.md").read_text().split("```yaml\n")[1].partition("```")[0]
+    (tmp_path / "deploy").symlink_to(ROOT / "deploy")
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "kustomization.yaml").write_text(text)
+    built = containers(templates(mine)["server"])
+    assert all(each["image"].startswith("registry.example.com/") for each in built.values())
+    assert f"MODEL_ID={settings(mine, built['shard'])['model_id']}" in text

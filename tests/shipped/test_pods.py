@@ -52,7 +52,7 @@ def test_the_termination_message_is_the_cause_and_nothing_else(stack, host, fold
     pod = Pod(stack, host, "base", "server", folder)
     shard = pod.start("shard")
     assert shard.wait_for_exit() == 1
-    assert "weights" in pod.termination_message("shard")
+    assert "has no model.safetensors" in pod.termination_message("shard")
     assert shard.log.endswith(f" shard    {pod.termination_message('shard')}\n")
     assert not pod.passes("shard", "liveness")
 

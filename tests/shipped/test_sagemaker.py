@@ -2,8 +2,10 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
+from argparse import Namespace
 
 import pytest
 
@@ -48,7 +50,7 @@ def script(words, **env):
 
 
 def test_the_script_puts_a_hub_model_in_service_and_shows_no_token(aws):
-    flags = "--instance ml.inf2.48xlarge --model team/model --env HF_TOKEN --env A=b=c"
+    flags = "--instance ml.inf1.xlarge --model team/model --env HF_TOKEN --env A=b=c"
     done = script(f"{CREATE} {flags}", HF_TOKEN="hf_secret")
     assert done.returncode == 0, done.stderr
     assert "hf_secret" not in done.stdout + done.stderr
@@ -94,3 +96,25 @@ def test_the_container_that_the_script_asks_for_keeps_the_contract(
         assert server.popen.wait(30) == 0  # when SIGKILL would come
         assert events(finite)[-1]["generated_text"] == "x" * 1501
         assert "shut down" in json.dumps(events(cut)[-1])
+
+
+def test_inf2_gets_a_disk_and_a_failed_start_gives_its_reason(aws):
+    """Moto knows no inf2 endpoint and no failure, so these answers are botocore's stubs."""
+    from botocore.stub import Stubber
+
+    create, sent = runpy.run_path(str(ROOT / "deploy/sagemaker/endpoint.py"))["create"], {}
+    aws.meta.events.register("provide-client-params.*.*", lambda params, **_: sent.update(params))
+    arn = "arn:aws:iam::123456789012:role/serve"
+    options = Namespace(name="chat", image="i", role=arn, env=[], ami_version=None)
+    options.model, options.instance = "s3://models/chat.tar.gz", "ml.inf2.48xlarge"
+    failed = {"EndpointName": "chat", "EndpointArn": arn, "EndpointStatus": "Failed"}
+    failed |= {"CreationTime": 0, "LastModifiedTime": 0, "FailureReason": "No capacity."}
+    with Stubber(aws) as stubs:
+        stubs.add_response("create_model", {"ModelArn": arn})
+        stubs.add_response("create_endpoint_config", {"EndpointConfigArn": arn})
+        stubs.add_response("create_endpoint", {"EndpointArn": arn})
+        stubs.add_response("describe_endpoint", failed)
+        with pytest.raises(SystemExit, match="chat did not start: No capacity"):
+            create(aws, options)
+    assert sent["ProductionVariants"][0]["VolumeSizeInGB"] == 512
+    assert sent["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]["CompressionType"] == "Gzip"

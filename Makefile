@@ -10,7 +10,7 @@ KERNELS := $(wildcard shard/shardline_shard/devices/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-slow test-install test-deployments test-clients test-xla test-tpu lint format proto bench bench-models test-tools clean
+.PHONY: serve test test-slow test-install test-deploy test-deployments test-clients test-xla test-tpu lint format proto bench bench-models test-tools clean
 
 serve: $(INSTALLED)
 	exec $(BIN)/shardline serve --model-id "$(MODEL)" --hostname 127.0.0.1 --port $(PORT) $(ARGS)
@@ -29,6 +29,11 @@ test-install: $(INSTALLED)
 # Five reported deployments and the large layouts, on stand-ins for the vendors' runtimes.
 test-deployments: $(INSTALLED)
 	$(PYTEST) -m deployments $(ARGS)
+
+# The files in deploy/, by running what they say.
+test-deploy: .venv/deploy
+	tests/install_deploy_tools.sh
+	$(PYTEST) -m deploy $(ARGS)
 
 # Other projects' clients and test tools, against a running server.
 test-clients: .venv/clients
@@ -85,6 +90,10 @@ clean:
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[shard,dev]"
+	touch $@
+
+.venv/deploy: $(INSTALLED)
+	$(BIN)/pip install --constraint constraints.txt --editable ".[test-deploy]"
 	touch $@
 
 # text-generation pins an old huggingface-hub, which it does not need.

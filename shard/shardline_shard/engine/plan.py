@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec import Struct
+
 from shardline_shard.engine.request import Request
 from shardline_shard.errors import RequestError
 
@@ -24,7 +26,7 @@ class Span:
         return self.start + len(self.token_ids)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # freezing would triple the cost of making one
 class Chunk:
     """One request's share of a step: compute `token_ids[start:end]`.
 
@@ -51,15 +53,13 @@ class Chunk:
         return Span(own, self.start, self.blocks, *lengths, self.request.adapter)
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Struct, frozen=True):
     id: int
     logprob: float
     top: Sequence[tuple[int, float]] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class ChunkResult:
+class ChunkResult(Struct, frozen=True):
     scored: Sequence[Choice] = ()  # the prompt's own tokens
     choice: Choice | None = None
     confirmed: Sequence[Choice] = ()  # chosen before `choice`, and equal to the drafts there

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from shardline_shard.errors import RequestError
 
 if TYPE_CHECKING:
@@ -53,8 +55,7 @@ class Request:
         return self.sampling.seed if self.sampling.is_random else None
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
+class Candidate(Struct, frozen=True):
     id: int
     piece: str
     logprob: float | None
@@ -62,8 +63,7 @@ class Candidate:
     top: tuple["Candidate", ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(Struct, frozen=True):
     id: int
     position: int
     text: str
@@ -91,8 +91,7 @@ class Finish:
     drafted_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(Struct, frozen=True):
     """One step's news about one request."""
 
     prompt_tokens: tuple[Candidate, ...] = ()

@@ -58,7 +58,8 @@ class Scheduler:
             decoding = bool(sequence.blocks) and self._num_wanted(sequence) == 1
             if self._is_paused(sequence) or sequence.is_compiling or (budget <= 0 and not decoding):
                 continue
-            if not self._reserve(sequence):
+            has_room = sequence.length <= len(sequence.blocks) * self._limits.block_size
+            if not (has_room or self._reserve(sequence)):
                 budget = 0  # nobody newer may start on blocks that this one is waiting for
                 continue
             count = self._num_wanted(sequence)
@@ -70,7 +71,8 @@ class Scheduler:
                     continue
                 budget -= count
             plan[sequence] = chunk = self._advance(sequence, count)
-            if decoding and not chunk.scored and (draft := self._draft(sequence, spare_rows)):
+            may_draft = sequence.drafter and decoding and not chunk.scored
+            if may_draft and (draft := self._draft(sequence, spare_rows)):
                 ids, spare_rows = sequence.token_ids + draft, spare_rows - len(draft)
                 plan[sequence] = replace(chunk, token_ids=ids, end=len(ids), num_drafted=len(draft))
         if plan and self._capabilities.fixed_slots:
@@ -86,14 +88,13 @@ class Scheduler:
             result = ChunkResult(choice=Choice(0, 0))  # for a step that is already planned
         if chunk.samples:
             sequence.token_ids += [choice.id for choice in result.choices]
-            sequence.num_owed -= 1
+            sequence.length += len(result.confirmed)
             sequence.num_computed += len(result.confirmed)
             sequence.num_confirmed_drafts += len(result.confirmed)
 
     def _draft(self, sequence: Sequence, spare_rows: int) -> list[int]:
         """Only as many tokens as fit without setting anyone aside, or changing the variant."""
-        if sequence.drafter is None:
-            return []
+        assert sequence.drafter is not None
         size, length = self._limits.block_size, len(sequence.token_ids)
         room = (len(sequence.blocks) + self.pool.num_free) * size - length
         most = min(self._limits.max_draft_tokens, sequence.num_left, room, spare_rows)
@@ -161,8 +162,9 @@ class Scheduler:
             while (index := sequence.num_published) < min(end, len(sequence.token_ids)) // size:
                 self.pool.publish(sequence.blocks[index], sequence.key(index, size))
                 sequence.num_published += 1
-        sequence.num_owed += end == sequence.length
+        sequence.length += end == sequence.length
         # The logits at position p score the token at p + 1.
-        scored = sequence.unscored[: max(0, end + 1 - sequence.unscored.start)]
-        sequence.unscored = sequence.unscored[len(scored) :]
+        if scored := sequence.unscored:
+            scored = scored[: max(0, end + 1 - scored.start)]
+            sequence.unscored = sequence.unscored[len(scored) :]
         return Chunk(sequence.request, sequence.token_ids, start, end, sequence.blocks, scored)

@@ -11,7 +11,7 @@ class Sequence:
         self.token_ids = [*request.prompt_ids, *request.generated_ids]
         self.blocks: list[int] = []  # empty until it starts, and while it is set aside
         self.num_computed = 0  # tokens whose KV is in `blocks`
-        self.num_owed = 0  # tokens that planned steps have yet to choose
+        self.length = len(self.token_ids)  # counts tokens that planned steps have yet to choose
         self.num_published = 0  # blocks that have been offered to the prefix cache
         self.num_confirmed_drafts = 0
         self.drafter: Drafter | None = None
@@ -21,11 +21,6 @@ class Sequence:
         self.unscored = range(1, len(request.prompt_ids) if request.prompt_logprobs else 1)
         self.variant = 0  # see Capabilities.kv_variant
         self._keys: list[bytes] = []
-
-    @property
-    def length(self) -> int:
-        """As it will be when the next step begins."""
-        return len(self.token_ids) + self.num_owed
 
     @property
     def num_pending(self) -> int:

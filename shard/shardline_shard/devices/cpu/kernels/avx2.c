@@ -13,4 +13,8 @@ typedef __m256 vec;
 #define vec_load_int8(from) \
     _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(from))))
 
+// How far ahead a stream of weights is fetched, in bytes, and into which cache. Best on Zen 3.
+#define STREAM_AHEAD 2048
+#define STREAM_LOCALITY 2
+
 #include "kernels.h"

@@ -13,4 +13,8 @@ typedef __m512 vec;
 #define vec_load_int8(from) \
     _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(from))))
 
+// As in avx2.c. Best on Ice Lake.
+#define STREAM_AHEAD 512
+#define STREAM_LOCALITY 3
+
 #include "kernels.h"

@@ -10,9 +10,8 @@ typedef struct {
     int64_t dtype, depth, columns;
 } Matrix;  // as in library.py
 
-#define INT8_GROUP 64      // inputs that share a scale, as in layout.py
-#define BLOCK_ROWS 96      // rows of x that stay in cache while all the panels pass
-#define STREAM_AHEAD 2048  // bytes
+#define INT8_GROUP 64  // inputs that share a scale, as in layout.py
+#define BLOCK_ROWS 96  // rows of x that stay in cache while all the panels pass
 
 INLINE void linear_tile(int dtype, int rows, int panels, const Matrix *w, const float *x,
                         float *out, int64_t first, int64_t spacing, int64_t ahead) {
@@ -40,17 +39,23 @@ INLINE void linear_tile(int dtype, int rows, int panels, const Matrix *w, const 
     }
 }
 
-// One tile of rows against the panels from `first` up to `end`. Few rows take several panels at
-// once, spaced apart so that each is its own long stream through memory.
+// Several panels at once, spaced apart so that each is its own long stream through memory. Returns
+// the first of those that are left over.
+INLINE int64_t linear_streams(int dtype, int rows, int panels, const Matrix *w, const float *x,
+                              float *out, int64_t first, int64_t end, int64_t ahead) {
+    int64_t spacing = (end - first) / panels;
+    for (int64_t p = first; p < first + spacing; p++)
+        linear_tile(dtype, rows, panels, w, x, out, p, spacing, ahead);
+    return first + spacing * panels;
+}
+
+// One tile of rows against the panels from `first` up to `end`. The fewer rows, the more streams.
 INLINE void linear_rows(int dtype, int rows, const Matrix *w, const float *x, float *out,
                         int64_t first, int64_t end, int64_t ahead) {
-    if (PANELS_FOR(rows) > 1) {
-        int64_t spacing = (end - first) / PANELS_FOR(rows);
-        for (int64_t p = first; p < first + spacing; p++)
-            linear_tile(dtype, rows, PANELS_FOR(rows), w, x, out, p, spacing, ahead);
-        first += spacing * PANELS_FOR(rows);
-    }
-    for (int64_t p = first; p < end; p++) linear_tile(dtype, rows, 1, w, x, out, p, 0, ahead);
+    int most = PANELS_FOR(rows);
+    if (most > 1) first = linear_streams(dtype, rows, most, w, x, out, first, end, ahead);
+    if (most > 4) first = linear_streams(dtype, rows, 4, w, x, out, first, end, ahead);
+    linear_streams(dtype, rows, 1, w, x, out, first, end, ahead);
 }
 
 static void linear_block(const Matrix *w, const float *x, float *out, int64_t rows, int64_t first,

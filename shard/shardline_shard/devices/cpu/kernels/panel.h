@@ -13,8 +13,9 @@ enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };  // as in library.py; only weights ca
 
 // A tile is the sums that stay in registers: 6 rows of one panel, or fewer rows of several.
 #define TILE_ROWS 6
-#define TILE_PANELS 4
-#define PANELS_FOR(rows) ((rows) == 1 ? 4 : (rows) == 2 ? 2 : 1)
+#define TILE_PANELS (LANES / 2)
+#define PANELS_FOR(rows) \
+    ((rows) == 1 ? TILE_PANELS : (rows) < LANES / 4 ? 4 : (rows) < LANES / 2 - 1 ? 2 : 1)
 typedef vec Tile[TILE_ROWS][TILE_PANELS][2];
 
 INLINE int64_t panel_row_bytes(int dtype) {
@@ -68,7 +69,8 @@ INLINE void tile_accumulate(int dtype, int rows, int panels, Tile sums, const fl
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++) {
         UNROLLED for (int p = 0; p < panels; p++) {
             const char *row = panel[p] + k * panel_row_bytes(dtype);
-            __builtin_prefetch(row + ahead, 0, 2);
+            if (panels > 1) __builtin_prefetch(row + ahead, 0, STREAM_LOCALITY);
+            else __builtin_prefetch(row + ahead, 0, 2);
             vec halves[2];
             panel_load(dtype, row, halves);
             if (dtype == INT8) {

@@ -66,9 +66,9 @@ format: $(INSTALLED)
 proto: $(INSTALLED)
 	$(BIN)/python proto/generate.py
 
-# make bench PEER=http://127.0.0.1:8080
+# make bench PEERS="llama.cpp=http://127.0.0.1:8080"
 bench: $(INSTALLED)
-	$(BIN)/python -m tests.bench.race --model-id "$(MODEL)" $(if $(PEER),--peer "$(PEER)") $(ARGS)
+	$(BIN)/python -m tests.bench.race --model-id "$(MODEL)" $(PEERS:%=--peer %) $(ARGS)
 
 # Loading memory, start-up times, int8 and the self-check's margins.
 bench-models: $(INSTALLED)

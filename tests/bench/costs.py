@@ -57,7 +57,7 @@ def copying(server, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=5)
+    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     parser.add_argument("--only", default="", help="a part of a row's name")
     args = parser.parse_args()
 

@@ -85,7 +85,7 @@ SETTINGS = (
     Setting(
         "cache_dir",
         values.folder,
-        "Where the self-check keeps its scores",
+        "Where compiled graphs and the self-check's scores are kept",
         ("SHARDLINE_CACHE_DIR",),
     ),
     Setting("disable_custom_kernels", values.boolean, "Run plain torch, not the C kernels"),

@@ -39,7 +39,7 @@ class XlaRuntime:
 
     def __init__(self, config: ShardConfig) -> None:
         count = config.num_parts
-        self._xla = xla = _import_for(config)
+        xla = _import_for(config)
         self._core = xla._XLAC
         if count > 1 and not xla.runtime.is_spmd():
             xla.runtime.use_spmd()

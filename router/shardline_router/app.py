@@ -77,4 +77,5 @@ async def run_router(config: RouterConfig, stop: asyncio.Event) -> None:
     await runner.cleanup()
     for task in tasks:
         task.cancel()
+    await asyncio.wait(tasks)
     done.pop().result()

@@ -218,3 +218,20 @@ def test_prompt_logprobs_that_a_second_shard_repeats_are_reported_once():
         for stretch in stretches:
             job.receive(Event(prompt_tokens=stretch))
     assert [token for event in reports for token in event.prompt_tokens] == scored
+
+
+@pytest.mark.parametrize("num_turns", range(6))
+async def test_a_lane_that_is_stopped_as_work_arrives_calls_its_shard_no_more(num_turns):
+    class IdleShard(FakeShard):
+        async def decode(self):
+            return [], False
+
+    dispatcher, others = Dispatcher(resume_timeout_s=0.05), asyncio.all_tasks()
+    using = asyncio.create_task(dispatcher.use(IdleShard()))
+    await settle()
+    dispatcher.submit(Request([1], 1, Parameters(Sampling(0))), print)
+    for _ in range(num_turns):
+        await asyncio.sleep(0)
+    using.cancel()
+    await settle()
+    assert asyncio.all_tasks() == others

@@ -10,8 +10,9 @@ from shardline_router.api.http import PIPELINE
 from shardline_router.api.tgi_bodies import GenerateParameters
 from shardline_shard.checkpoint.model_config import text_config
 from shardline_shard.checkpoint.record import Record
-from tests.support.apps import app_for, serving
+from tests.support.apps import app_for, serving, until
 from tests.support.models import POISON
+from tests.support.processes import wait_until
 from tests.support.streams import ENDLESS, events
 
 COUNT = " two three four five six seven"
@@ -178,6 +179,13 @@ async def test_each_candidate_takes_a_place(scripted_shard):
         assert (await client.post("/generate", json=body)).status == 200
         async with client.post("/generate_stream", json=ENDLESS):
             assert (await client.post("/generate", json=body)).status == 429
+
+
+async def test_a_router_that_stops_leaves_no_request_on_its_shard(scripted_shard):
+    async with serving(app_for(scripted_shard)) as client:
+        await client.post("/generate_stream", json=ENDLESS)
+        await until(lambda: scripted_shard.describe().status.num_requests)
+    wait_until(lambda: not scripted_shard.describe().status.num_requests)
 
 
 @pytest.mark.parametrize(

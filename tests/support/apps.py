@@ -21,7 +21,6 @@ def app_for(shard=None, **settings):
 async def serving(app):
     """Gives a client. If the app has a shard, it is ready."""
     pipeline = app[PIPELINE]
-    lanes = pipeline.dispatcher.lanes
     async with TestClient(TestServer(app)) as client:
         if not pipeline.config.shard:
             yield client
@@ -31,10 +30,8 @@ async def serving(app):
             await until(lambda: pipeline.dispatcher.is_ready)
             yield client
         finally:
-            # The shard is shared, and would keep an endless request until its lease ran out.
             pipeline.dispatcher.fail_all(GenerationFailed("the test is over."))
-            await until(lambda: not any(lane.shard.room.num_requests for lane in lanes))
-            fleet.cancel()
+            fleet.cancel()  # which frees its requests on the shard, for the next test
             await asyncio.wait([fleet])
 
 

@@ -6,7 +6,6 @@ Two loops run side by side, so that a new or abandoned request never waits behin
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 from shardline_router.errors import RouterError
 from shardline_router.generation import Event
@@ -132,8 +131,10 @@ class Lane:
             self.count_resumes(returned := self._deliver(news))
             self._on_change(returned)
             if not has_more:
-                with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._has_work.wait(), IDLE_POLL_S)
+                # Not wait_for, which before Python 3.12 drops a cancellation that meets a result.
+                timer = asyncio.get_running_loop().call_later(IDLE_POLL_S, self._has_work.set)
+                await self._has_work.wait()
+                timer.cancel()
 
     def _deliver(self, news: Iterable[tuple[int, Event | NotNow | RouterError]]) -> list[Job]:
         """Returns the jobs that the shard has handed back."""

@@ -64,11 +64,11 @@ class RemoteBatch:
         call = pb.FilterRequest(batch_id=self._batch_id, drop_ids=request_ids)
         await self._await(self._stub.Filter(call, timeout=CALL_TIMEOUT_S))
 
-    async def close(self) -> None:
+    async def close(self, timeout_s: float = CALL_TIMEOUT_S) -> None:
         """Free whatever the shard still holds of this batch. It may well hold nothing."""
         with suppress(AioRpcError):
             call = pb.FilterRequest(batch_id=self._batch_id, close=True)
-            await self._stub.Filter(call, timeout=CALL_TIMEOUT_S)
+            await self._stub.Filter(call, timeout=timeout_s)
 
     async def _await(self, call: Awaitable[ReplyT]) -> ReplyT:
         try:

@@ -44,6 +44,7 @@ class Fleet:
         finally:
             for task in self._tasks:
                 task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _follow(self, given: str) -> None:
         name = self._config.shard_tls_name or dns_name(given)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RETRY_S = 0.2
+FAREWELL_S = 1  # that a router which is stopping waits for a shard to close its batch
 MAX_REASONS = 8  # that are logged for one outage
 _STATES = {n: name.removeprefix("PHASE_").lower() for name, n in pb.Phase.items() if n}
 
@@ -71,6 +72,11 @@ class Link:
                         is_refusal = error.code() == grpc.StatusCode.FAILED_PRECONDITION
                         self._state = "refused" if is_refusal else "unreachable"
                     self._report(self._why_not(error))
+                except asyncio.CancelledError:
+                    # Other routers may share the shard, and need not wait for a lease to run out.
+                    if self._batch:
+                        await self._batch.close(FAREWELL_S)
+                    raise
                 finally:
                     self._release()
                 await asyncio.sleep(RETRY_S)

@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 KERNELS = Path("shard/shardline_shard/devices/cpu/kernels")
-INSTRUCTION_SETS = {"avx2": [], "avx512": ["-mavx512f"]}
+INSTRUCTION_SETS = {"avx2": [], "avx512": ["-mavx512f", "-mavx512bw"]}
 # Without contraction the compiler cannot round one path of a sum differently from another.
 FLAGS = ["-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-mavx2", "-mfma", "-mf16c"]
 

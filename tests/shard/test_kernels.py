@@ -48,7 +48,7 @@ def assert_close(got, expected, tolerance=2e-5):
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
 )
-@pytest.mark.parametrize(("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 150)])
+@pytest.mark.parametrize(("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 350)])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
     outputs = sum(parts)
@@ -62,10 +62,54 @@ def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
 
     x = torch.randn(200, inputs)
     whole = fast.linear(x, ours)
-    assert_close(whole, plain.linear(x, theirs))
-    for rows in range(15):
+    # Against int8, each input is rounded by up to 2^-16 of its group's largest.
+    assert_close(whole, plain.linear(x, theirs), 2**-15 * 5 * inputs**0.5 if quantise else 4e-5)
+    for rows in (*range(15), 49, 133):
         other_threads = make_ops(dtype, threads=1 + rows % 3)
         assert torch.equal(other_threads.linear(x[9 : 9 + rows], ours), whole[9 : 9 + rows])
+
+
+def test_packing_keeps_every_bfloat16_there_is(make_ops):
+    ops, patterns = make_ops(torch.bfloat16), torch.randperm(2**16).to(torch.int16)
+    weight = patterns.view(torch.bfloat16).view(128, 512)
+    read = ops.embed(ops.matrix([weight], weight.shape, None), torch.arange(128))
+    assert torch.equal(read.view(torch.int32), weight.view(torch.int16).int() << 16)
+
+
+@pytest.mark.parametrize("spread", [0, 1, 8])
+@pytest.mark.parametrize("rows", [1, 4, 20, 60])
+def test_packed_weights_give_the_bits_that_wide_ones_give(make_ops, spread, rows):
+    weight = (torch.randn(700, 531) * (torch.randn(700, 531) * spread).exp()).bfloat16()
+    weight[torch.rand(weight.shape) < 0.1] = 0
+    x = torch.randn(rows, 531)
+    packed, wide = (
+        ops.linear(x, ops.matrix([weight], weight.shape, None))
+        for ops in (make_ops(torch.bfloat16), make_ops(torch.float32))
+    )
+    assert torch.equal(packed, wide)
+
+
+def test_packed_weights_take_three_quarters_of_the_memory(make_ops):
+    weight = torch.randn(256, 1024).bfloat16()
+    matrix = make_ops(torch.bfloat16).matrix([weight], weight.shape, None)
+    assert sum(t.nbytes for t in matrix.memory if t is not None) < 0.755 * weight.nbytes
+
+
+@pytest.mark.parametrize("size", [0, 1e-20, 1, 1e30])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_the_largest_int8_sums_do_not_overflow(make_ops, size, rows):
+    ops, signs = make_ops(quantise=True), torch.tensor([[1.0], [-1.0]])
+    out = ops.linear(
+        torch.full((rows, 200), size * 1.0), ops.matrix([signs.repeat(1, 200)], (2, 200), None)
+    )
+    torch.testing.assert_close(out, (200 * size * signs.T).expand(rows, 2), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
+def test_rounding_for_int8_hides_no_fault(make_ops, fault):
+    ops, x = make_ops(quantise=True), torch.randn(70, 70).fill_diagonal_(fault)
+    matrix = ops.matrix([torch.randn(3, 70)], (3, 70), None)
+    assert not ops.linear(x, matrix).isfinite().any()
 
 
 @pytest.mark.parametrize("shape", [(1, 3), (5, 50), (40, 576)])

@@ -36,12 +36,16 @@ class Caller:
         # Recordings share their buffers, and each reuses one once its tensor has been dropped.
         self._spare_by_width: defaultdict[int, list[Tensor]] = defaultdict(list)
 
+    def empty(self, rows: int, width: int) -> Tensor:
+        """Memory for a call, which a recording of that call can go on using."""
+        return torch.empty(rows, width) if self._tape is None else self._borrow(rows, width)
+
     def call(
         self, kernel: Kernel, operand: ctypes.Structure, x: Tensor, width: int, extra: int = 0
     ) -> Tensor:
         """Run a kernel on `x`, into a new tensor of this width. `extra` is an address."""
         rows = x.shape[0]
-        out = torch.empty(rows, width) if self._tape is None else self._borrow(rows, width)
+        out = self.empty(rows, width)
         call = CallStruct(
             kernel, rows, ctypes.addressof(operand), extra, x.data_ptr(), out.data_ptr()
         )

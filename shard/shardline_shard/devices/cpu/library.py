@@ -15,6 +15,11 @@ class Kernel(IntEnum):
     ADD_NORM = 1
     ACTIVATE = 2
     ATTENTION = 3
+    EMBED = 4
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -22,7 +27,9 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class MatrixStruct(Structure):
-    _fields_ = _fields(c_void_p, "panels scales bias") + _fields(c_int64, "dtype depth columns")
+    _fields_ = _fields(c_void_p, "panels keys patches scales bias") + _fields(
+        c_int64, "dtype depth columns"
+    )
 
 
 class StepStruct(Structure):
@@ -73,4 +80,7 @@ def load_library(path: str) -> ctypes.CDLL:
     # threads. Two pools spinning on the same cores would slow both.
     library = ctypes.CDLL(path)
     library.run.argtypes, library.run.restype = [c_void_p, c_int64, c_int64], None
+    panels = (c_void_p, c_int64, c_int64, c_void_p)
+    library.survey.argtypes, library.survey.restype = [*panels, c_int64], c_int64
+    library.pack.argtypes, library.pack.restype = [*panels, c_void_p, c_void_p, c_int64], None
     return library

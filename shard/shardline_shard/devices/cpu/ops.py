@@ -7,34 +7,24 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from shardline_shard.devices import int8
 from shardline_shard.devices.cpu.calls import Caller
 from shardline_shard.devices.cpu.library import (
     DTYPE_CODES,
     ActivationStruct,
     CacheStruct,
     Kernel,
-    MatrixStruct,
     NormStruct,
     StepStruct,
+    address,
 )
-from shardline_shard.devices.cpu.memory import Arena, zeroed_pages
-from shardline_shard.devices.cpu.panels import Panels
+from shardline_shard.devices.cpu.matrices import Matrix, Store
+from shardline_shard.devices.cpu.memory import zeroed_pages
 from shardline_shard.devices.ops import Norm
 from shardline_shard.engine.limits import blocks_for
 from shardline_shard.engine.plan import Span
-from shardline_shard.model.layout import num_groups
+from shardline_shard.model.layout import INT8_GROUP, num_groups
 from shardline_shard.model.spec import Activation, Attention
-
-
-@dataclass(frozen=True)
-class Matrix:
-    struct: MatrixStruct
-    values: Panels
-    scales: Panels | None  # if the values are int8
-    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -48,12 +38,8 @@ class Cache:
 Step = tuple[object, ...]  # the memory that the one StepStruct points into
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _norm_struct(norm: Norm) -> NormStruct:
-    addresses = _address(norm.weight), _address(norm.bias)
+    addresses = address(norm.weight), address(norm.bias)
     return NormStruct(*addresses, norm.weight.numel(), norm.centred, norm.eps, norm.update_scale)
 
 
@@ -80,7 +66,7 @@ class CpuOps:
         self._dtype = dtype
         self._quantise = quantise
         self._threads = threads
-        self._arena = Arena()
+        self._store = Store(library, threads)
 
     def vector(self, values: Tensor) -> Tensor:
         return values
@@ -93,25 +79,8 @@ class CpuOps:
         *,
         delicate: bool = False,
     ) -> Matrix:
-        (outputs, inputs), width = shape, self.block_size
         dtype = torch.int8 if self._quantise and not delicate else self._dtype
-        values, scales = Panels(self._arena, shape, dtype, width), None
-        if dtype == torch.int8:
-            scales = Panels(self._arena, (outputs, num_groups(inputs)), torch.float32, width)
-
-        start = 0
-        for part in parts:
-            if scales:
-                part, own_scales = int8.quantise(part)
-                scales.write(start, own_scales)
-            values.write(start, part)
-            start += len(part)
-
-        if bias is not None:
-            bias = F.pad(bias, (0, -outputs % width))
-        addresses = map(_address, (values.memory, scales.memory if scales else None, bias))
-        struct = MatrixStruct(*addresses, DTYPE_CODES[dtype], inputs, outputs)
-        return Matrix(struct, values, scales, bias)
+        return self._store.matrix(parts, shape, bias, dtype)
 
     def _head_bytes(self, attention: Attention) -> tuple[int, int]:
         """The bytes of one head's keys in one block, and of its values."""
@@ -160,7 +129,7 @@ class CpuOps:
         step = self._step
         step.spans, step.num_spans = tiles.buffer_info()[0], len(tiles) // 4
         step.blocks = blocks.buffer_info()[0]
-        step.rotations, step.tokens = _address(rotations), row
+        step.rotations, step.tokens = address(rotations), row
         step.rotated_pairs = 0 if rotations is None else rotations.shape[3]
         step.scores, step.score_stride = scores.data_ptr(), stride
         return tiles, blocks, scores, rotations
@@ -169,20 +138,23 @@ class CpuOps:
         return self._caller.replay(lambda own_x: function(own_x, step), x, key=function)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        rows = ids.tolist()
-        scales = table.scales.read(rows) if table.scales else None
-        return int8.widen(table.values.read(rows), scales).contiguous()
+        assert all(0 <= i < table.struct.columns for i in ids.tolist())
+        ids = ids.long().contiguous()
+        return self._caller.call(Kernel.EMBED, table.struct, ids, table.struct.depth)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        assert x.shape[1] == matrix.struct.depth
-        return self._caller.call(Kernel.LINEAR, matrix.struct, x, matrix.struct.columns)
+        struct, rounded = matrix.struct, None
+        assert x.shape[1] == struct.depth
+        if struct.scales:  # room for x as int16, and for a scale in each group
+            rounded = self._caller.empty(len(x), num_groups(struct.depth) * (INT8_GROUP // 2 + 1))
+        return self._caller.call(Kernel.LINEAR, struct, x, struct.columns, address(rounded))
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         struct = _norm_struct(norm)
         assert residual.shape[1] == struct.width
-        out = self._caller.call(Kernel.ADD_NORM, struct, residual, struct.width, _address(update))
+        out = self._caller.call(Kernel.ADD_NORM, struct, residual, struct.width, address(update))
         return residual, out
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:

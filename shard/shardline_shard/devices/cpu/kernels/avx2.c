@@ -3,18 +3,22 @@
 #include <immintrin.h>
 
 #define LANES 8
+#define TILE_PANELS 1
 typedef __m256 vec;
+typedef __m256i vec_raw;
 
 #define vec_splat _mm256_set1_ps
 #define vec_fma _mm256_fmadd_ps
 #define vec_max _mm256_max_ps
 #define vec_min _mm256_min_ps
-#define vec_load_float16(from) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from)))
-#define vec_load_int8(from) \
-    _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(from))))
+#define vec_from_float16 _mm256_cvtph_ps
+#define vec_load_half(from) _mm_loadu_si128((const __m128i *)(from))
 
-// How far ahead a stream of weights is fetched, in bytes, and into which cache. Best on Zen 3.
-#define STREAM_AHEAD 2048
-#define STREAM_LOCALITY 2
+#define bytes_to_shorts _mm256_cvtepi8_epi16
+#define bytes_repeat _mm256_broadcastsi128_si256
+#define bytes_look_up _mm256_shuffle_epi8
+#define bytes_zip_low _mm256_unpacklo_epi8
+#define bytes_zip_high _mm256_unpackhi_epi8
+#define shorts_dot _mm256_madd_epi16
 
 #include "kernels.h"

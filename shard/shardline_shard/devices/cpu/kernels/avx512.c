@@ -1,20 +1,24 @@
-// The kernels for AVX-512F: sixteen lanes.
+// The kernels for AVX-512 F and BW: sixteen lanes.
 
 #include <immintrin.h>
 
 #define LANES 16
+#define TILE_PANELS 2
 typedef __m512 vec;
+typedef __m512i vec_raw;
 
 #define vec_splat _mm512_set1_ps
 #define vec_fma _mm512_fmadd_ps
 #define vec_max _mm512_max_ps
 #define vec_min _mm512_min_ps
-#define vec_load_float16(from) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from)))
-#define vec_load_int8(from) \
-    _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(from))))
+#define vec_from_float16 _mm512_cvtph_ps
+#define vec_load_half(from) _mm256_loadu_si256((const __m256i *)(from))
 
-// As in avx2.c. Best on Ice Lake.
-#define STREAM_AHEAD 512
-#define STREAM_LOCALITY 3
+#define bytes_to_shorts _mm512_cvtepi8_epi16
+#define bytes_repeat _mm512_broadcast_i32x4
+#define bytes_look_up _mm512_shuffle_epi8
+#define bytes_zip_low _mm512_unpacklo_epi8
+#define bytes_zip_high _mm512_unpackhi_epi8
+#define shorts_dot _mm512_madd_epi16
 
 #include "kernels.h"

@@ -1,41 +1,41 @@
-// Panels: how weights, keys and values are stored, and the one product that reads them.
+// Panels: how weights, keys and values are stored, and the product that reads them.
 //
 // A panel is [depth][PANEL] numbers of one storage type, so a product reads memory in a straight
 // line. In bfloat16, column c shares a 32-bit word with column c + LANES: a shift widens the first
-// half of a panel row and a mask the second.
+// half of a panel row and a mask the second. In int8, a row holds two inputs of each column.
 #pragma once
 
 #include "vector.h"
 
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };  // as in library.py; only weights can be INT8
+// As in library.py. Only weights can be INT8, and INT8_VNNI is the same with a faster instruction.
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT8_VNNI };
 
 #define PANEL (2 * LANES)
 
-// A tile is the sums that stay in registers: 6 rows of one panel, or fewer rows of several.
+// A tile is the sums that stay in registers.
 #define TILE_ROWS 6
-#define TILE_PANELS (LANES / 2)
-#define PANELS_FOR(rows) \
-    ((rows) == 1 ? TILE_PANELS : (rows) < LANES / 4 ? 4 : (rows) < LANES / 2 - 1 ? 2 : 1)
 typedef vec Tile[TILE_ROWS][TILE_PANELS][2];
 
-INLINE int64_t panel_row_bytes(int dtype) {
-    return PANEL * (dtype == FLOAT32 ? 4 : dtype == INT8 ? 1 : 2);
+INLINE int64_t panel_row_bytes(int dtype) { return PANEL * (dtype == FLOAT32 ? 4 : 2); }
+
+INLINE void widen_bfloat16(vec_bits pairs, vec halves[2]) {
+    halves[0] = (vec)(pairs << 16);
+    halves[1] = (vec)(pairs & 0xffff0000);
 }
 
+// Each lane becomes a float32 or, from int8, two int16.
 INLINE void panel_load(int dtype, const char *row, vec halves[2]) {
     if (dtype == BFLOAT16) {
-        vec_bits pairs = (vec_bits)vec_load(row);
-        halves[0] = (vec)(pairs << 16);
-        halves[1] = (vec)(pairs & 0xffff0000);
-    } else if (dtype == FLOAT16) {
-        halves[0] = vec_load_float16(row);
-        halves[1] = vec_load_float16(row + 2 * LANES);
-    } else if (dtype == INT8) {
-        halves[0] = vec_load_int8(row);
-        halves[1] = vec_load_int8(row + LANES);
-    } else {
+        widen_bfloat16((vec_bits)vec_load(row), halves);
+    } else if (dtype == FLOAT32) {
         halves[0] = vec_load(row);
         halves[1] = vec_load(row + 4 * LANES);
+    } else if (dtype == FLOAT16) {
+        halves[0] = vec_from_float16(vec_load_half(row));
+        halves[1] = vec_from_float16(vec_load_half(row + 2 * LANES));
+    } else {
+        halves[0] = (vec)bytes_to_shorts(vec_load_half(row));
+        halves[1] = (vec)bytes_to_shorts(vec_load_half(row + 2 * LANES));
     }
 }
 
@@ -55,33 +55,43 @@ INLINE void panel_store(int dtype, char *row, unsigned column, float value) {
     }
 }
 
+// For int8 weights, the lanes of `a` and `b` are pairs of int16, and those of `sum` are int32.
+INLINE vec multiply_add(int dtype, vec a, vec b, vec sum) {
+    if (dtype < INT8) return vec_fma(a, b, sum);
+#ifdef __AVX512F__
+    if (dtype == INT8_VNNI) {  // assembly, so that one build serves CPUs with and without it
+        __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+    }
+#endif
+    return (vec)((vec_bits)sum + (vec_bits)shorts_dot((vec_raw)a, (vec_raw)b));
+}
+
 INLINE void tile_clear(int rows, int panels, Tile sums) {
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int p = 0; p < panels; p++) sums[r][p][0] = sums[r][p][1] = vec_splat(0);
 }
 
+// Memory that is wanted next, and how many of its bytes to fetch for each row of a panel.
+typedef struct {
+    const char *next;
+    int64_t pace;
+} Fetch;
+
 // sums += x[rows][depth] times each panel. Every sum is one chain along the depth, whatever the
-// tile's shape. The bytes `ahead` of each read are fetched meanwhile. For INT8, `scales` has a row of
-// PANEL factors for each panel.
-INLINE void tile_accumulate(int dtype, int rows, int panels, Tile sums, const float *x,
-                            int64_t x_stride, const char *const panel[], const float *const scales[],
-                            int64_t depth, int64_t ahead) {
+// tile's shape. The panels are `stored` as one type, and multiplied as for `dtype`.
+INLINE void tile_accumulate(int stored, int dtype, int rows, int panels, Tile sums, const float *x,
+                            int64_t x_stride, const char *const panel[], int64_t depth,
+                            Fetch fetch) {
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++) {
-        UNROLLED for (int p = 0; p < panels; p++) {
-            const char *row = panel[p] + k * panel_row_bytes(dtype);
-            if (panels > 1) __builtin_prefetch(row + ahead, 0, STREAM_LOCALITY);
-            else __builtin_prefetch(row + ahead, 0, 2);
-            vec halves[2];
-            panel_load(dtype, row, halves);
-            if (dtype == INT8) {
-                halves[0] *= vec_load(scales[p]);
-                halves[1] *= vec_load(scales[p] + LANES);
-            }
-            UNROLLED for (int r = 0; r < rows; r++) {
-                vec factor = vec_splat(x[r * x_stride + k]);
-                sums[r][p][0] = vec_fma(factor, halves[0], sums[r][p][0]);
-                sums[r][p][1] = vec_fma(factor, halves[1], sums[r][p][1]);
-            }
+        __builtin_prefetch(fetch.next + k * fetch.pace, 0, 2);
+        vec halves[TILE_PANELS][2];
+        UNROLLED for (int p = 0; p < panels; p++)
+            panel_load(stored, panel[p] + k * panel_row_bytes(stored), halves[p]);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            vec factor = vec_splat(x[r * x_stride + k]);
+            UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int h = 0; h < 2; h++)
+                sums[r][p][h] = multiply_add(dtype, factor, halves[p][h], sums[r][p][h]);
         }
     }
 }

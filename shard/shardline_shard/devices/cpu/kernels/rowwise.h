@@ -5,9 +5,6 @@
 
 enum { SILU, GELU_TANH, GELU, RELU, TANH };  // as in library.py
 
-// Below this many values, waking the other threads costs more than they save.
-#define PARALLEL_VALUES 8192
-
 typedef struct {
     const float *weight, *bias;  // the bias may be NULL
     int64_t width;

@@ -10,7 +10,15 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
+// Below this many values, waking the other threads costs more than they save.
+#define PARALLEL_VALUES 8192
+
+// Adding 1.5 * 2^23 rounds a number into the low bits.
+#define ROUNDING_SHIFT 12582912.0f
+
 typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
+typedef int32_t vec_ints __attribute__((vector_size(sizeof(vec))));
+typedef uint16_t vec_shorts __attribute__((vector_size(sizeof(vec) / 2)));
 
 INLINE vec vec_load(const void *from) {
     vec v;
@@ -40,16 +48,20 @@ INLINE void vec_store_upto(float *to, vec v, int64_t left) {
     }
 }
 
+INLINE vec swap_lanes(vec v, int gap) {
+    vec swapped = v;
+    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ gap];
+    return swapped;
+}
+
 INLINE float vec_sum(vec v) {
-    float sum = 0;
-    for (int i = 0; i < LANES; i++) sum += v[i];
-    return sum;
+    UNROLLED for (int gap = LANES / 2; gap; gap /= 2) v += swap_lanes(v, gap);
+    return v[0];
 }
 
 INLINE float vec_largest(vec v) {
-    float largest = v[0];
-    for (int i = 1; i < LANES; i++) largest = v[i] > largest ? v[i] : largest;
-    return largest;
+    UNROLLED for (int gap = LANES / 2; gap; gap /= 2) v = vec_max(v, swap_lanes(v, gap));
+    return v[0];
 }
 
 // e^x to about two units in the last place. It is exactly 0 below -87, and NaN stays NaN.
@@ -57,9 +69,9 @@ INLINE vec vec_exp(vec x) {
     vec_bits underflows = (vec_bits)(x < -87.0f);
     x = vec_min(vec_splat(88.0f), x);  // min and max return their second operand if it is NaN
 
-    // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n into the low bits; ln 2 is split so that r is exact.
-    vec shifted = vec_fma(x, vec_splat(1.44269504f), vec_splat(12582912.0f));
-    vec n = shifted - 12582912.0f;
+    // x = n ln 2 + r, and ln 2 is split so that r is exact.
+    vec shifted = vec_fma(x, vec_splat(1.44269504f), vec_splat(ROUNDING_SHIFT));
+    vec n = shifted - ROUNDING_SHIFT;
     vec r = vec_fma(n, vec_splat(-0.693359375f), x);
     r = vec_fma(n, vec_splat(2.12194440e-4f), r);
 

@@ -1,0 +1,90 @@
+// The product for many rows, which is bound by arithmetic. A stretch of weights is widened once, and
+// then multiplied by every tile of a block of rows.
+#pragma once
+
+#include <omp.h>
+
+#include "integers.h"
+
+#define BLOCK_ROWS 132  // rows of x that stay in cache while all the panels pass
+
+// A short block is fastest when its stretch stays in the first cache, and a tall one with long loops.
+#define SHORT_BLOCK_ROWS 48
+#define SHORT_STRETCH (16384 / (int)sizeof(vec[TILE_PANELS][2]))
+#define LONG_STRETCH 256
+
+typedef vec Sums[TILE_PANELS][2];  // of one row
+
+// The same rows of neighbouring panels.
+typedef struct {
+    vec rows[TILE_PANELS][LONG_STRETCH + 1][2];  // the odd one keeps panels in different cache sets
+    int64_t first, count;
+} Stretch;
+
+#define EACH_SUM                                                                      \
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int p = 0; p < panels; p++) \
+        UNROLLED for (int h = 0; h < 2; h++)
+
+// Sums begin anew in each of int8's groups, and otherwise go on from the last stretch.
+INLINE void multiply_tile(int dtype, int rows, int panels, const Stretch *s, const float *x,
+                          int64_t stride, Sums *kept, Fetch fetch) {
+    const char *wide[TILE_PANELS];
+    UNROLLED for (int p = 0; p < panels; p++) wide[p] = (const char *)s->rows[p];
+    Tile sums;
+    tile_clear(rows, panels, sums);
+    if (dtype < INT8 && s->first) EACH_SUM sums[r][p][h] = kept[r][p][h];
+    tile_accumulate(FLOAT32, dtype, rows, panels, sums, x + s->first, stride, wide, s->count, fetch);
+    EACH_SUM kept[r][p][h] = sums[r][p][h];
+}
+
+// A block of rows against neighbouring panels. Those after them are fetched at an even pace.
+INLINE void multiply_block(int dtype, int panels, const Matrix *w, Input x, float *out, int64_t top,
+                           int64_t rows, int64_t first) {
+    Sums totals[BLOCK_ROWS], group[TILE_ROWS];
+    Reader readers[TILE_PANELS];
+    Stretch s;
+    for (int p = 0; p < panels; p++) readers[p] = open_panel(dtype, w, first + p);
+    if (dtype >= INT8) memset(totals, 0, rows * sizeof *totals);
+    int64_t depth = panel_rows(dtype, w), tiles = CEIL_DIV(rows, TILE_ROWS);
+    int64_t most = dtype >= INT8 ? GROUP_ROWS : rows > SHORT_BLOCK_ROWS ? LONG_STRETCH : SHORT_STRETCH;
+    Fetch fetch = {readers[0].panel + panels * panel_bytes(dtype, w),
+                   CEIL_DIV(TILE_PANELS * unit_bytes(dtype), UNIT_ROWS * tiles)};
+    // Tiles of even height: 7 rows as 4 + 3 keep more sums in flight than 6 + 1.
+    int64_t least = rows / tiles, taller = rows % tiles;
+
+    for (s.first = 0; s.first < depth; s.first += most) {
+        s.count = MIN(most, depth - s.first);
+        for (int p = 0; p < panels; p++)
+            for (int64_t k = 0; k < s.count; k += UNIT_ROWS)
+                read_unit(dtype, readers + p, s.first + k, s.rows[p] + k);
+        for (int64_t tile = 0, row = 0; tile < tiles; tile++) {
+            int64_t height = least + (tile < taller), at = (top + row) * x.stride;
+            SPECIALISE_ROWS(multiply_tile, dtype, height, panels, &s, x.values + at, x.stride,
+                            dtype >= INT8 ? group : totals + row, fetch);
+            for (int64_t r = 0; dtype >= INT8 && r < height; r++)
+                for (int p = 0; p < panels; p++)
+                    add_group(totals[row + r][p], group[r][p], x.scales + at + r * x.stride,
+                              readers + p, s.first / GROUP_ROWS);
+            fetch.next += s.count * fetch.pace;
+            row += height;
+        }
+    }
+    for (int64_t r = 0; r < rows; r++)
+        for (int p = 0; p < panels; p++)
+            write_out(w, out + (top + r) * w->columns, first + p, totals[r][p]);
+}
+
+INLINE void many_rows(int dtype, const Matrix *w, Input x, float *out, int64_t rows) {
+    int64_t panels = CEIL_DIV(w->columns, PANEL), threads = omp_get_num_threads();
+    int64_t blocks = CEIL_DIV(rows, BLOCK_ROWS);
+    // Each cut is one or TILE_PANELS wide, and the threads can have equally many.
+    int64_t cuts = MIN(panels, CEIL_DIV(panels, TILE_PANELS * threads) * threads);
+#pragma omp for schedule(guided) nowait
+    for (int64_t task = 0; task < blocks * cuts; task++) {
+        int64_t block = task / cuts, cut = task % cuts, first = panels * cut / cuts;
+        int64_t top = rows * block / blocks, height = rows * (block + 1) / blocks - top;
+        if (TILE_PANELS > 1 && panels * (cut + 1) / cuts - first == 1)
+            multiply_block(dtype, 1, w, x, out, top, height, first);
+        else multiply_block(dtype, TILE_PANELS, w, x, out, top, height, first);
+    }
+}

@@ -1,0 +1,116 @@
+"""Store a matrix in panels, as kernels/panel.h and kernels/matrix.h lay them out."""
+
+import ctypes
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from shardline_shard.devices import int8
+from shardline_shard.devices.cpu.library import DTYPE_CODES, MatrixStruct, address
+from shardline_shard.devices.cpu.memory import Arena
+from shardline_shard.engine.limits import blocks_for
+from shardline_shard.errors import Refusal
+from shardline_shard.model.layout import num_groups
+
+# As in kernels/packing.h.
+UNIT_ROWS = 4
+KEY_BYTES = 24
+MAX_PACKED_INPUTS = 2**19 - 2 * UNIT_ROWS  # so that a patch can name its place
+
+
+@dataclass(frozen=True)
+class Matrix:
+    struct: MatrixStruct
+    memory: tuple[Tensor | None, ...]  # what the struct points into
+
+
+class Panels:
+    def __init__(
+        self, arena: Arena, shape: tuple[int, int], dtype: torch.dtype, width: int
+    ) -> None:
+        count, inputs, lanes = blocks_for(shape[0], width), shape[1], width // 2
+        self._width, self._inputs = width, inputs
+        # `_rows` views the memory as [panel, half, lane, inputs].
+        if dtype == torch.bfloat16:
+            self.memory = arena.zeros((count, inputs, lanes, 2), dtype)
+            self._rows = self.memory.permute(0, 3, 2, 1)
+        elif dtype == torch.int8:
+            self.memory = arena.zeros((count, inputs // 2, 2, lanes, 2), dtype)
+            self._rows = self.memory.permute(0, 2, 3, 1, 4)
+        else:
+            self.memory = arena.zeros((count, inputs, 2, lanes), dtype)
+            self._rows = self.memory.permute(0, 2, 3, 1)
+
+    def write(self, start: int, rows: Tensor) -> None:
+        """Copy whole panels in one go, and the ragged ends row by row."""
+        width, lanes = self._width, self._width // 2
+        if padding := self._inputs - rows.shape[1]:
+            rows = F.pad(rows, (0, padding))
+        rows = rows.unflatten(1, self._rows.shape[3:])
+        head = min(-start % width, len(rows))
+        first, count = (start + head) // width, (len(rows) - head) // width
+        tail = head + count * width
+        self._rows[first : first + count] = rows[head:tail].unflatten(0, (count, 2, lanes))
+        if ragged := [*range(head), *range(tail, len(rows))]:
+            ids = start + torch.tensor(ragged)
+            places = ids // width, ids // lanes % 2, ids % lanes
+            self._rows[places] = rows[ragged].to(self.memory.dtype)
+
+
+class Store:
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self._library = library
+        self._threads = threads
+        self._arena = Arena()
+
+    def matrix(
+        self,
+        parts: Iterable[Tensor],
+        shape: tuple[int, int],
+        bias: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Matrix:
+        (outputs, inputs), width = shape, self._library.panel_width()
+        unit = UNIT_ROWS * (2 if dtype == torch.int8 else 1)
+        # bfloat16 panels are kept only until they have been packed.
+        arena = Arena() if dtype == torch.bfloat16 else self._arena
+        values, scales = Panels(arena, (outputs, inputs + -inputs % unit), dtype, width), None
+        if dtype == torch.int8:
+            scales = Panels(arena, (outputs, num_groups(inputs)), torch.float32, width)
+
+        start = 0
+        for part in parts:
+            if scales:
+                part, own_scales = int8.quantise(part)
+                scales.write(start, own_scales)
+            values.write(start, part)
+            start += len(part)
+
+        memory = (
+            *(
+                self._pack(values.memory)
+                if dtype == torch.bfloat16
+                else (values.memory, None, None)
+            ),
+            scales.memory if scales else None,
+            None if bias is None else F.pad(bias, (0, -outputs % width)),
+        )
+        struct = MatrixStruct(*map(address, memory), DTYPE_CODES[dtype], inputs, outputs)
+        return Matrix(struct, memory)
+
+    def _pack(self, panels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        count, inputs = panels.shape[:2]
+        if inputs > MAX_PACKED_INPUTS:
+            raise Refusal(
+                f"A matrix has {inputs} inputs, and the CPU kernels take {MAX_PACKED_INPUTS} in "
+                "bfloat16. Use another --dtype, or --disable-custom-kernels."
+            )
+        packed = self._arena.zeros((panels.nbytes * 3 // 4,), torch.uint8)
+        keys = self._arena.zeros((count, KEY_BYTES), torch.uint8)
+        source = address(panels), count, inputs, address(keys)
+        patches = self._arena.zeros((self._library.survey(*source, self._threads),), torch.int32)
+        self._library.pack(*source, address(packed), address(patches), self._threads)
+        return packed, keys, patches

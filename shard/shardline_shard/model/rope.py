@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,11 +25,13 @@ def rotation(rope: Rope, plan: Sequence[Span]) -> Tensor:
         lengths = span.prompt_length, span.length
         positions += range(span.start, span.end)
         scaled_for += [rope.scaled_for(p, *lengths) for p in range(span.start, span.end)]
-    by_length = {length: frequencies(rope, length) for length in set(scaled_for)}
-    angles = torch.tensor(positions)[:, None] * torch.stack([by_length[n] for n in scaled_for])
+    # In NumPy, whose calls cost a third of torch's: a decoding step has only a few angles.
+    by_length = {length: frequencies(rope, length).numpy() for length in set(scaled_for)}
+    angles = np.array(positions, np.float32)[:, None] * np.array([by_length[n] for n in scaled_for])
     # In float64 and then rounded, because float32's last bit varies with the shape of the tensor.
-    angles = angles.double()
-    return (torch.stack([angles.cos(), angles.sin()], dim=1) * rope.amplitude).float()
+    angles = angles.astype(np.float64)[:, None]
+    turns = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.amplitude
+    return torch.from_numpy(turns.astype(np.float32))
 
 
 @lru_cache(maxsize=256)

@@ -30,6 +30,7 @@ static void round_row(const float *x, int64_t depth, float *values, float *scale
 INLINE void add_group(vec totals[2], vec sums[2], const float *x_scales, const Reader *reader,
                       int64_t group) {
     UNROLLED for (int h = 0; h < 2; h++) {
+        __builtin_prefetch(reader->scales + (group + 1) * PANEL + h * LANES);
         vec scales = vec_load(reader->scales + group * PANEL + h * LANES);
         vec sum = __builtin_convertvector((vec_ints)sums[h], vec) * scales;
         totals[h] = vec_fma(sum, vec_splat(x_scales[group]), totals[h]);

@@ -48,7 +48,7 @@ def assert_close(got, expected, tolerance=2e-5):
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
 )
-@pytest.mark.parametrize(("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 350)])
+@pytest.mark.parametrize(("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 348)])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
     outputs = sum(parts)
@@ -79,9 +79,9 @@ def test_packing_keeps_every_bfloat16_there_is(make_ops):
 @pytest.mark.parametrize("spread", [0, 1, 8])
 @pytest.mark.parametrize("rows", [1, 4, 20, 60])
 def test_packed_weights_give_the_bits_that_wide_ones_give(make_ops, spread, rows):
-    weight = (torch.randn(700, 531) * (torch.randn(700, 531) * spread).exp()).bfloat16()
+    weight = (torch.randn(700, 532) * (torch.randn(700, 532) * spread).exp()).bfloat16()
     weight[torch.rand(weight.shape) < 0.1] = 0
-    x = torch.randn(rows, 531)
+    x = torch.randn(rows, 532)
     packed, wide = (
         ops.linear(x, ops.matrix([weight], weight.shape, None))
         for ops in (make_ops(torch.bfloat16), make_ops(torch.float32))

@@ -5,8 +5,12 @@
 #include "many_rows.h"
 
 INLINE void any_rows(int dtype, const Matrix *w, Input x, float *out, int64_t rows) {
-    if (rows <= FEW_ROWS) few_rows(dtype, w, x, out, rows);
-    else many_rows(dtype, w, x, out, rows);
+    int has_whole_units = dtype >= INT8 || w->depth % UNIT_ROWS == 0;  // a rounded x is padded
+    if (rows <= FEW_ROWS && has_whole_units) {
+        SPECIALISE_ROWS(few_rows, dtype, rows, FEW_ROWS, w, x, out);
+    } else {
+        many_rows(dtype, w, x, out, rows);
+    }
 }
 
 // For int8 weights, `scratch` has room for each row's pairs and then its scales, as in ops.py.

@@ -59,8 +59,8 @@ INLINE void multiply_block(int dtype, int panels, const Matrix *w, Input x, floa
                 read_unit(dtype, readers + p, s.first + k, s.rows[p] + k);
         for (int64_t tile = 0, row = 0; tile < tiles; tile++) {
             int64_t height = least + (tile < taller), at = (top + row) * x.stride;
-            SPECIALISE_ROWS(multiply_tile, dtype, height, panels, &s, x.values + at, x.stride,
-                            dtype >= INT8 ? group : totals + row, fetch);
+            SPECIALISE_ROWS(multiply_tile, dtype, height, TILE_ROWS, panels, &s, x.values + at,
+                            x.stride, dtype >= INT8 ? group : totals + row, fetch);
             for (int64_t r = 0; dtype >= INT8 && r < height; r++)
                 for (int p = 0; p < panels; p++)
                     add_group(totals[row + r][p], group[r][p], x.scales + at + r * x.stride,

@@ -96,20 +96,24 @@ INLINE void tile_accumulate(int stored, int dtype, int rows, int panels, Tile su
     }
 }
 
-// Call `function(dtype, rows, ...)` with both as constants, so that its tile lives in registers.
-#define SPECIALISE(function, dtype, rows, ...)                                     \
-    switch (dtype) {                                                               \
-    case BFLOAT16: SPECIALISE_ROWS(function, BFLOAT16, rows, __VA_ARGS__); break;  \
-    case FLOAT16: SPECIALISE_ROWS(function, FLOAT16, rows, __VA_ARGS__); break;    \
-    default: SPECIALISE_ROWS(function, FLOAT32, rows, __VA_ARGS__);                \
+// Call `function(dtype, rows, ...)` with `rows` as a constant, up to `most`, so that its sums live
+// in registers.
+#define SPECIALISE_ROWS(function, dtype, rows, most, ...)                     \
+    switch (rows) {                                                           \
+    case 1: function(dtype, 1, __VA_ARGS__); break;                           \
+    case 2: function(dtype, 2, __VA_ARGS__); break;                           \
+    case 3: function(dtype, 3, __VA_ARGS__); break;                           \
+    case 4: function(dtype, 4, __VA_ARGS__); break;                           \
+    case 5: if (most >= 5) function(dtype, 5, __VA_ARGS__); break;            \
+    case 6: if (most >= 6) function(dtype, 6, __VA_ARGS__); break;            \
+    case 7: if (most >= 7) function(dtype, 7, __VA_ARGS__); break;            \
+    case 8: if (most >= 8) function(dtype, 8, __VA_ARGS__); break;            \
     }
 
-#define SPECIALISE_ROWS(function, dtype, rows, ...)     \
-    switch (rows) {                                     \
-    case 1: function(dtype, 1, __VA_ARGS__); break;     \
-    case 2: function(dtype, 2, __VA_ARGS__); break;     \
-    case 3: function(dtype, 3, __VA_ARGS__); break;     \
-    case 4: function(dtype, 4, __VA_ARGS__); break;     \
-    case 5: function(dtype, 5, __VA_ARGS__); break;     \
-    default: function(dtype, 6, __VA_ARGS__);           \
+// Likewise for a tile of a floating type, with the type as a constant too.
+#define SPECIALISE(function, dtype, rows, ...)                                               \
+    switch (dtype) {                                                                         \
+    case BFLOAT16: SPECIALISE_ROWS(function, BFLOAT16, rows, TILE_ROWS, __VA_ARGS__); break; \
+    case FLOAT16: SPECIALISE_ROWS(function, FLOAT16, rows, TILE_ROWS, __VA_ARGS__); break;   \
+    default: SPECIALISE_ROWS(function, FLOAT32, rows, TILE_ROWS, __VA_ARGS__);               \
     }

@@ -79,10 +79,15 @@ async def complete(url, model, prompt, length, on_event=lambda: None, **options)
         raise RuntimeError(f"{url} gave {usage.get('completion_tokens')} tokens, not {length}")
 
 
-def alternate(runs, rounds):
+def alternate(runs, rounds, rest_s=0):
     """Each run's results, taking turns. A run makes a coroutine from the round's seed."""
+
+    def turn(run, seed):
+        time.sleep(rest_s)
+        return asyncio.run(run(seed))
+
     seeds = (secrets.token_hex() for _ in range(rounds))
-    return [*zip(*([asyncio.run(run(seed)) for run in runs] for seed in seeds), strict=True)]
+    return [*zip(*([turn(run, seed) for run in runs] for seed in seeds), strict=True)]
 
 
 def summary(values):

@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 from tests.bench.load import WORKLOADS, alternate, summary, tokens_per_second
 from tests.support.processes import Http, peak_megabytes
 
+REST_S = 2  # a server can go on spinning after its turn, and would slow the next
+
 
 def peer(text):
     """NAME=URL. Load is never sent to another machine."""
@@ -28,7 +30,7 @@ def race(urls, model, workload, rounds):
     """Each server's rates. Every round has new prompts, so no cache carries over."""
     short = replace(workload, num_requests=workload.num_clients, output_tokens=4)
     alternate([partial(tokens_per_second, url, model, short) for url in urls], 1)
-    return alternate([partial(tokens_per_second, url, model, workload) for url in urls], rounds)
+    return alternate([partial(tokens_per_second, url, model, workload) for url in urls], rounds, REST_S)
 
 
 def main():

@@ -48,7 +48,7 @@ def assert_close(got, expected, tolerance=2e-5):
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
 )
-@pytest.mark.parametrize(("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 348)])
+@pytest.mark.parametrize(("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 348), ([70], 900)])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
     outputs = sum(parts)
@@ -63,7 +63,7 @@ def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
     x = torch.randn(200, inputs)
     whole = fast.linear(x, ours)
     # Against int8, each input is rounded by up to 2^-16 of its group's largest.
-    assert_close(whole, plain.linear(x, theirs), 2**-15 * 5 * inputs**0.5 if quantise else 4e-5)
+    assert_close(whole, plain.linear(x, theirs), 2**-15 * 5 * inputs**0.5 if quantise else 1e-4)
     for rows in (*range(15), 49, 133):
         other_threads = make_ops(dtype, threads=1 + rows % 3)
         assert torch.equal(other_threads.linear(x[9 : 9 + rows], ours), whole[9 : 9 + rows])

@@ -11,7 +11,7 @@
 // A short block is fastest when its stretch stays in the first cache, and a tall one with long loops.
 #define SHORT_BLOCK_ROWS 48
 #define SHORT_STRETCH (16384 / (int)sizeof(vec[TILE_PANELS][2]))
-#define LONG_STRETCH 256
+#define LONG_STRETCH 768
 
 typedef vec Sums[TILE_PANELS][2];  // of one row
 
@@ -40,7 +40,7 @@ INLINE void multiply_tile(int dtype, int rows, int panels, const Stretch *s, con
 // A block of rows against neighbouring panels. Those after them are fetched at an even pace.
 INLINE void multiply_block(int dtype, int panels, const Matrix *w, Input x, float *out, int64_t top,
                            int64_t rows, int64_t first) {
-    Sums totals[BLOCK_ROWS], group[TILE_ROWS];
+    Sums totals[BLOCK_ROWS], latest[TILE_ROWS];
     Reader readers[TILE_PANELS];
     Stretch s;
     for (int p = 0; p < panels; p++) readers[p] = open_panel(dtype, w, first + p);
@@ -59,19 +59,30 @@ INLINE void multiply_block(int dtype, int panels, const Matrix *w, Input x, floa
                 read_unit(dtype, readers + p, s.first + k, s.rows[p] + k);
         for (int64_t tile = 0, row = 0; tile < tiles; tile++) {
             int64_t height = least + (tile < taller), at = (top + row) * x.stride;
+            // Results leave tile by tile, into lines that were fetched while they were computed.
+            float *own_out = out + (top + row) * w->columns;
+            int64_t finished = s.first + s.count == depth ? height : 0;
+            for (int64_t r = 0; r < finished; r++)
+                for (int i = 0; i < panels * PANEL; i += 64 / sizeof(float))
+                    __builtin_prefetch(own_out + r * w->columns + first * PANEL + i, 1);
+
+            Sums *kept = dtype >= INT8 || s.count == depth ? latest : totals + row;
             SPECIALISE_ROWS(multiply_tile, dtype, height, TILE_ROWS, panels, &s, x.values + at,
-                            x.stride, dtype >= INT8 ? group : totals + row, fetch);
-            for (int64_t r = 0; dtype >= INT8 && r < height; r++)
+                            x.stride, kept, fetch);
+            if (dtype >= INT8) {
+                kept = totals + row;
+                for (int64_t r = 0; r < height; r++)
+                    for (int p = 0; p < panels; p++)
+                        add_group(kept[r][p], latest[r][p], x.scales + at + r * x.stride,
+                                  readers + p, s.first / GROUP_ROWS);
+            }
+            for (int64_t r = 0; r < finished; r++)
                 for (int p = 0; p < panels; p++)
-                    add_group(totals[row + r][p], group[r][p], x.scales + at + r * x.stride,
-                              readers + p, s.first / GROUP_ROWS);
+                    write_out(w, own_out + r * w->columns, first + p, kept[r][p]);
             fetch.next += s.count * fetch.pace;
             row += height;
         }
     }
-    for (int64_t r = 0; r < rows; r++)
-        for (int p = 0; p < panels; p++)
-            write_out(w, out + (top + r) * w->columns, first + p, totals[r][p]);
 }
 
 INLINE void many_rows(int dtype, const Matrix *w, Input x, float *out, int64_t rows) {

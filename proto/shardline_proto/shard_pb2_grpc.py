@@ -59,6 +59,11 @@ class ShardStub:
                 request_serializer=shardline__proto_dot_shard__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=shardline__proto_dot_shard__pb2.DecodeResponse.FromString,
                 _registered_method=True)
+        self.DecodeStream = channel.stream_stream(
+                '/shardline.v1.Shard/DecodeStream',
+                request_serializer=shardline__proto_dot_shard__pb2.DecodeRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_shard__pb2.DecodeResponse.FromString,
+                _registered_method=True)
         self.Filter = channel.unary_unary(
                 '/shardline.v1.Shard/Filter',
                 request_serializer=shardline__proto_dot_shard__pb2.FilterRequest.SerializeToString,
@@ -111,6 +116,13 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DecodeStream(self, request_iterator, context):
+        """Answers each message as Decode does, in order, at less cost for each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Filter(self, request, context):
         """Drops requests from a batch and frees their memory. A request that ends needs no Filter.
         """
@@ -153,6 +165,11 @@ def add_ShardServicer_to_server(servicer, server):
             ),
             'Decode': grpc.unary_unary_rpc_method_handler(
                     servicer.Decode,
+                    request_deserializer=shardline__proto_dot_shard__pb2.DecodeRequest.FromString,
+                    response_serializer=shardline__proto_dot_shard__pb2.DecodeResponse.SerializeToString,
+            ),
+            'DecodeStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.DecodeStream,
                     request_deserializer=shardline__proto_dot_shard__pb2.DecodeRequest.FromString,
                     response_serializer=shardline__proto_dot_shard__pb2.DecodeResponse.SerializeToString,
             ),
@@ -300,6 +317,33 @@ class Shard:
             request,
             target,
             '/shardline.v1.Shard/Decode',
+            shardline__proto_dot_shard__pb2.DecodeRequest.SerializeToString,
+            shardline__proto_dot_shard__pb2.DecodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DecodeStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/shardline.v1.Shard/DecodeStream',
             shardline__proto_dot_shard__pb2.DecodeRequest.SerializeToString,
             shardline__proto_dot_shard__pb2.DecodeResponse.FromString,
             options,

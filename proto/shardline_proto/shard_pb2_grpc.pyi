@@ -76,6 +76,8 @@ class ShardStub:
     """
     Decode: _grpc.UnaryUnaryMultiCallable[_shard_pb2.DecodeRequest, _shard_pb2.DecodeResponse]
     """Waits until the batch has output that you have not seen, and returns it."""
+    DecodeStream: _grpc.StreamStreamMultiCallable[_shard_pb2.DecodeRequest, _shard_pb2.DecodeResponse]
+    """Answers each message as Decode does, in order, at less cost for each."""
     Filter: _grpc.UnaryUnaryMultiCallable[_shard_pb2.FilterRequest, _shard_pb2.FilterResponse]
     """Drops requests from a batch and frees their memory. A request that ends needs no Filter."""
     Generate: _grpc.UnaryStreamMultiCallable[_shard_pb2.Request, _shard_pb2.Output]
@@ -102,6 +104,8 @@ class ShardAsyncStub(ShardStub):
     """
     Decode: _aio.UnaryUnaryMultiCallable[_shard_pb2.DecodeRequest, _shard_pb2.DecodeResponse]  # type: ignore[assignment]
     """Waits until the batch has output that you have not seen, and returns it."""
+    DecodeStream: _aio.StreamStreamMultiCallable[_shard_pb2.DecodeRequest, _shard_pb2.DecodeResponse]  # type: ignore[assignment]
+    """Answers each message as Decode does, in order, at less cost for each."""
     Filter: _aio.UnaryUnaryMultiCallable[_shard_pb2.FilterRequest, _shard_pb2.FilterResponse]  # type: ignore[assignment]
     """Drops requests from a batch and frees their memory. A request that ends needs no Filter."""
     Generate: _aio.UnaryStreamMultiCallable[_shard_pb2.Request, _shard_pb2.Output]  # type: ignore[assignment]
@@ -155,6 +159,14 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_shard_pb2.DecodeResponse, _abc.Awaitable[_shard_pb2.DecodeResponse]]:
         """Waits until the batch has output that you have not seen, and returns it."""
+
+    @_abc_1.abstractmethod
+    def DecodeStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_shard_pb2.DecodeRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_shard_pb2.DecodeResponse], _abc.AsyncIterator[_shard_pb2.DecodeResponse]]:
+        """Answers each message as Decode does, in order, at less cost for each."""
 
     @_abc_1.abstractmethod
     def Filter(

@@ -100,6 +100,10 @@ class FakeShard(ShardServicer):
             status=self._status(),
         )
 
+    async def DecodeStream(self, requests, context):
+        async for request in requests:
+            yield await self.Decode(request, context)
+
     async def Filter(self, request, context):
         self._drop(self._running.keys() & set(request.drop_ids))
         return pb.FilterResponse(num_unfinished=len(self._running), status=self._status())

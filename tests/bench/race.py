@@ -30,7 +30,9 @@ def race(urls, model, workload, rounds):
     """Each server's rates. Every round has new prompts, so no cache carries over."""
     short = replace(workload, num_requests=workload.num_clients, output_tokens=4)
     alternate([partial(tokens_per_second, url, model, short) for url in urls], 1)
-    return alternate([partial(tokens_per_second, url, model, workload) for url in urls], rounds, REST_S)
+    return alternate(
+        [partial(tokens_per_second, url, model, workload) for url in urls], rounds, REST_S
+    )
 
 
 def main():

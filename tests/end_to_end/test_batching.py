@@ -34,6 +34,9 @@ class Recorder(grpc.GenericRpcHandler):
 
     def service(self, call):
         self.names.add(name := call.method.rpartition("/")[2])
+        if name == "DecodeStream":
+            forward = self.channel.stream_stream(call.method)
+            return grpc.stream_stream_rpc_method_handler(lambda data, _: forward(data))
         if name in ("Tokenizer", "Generate"):
             forward = self.channel.unary_stream(call.method)
             return grpc.unary_stream_rpc_method_handler(lambda data, _: forward(data))
@@ -43,7 +46,7 @@ class Recorder(grpc.GenericRpcHandler):
 
 def test_the_router_batches_by_hand_and_never_calls_generate(scripted_shard):
     recorder = Recorder(scripted_shard.channel)
-    proxy = grpc.server(ThreadPoolExecutor(4), [recorder])
+    proxy = grpc.server(ThreadPoolExecutor(8), [recorder])
     address = f"127.0.0.1:{proxy.add_insecure_port('127.0.0.1:0')}"
     proxy.start()
     with Http("router", "--shard", address) as router:
@@ -51,7 +54,8 @@ def test_the_router_batches_by_hand_and_never_calls_generate(scripted_shard):
             assert router.generate(" one")["generated_text"] == COUNT
         wait_for_gauges(router, 0, 0)
     proxy.stop(0)
-    assert recorder.names == {"Describe", "Tokenizer", "Warmup", "Prefill", "Decode", "Filter"}
+    driving = {"Prefill", "Decode", "DecodeStream", "Filter"}
+    assert recorder.names == {"Describe", "Tokenizer", "Warmup", *driving}
 
 
 def test_a_prompt_of_one_token_is_served(scripted):

@@ -181,6 +181,15 @@ async def test_each_candidate_takes_a_place(scripted_shard):
             assert (await client.post("/generate", json=body)).status == 429
 
 
+async def test_renewing_the_stream_of_decodes_loses_nothing(scripted_shard, monkeypatch):
+    monkeypatch.setattr("shardline_router.shards.decoding.STREAM_USE_S", 0)
+    body = {"inputs": "x", "parameters": {"max_new_tokens": 300}}
+    async with serving(app := app_for(scripted_shard)) as client:
+        reply = await client.post("/generate", json=body)
+        assert await reply.json() == {"generated_text": "x" * 300}
+        assert not any(count.value for count in app[PIPELINE].metrics.resumes.values())
+
+
 async def test_a_router_that_stops_leaves_no_request_on_its_shard(scripted_shard):
     async with serving(app_for(scripted_shard)) as client:
         await client.post("/generate_stream", json=ENDLESS)

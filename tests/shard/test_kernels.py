@@ -48,7 +48,9 @@ def assert_close(got, expected, tolerance=2e-5):
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
 )
-@pytest.mark.parametrize(("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 348), ([70], 900)])
+@pytest.mark.parametrize(
+    ("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 348), ([70], 900)]
+)
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
     outputs = sum(parts)

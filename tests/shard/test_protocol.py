@@ -2,6 +2,7 @@
 
 import json
 import math
+import queue
 import subprocess
 
 import grpc
@@ -171,6 +172,19 @@ def test_retried_calls_lose_and_repeat_nothing(shard):
         positions += [token.position for output in retried.outputs for token in output.tokens]
     assert positions == list(range(200))
     assert retried.num_unfinished == 0
+
+
+def test_a_stream_of_decodes_answers_and_refuses_as_single_ones_do(shard):
+    batch, asked, outputs = Batch(shard, pb.Request(text=" one")), queue.Queue(), []
+    replies = shard.stub.DecodeStream(iter(asked.get, None), timeout=30)
+    reply = pb.DecodeResponse(num_unfinished=1)
+    while reply.num_unfinished:
+        asked.put(pb.DecodeRequest(batch_id=batch.id, cursor=reply.cursor))
+        outputs += (reply := next(replies)).outputs
+    assert text_of(outputs) == COUNT
+    asked.put(pb.DecodeRequest(batch_id="no such batch"))
+    asked.put(None)
+    assert status_of(lambda: next(replies))[0] == grpc.StatusCode.NOT_FOUND
 
 
 def test_a_request_that_joins_leaves_the_running_one_whole(shard):

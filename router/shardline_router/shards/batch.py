@@ -10,6 +10,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import RouterError
 from shardline_router.generation import Event, Request
 from shardline_router.scheduling.port import NotNow, Room, ShardLost
+from shardline_router.shards.decoding import Decoding
 from shardline_router.shards.messages import read_error, read_output, request_message
 from shardline_router.telemetry.metrics import Metrics
 
@@ -35,6 +36,7 @@ class RemoteBatch:
         self._last_step = last_step
         self._batch_id = ""
         self._cursor = 0
+        self._decoding = Decoding(stub, CALL_TIMEOUT_S)
         self.room = self._room(warmup.status)
 
     async def prefill(self, requests: Mapping[int, Request]) -> dict[int, NotNow | RouterError]:
@@ -52,7 +54,7 @@ class RemoteBatch:
         call = pb.DecodeRequest(
             batch_id=self._batch_id, cursor=self._cursor, steps_after=self._last_step
         )
-        reply = await self._await(self._stub.Decode(call, timeout=CALL_TIMEOUT_S))
+        reply = await self._await(self._decoding.call(call))
         self._cursor = reply.cursor
         for step in reply.steps:
             method, self._last_step = "prefill" if step.has_prompts else "decode", step.number
@@ -66,6 +68,7 @@ class RemoteBatch:
 
     async def close(self, timeout_s: float = CALL_TIMEOUT_S) -> None:
         """Free whatever the shard still holds of this batch. It may well hold nothing."""
+        self._decoding.close()
         with suppress(AioRpcError):
             call = pb.FilterRequest(batch_id=self._batch_id, close=True)
             await self._stub.Filter(call, timeout=timeout_s)

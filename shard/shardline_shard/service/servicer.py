@@ -138,6 +138,12 @@ class Servicer(ShardServicer):
             steps=[pb.StepTime(**step._asdict()) for step in steps],
         )
 
+    async def DecodeStream(
+        self, requests: AsyncIterator[pb.DecodeRequest], context: "ServicerContext[Any, Any]"
+    ) -> AsyncIterator[pb.DecodeResponse]:
+        async for request in requests:
+            yield await self.Decode(request, context)
+
     async def Filter(
         self, request: pb.FilterRequest, context: "ServicerContext[Any, Any]"
     ) -> pb.FilterResponse:

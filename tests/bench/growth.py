@@ -6,12 +6,11 @@ import sys
 import tempfile
 import time
 
+from tests.bench.limit import multiply_adds
 from tests.bench.load import Workload, tokens_per_second
 from tests.support.models import SMOLLM2
 from tests.support.processes import Http, peak_megabytes
 
-# SmolLM2-135M: multiply-adds for a token in the layers, in the head, and for each token it sees.
-LAYERS, HEAD, ATTENTION = 106e6, 28.3e6, 30 * 2 * 576
 KV_MB_PER_TOKEN = 30 * 2 * 192 * 2 / 1e6
 PAIRS = {
     "prompt": (Workload(1, 1, 0, 400, 1), Workload(1, 1, 0, 4000, 1)),
@@ -22,8 +21,7 @@ MOST_START_S, MOST_SLACK = 10, 1.15
 
 def arithmetic(workload):
     length = workload.own_tokens + workload.output_tokens - 1
-    each = length * LAYERS + workload.output_tokens * HEAD + length**2 / 2 * ATTENTION
-    return workload.num_requests * each
+    return workload.num_requests * multiply_adds(0, length, workload.output_tokens)
 
 
 def seconds(server, workload):

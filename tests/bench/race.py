@@ -5,12 +5,15 @@ import ipaddress
 import shlex
 import statistics
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from urllib.parse import urlsplit
 
+from tests.bench import limit
 from tests.bench.load import WORKLOADS, alternate, summary, tokens_per_second
+from tests.support.models import SMOLLM2
 from tests.support.processes import Http, peak_megabytes
 
 REST_S = 2  # a server can go on spinning after its turn, and would slow the next
@@ -46,10 +49,12 @@ def main():
     parser.add_argument("--serve-args", type=shlex.split, default=[], help="flags for Shardline")
     args = parser.parse_args()
 
-    behind = []
+    behind, probes = [], []
+    has_limit = args.model_id == SMOLLM2 and not args.serve_args
     with Http("serve", "--model-id", args.model_id, *args.serve_args) as server:
         urls = {"Shardline": server.ready().url, **dict(args.peer)}
         heads = ["Workload", *urls, *["Over the best"] * bool(args.peer)]
+        heads += ["Of the limit"] * has_limit
         print("Output tokens a second: the median, and the range\n")
         print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}")
         for name in args.workloads:
@@ -58,8 +63,16 @@ def main():
             if theirs:
                 cells.append(f"{ours / max(theirs):.2f}x")
                 behind += [name] * (ours < max(theirs))
+            if has_limit:
+                time.sleep(REST_S)
+                probes.append(limit.measure())
+                most = limit.most_tokens_per_second(WORKLOADS[name], *probes[-1])
+                cells.append(f"{ours / most:.0%}")
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
+        if probes:
+            read, computed = map(statistics.median, zip(*probes, strict=True))
+            print(f"\nThe limit: {read / 1e9:.0f} GB/s, and {2 * computed / 1e9:.0f} GFLOP/s")
         router = server.children()["router"]
         print(f"\nRouter's peak memory: {peak_megabytes(router):.0f} MB")
         # The largest bodies, with one token for each byte.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 # Multiply-adds for a token in the layers, in the head, and for each token that it sees.
 LAYERS, HEAD, ATTENTION = 106e6, 28.3e6, 30 * 2 * 576
-WEIGHT_BYTES = (LAYERS + HEAD) * 1.5  # packed
+WEIGHT_BYTES = (LAYERS + HEAD) * 12.25 / 8  # packed
 
 
 def multiply_adds(start, end, num_outputs):

@@ -12,6 +12,7 @@ from shardline_shard.devices.cpu.ops import CpuOps
 from shardline_shard.devices.ops import Norm
 from shardline_shard.devices.plain import PlainOps
 from shardline_shard.engine.plan import Span
+from shardline_shard.model.layout import INT8_GROUP
 from shardline_shard.model.spec import Activation, Attention
 from tests.support.tools import ROOT, simde_include_folder
 
@@ -58,60 +59,89 @@ def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
     quantise = dtype == torch.int8
     fast, plain = make_ops(dtype, quantise=quantise), PlainOps(dtype, quantise=quantise)
     ours, theirs = (o.matrix(weight.split(parts), weight.shape, bias) for o in (fast, plain))
-    ids = [outputs - 1, *range(outputs)]
-    ids = torch.tensor(ids)
-    assert torch.equal(fast.embed(ours, ids), plain.embed(theirs, ids))
+    ids = torch.tensor([outputs - 1, *range(outputs)])
+    error = fast.embed(ours, ids) - plain.embed(theirs, ids)
+    assert error.abs().max() <= (2**-14 * weight.abs().max() if dtype == torch.bfloat16 else 0)
 
     x = torch.randn(200, inputs)
     whole = fast.linear(x, ours)
-    # Against int8, each input is rounded by up to 2^-16 of its group's largest.
-    assert_close(whole, plain.linear(x, theirs), 2**-15 * 5 * inputs**0.5 if quantise else 1e-4)
+    is_rounded = dtype in (torch.bfloat16, torch.int8)
+    assert_close(whole, plain.linear(x, theirs), 2**-11 * inputs**0.5 if is_rounded else 1e-4)
     for rows in (*range(15), 49, 133):
         other_threads = make_ops(dtype, threads=1 + rows % 3)
         assert torch.equal(other_threads.linear(x[9 : 9 + rows], ours), whole[9 : 9 + rows])
 
 
-def test_packing_keeps_every_bfloat16_there_is(make_ops):
-    ops, patterns = make_ops(torch.bfloat16), torch.randperm(2**16).to(torch.int16)
-    weight = patterns.view(torch.bfloat16).view(128, 512)
-    read = ops.embed(ops.matrix([weight], weight.shape, None), torch.arange(128))
-    assert torch.equal(read.view(torch.int32), weight.view(torch.int16).int() << 16)
+def packed(ops, weight):
+    return ops.matrix([weight], weight.shape, None)
+
+
+def read_back(ops, weight):
+    return ops.embed(packed(ops, weight), torch.arange(len(weight)))
+
+
+def test_packing_keeps_every_bfloat16_among_its_like(make_ops):
+    every = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).view(-1, INT8_GROUP)
+    weight = every[(every.isfinite() & (every.abs() > 2**-100)).all(1)]
+    assert len(weight) > 800
+    assert torch.equal(read_back(make_ops(torch.bfloat16), weight), weight.float())
 
 
 @pytest.mark.parametrize("spread", [0, 1, 8])
-@pytest.mark.parametrize("rows", [1, 4, 20, 60])
-def test_packed_weights_give_the_bits_that_wide_ones_give(make_ops, spread, rows):
-    weight = (torch.randn(700, 532) * (torch.randn(700, 532) * spread).exp()).bfloat16()
-    weight[torch.rand(weight.shape) < 0.1] = 0
-    x = torch.randn(rows, 532)
-    packed, wide = (
-        ops.linear(x, ops.matrix([weight], weight.shape, None))
-        for ops in (make_ops(torch.bfloat16), make_ops(torch.float32))
-    )
-    assert torch.equal(packed, wide)
+def test_packing_changes_only_weights_far_below_their_groups_largest(make_ops, spread):
+    shape = (700, 4, INT8_GROUP)
+    weight = (torch.randn(shape) * (torch.randn(shape) * spread).exp()).bfloat16().float()
+    weight[torch.rand(shape) < 0.1] = 0
+    error = (read_back(make_ops(torch.bfloat16), weight.flatten(1)).view(shape) - weight).abs()
+    largest = weight.abs().amax(2, keepdim=True)
+    assert (error <= 2**-14 * largest).all()
+    assert not error[(weight.abs() >= largest / 64) | (weight == 0)].any()
 
 
-def test_packed_weights_take_three_quarters_of_the_memory(make_ops):
+@pytest.mark.parametrize("spread", [0, 1, 3])
+def test_whole_numbers_err_far_less_than_rounding_x_to_bfloat16(make_ops, spread):
+    ops, weight = make_ops(torch.bfloat16), torch.randn(700, 532).bfloat16()
+    x = torch.randn(60, 532) * (torch.randn(60, 532) * spread).exp()
+    exact = x.double() @ weight.double().T
+    rounded = x.bfloat16().double() @ weight.double().T
+    assert (ops.linear(x, packed(ops, weight)) - exact).norm() < (rounded - exact).norm() / 12
+
+
+def test_packed_weights_take_about_three_quarters_of_the_memory(make_ops):
     weight = torch.randn(256, 1024).bfloat16()
-    matrix = make_ops(torch.bfloat16).matrix([weight], weight.shape, None)
-    assert sum(t.nbytes for t in matrix.memory if t is not None) < 0.755 * weight.nbytes
+    memory = packed(make_ops(torch.bfloat16), weight).memory
+    assert sum(t.nbytes for t in memory if t is not None) < 0.77 * weight.nbytes
 
 
+whole_weights = pytest.mark.parametrize("quantise", [False, True], ids=["bfloat16", "int8"])
+
+
+@whole_weights
 @pytest.mark.parametrize("size", [0, 1e-20, 1, 1e30])
 @pytest.mark.parametrize("rows", [1, 9])
-def test_the_largest_int8_sums_do_not_overflow(make_ops, size, rows):
-    ops, signs = make_ops(quantise=True), torch.tensor([[1.0], [-1.0]])
-    out = ops.linear(
-        torch.full((rows, 200), size * 1.0), ops.matrix([signs.repeat(1, 200)], (2, 200), None)
-    )
-    torch.testing.assert_close(out, (200 * size * signs.T).expand(rows, 2), rtol=1e-5, atol=0)
+@pytest.mark.parametrize("count", [1, 4, 15, 16, 17, 62, 200])
+def test_the_largest_whole_sums_do_not_overflow(make_ops, quantise, size, rows, count):
+    """A sum is largest when x and the weights point the same way."""
+    ops, row = make_ops(torch.bfloat16, quantise=quantise), (torch.arange(200) < count).float()
+    steps = 1 + torch.arange(128) / 128
+    factors = torch.cat([steps, -steps])
+    out = ops.linear((row * size).repeat(rows, 1), packed(ops, factors.outer(row)))
+    torch.testing.assert_close(out, (count * size * factors).expand(rows, -1), rtol=2e-4, atol=0)
+
+
+@whole_weights
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
+def test_rounding_x_hides_no_fault(make_ops, quantise, fault):
+    ops, x = make_ops(torch.bfloat16, quantise=quantise), torch.randn(70, 70).fill_diagonal_(fault)
+    assert not ops.linear(x, packed(ops, torch.randn(3, 70))).isfinite().any()
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
-def test_rounding_for_int8_hides_no_fault(make_ops, fault):
-    ops, x = make_ops(quantise=True), torch.randn(70, 70).fill_diagonal_(fault)
-    matrix = ops.matrix([torch.randn(3, 70)], (3, 70), None)
-    assert not ops.linear(x, matrix).isfinite().any()
+def test_packing_hides_no_fault(make_ops, fault):
+    ops, weight = make_ops(torch.bfloat16), torch.randn(71, 70).fill_diagonal_(fault)
+    is_finite = ops.linear(torch.randn(3, 70), packed(ops, weight)).isfinite()
+    assert is_finite.tolist() == [[False] * 70 + [True]] * 3
+    assert not read_back(ops, weight).diagonal().isfinite().any()
 
 
 @pytest.mark.parametrize("shape", [(1, 3), (5, 50), (40, 576)])

@@ -24,6 +24,5 @@ static inline simde__m512 widen_16_halves(__m256i halves) {
 #define _mm512_cvtepi8_epi16 simde_mm512_cvtepi8_epi16
 #define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
-#define _mm512_unpacklo_epi8 simde_mm512_unpacklo_epi8
-#define _mm512_unpackhi_epi8 simde_mm512_unpackhi_epi8
+#define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16

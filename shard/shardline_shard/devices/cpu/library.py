@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import torch
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+PACKED = 4  # how bfloat16 weights are held
 
 
 class Kernel(IntEnum):
@@ -27,9 +28,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class MatrixStruct(Structure):
-    _fields_ = _fields(c_void_p, "panels keys patches scales bias") + _fields(
-        c_int64, "dtype depth columns"
-    )
+    _fields_ = _fields(c_void_p, "panels scales bias") + _fields(c_int64, "dtype depth columns")
 
 
 class StepStruct(Structure):
@@ -80,7 +79,5 @@ def load_library(path: str) -> ctypes.CDLL:
     # threads. Two pools spinning on the same cores would slow both.
     library = ctypes.CDLL(path)
     library.run.argtypes, library.run.restype = [c_void_p, c_int64, c_int64], None
-    panels = (c_void_p, c_int64, c_int64, c_void_p)
-    library.survey.argtypes, library.survey.restype = [*panels, c_int64], c_int64
-    library.pack.argtypes, library.pack.restype = [*panels, c_void_p, c_void_p, c_int64], None
+    library.pack.argtypes, library.pack.restype = [c_void_p] * 2 + [c_int64] * 3, None
     return library

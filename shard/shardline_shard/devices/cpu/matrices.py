@@ -9,16 +9,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardline_shard.devices import int8
-from shardline_shard.devices.cpu.library import DTYPE_CODES, MatrixStruct, address
+from shardline_shard.devices.cpu.library import DTYPE_CODES, PACKED, MatrixStruct, address
 from shardline_shard.devices.cpu.memory import Arena
 from shardline_shard.engine.limits import blocks_for
-from shardline_shard.errors import Refusal
 from shardline_shard.model.layout import num_groups
 
-# As in kernels/packing.h.
-UNIT_ROWS = 4
-KEY_BYTES = 24
-MAX_PACKED_INPUTS = 2**19 - 2 * UNIT_ROWS  # so that a patch can name its place
+UNIT_ROWS = 4  # as in kernels/matrix.h
 
 
 @dataclass(frozen=True)
@@ -34,10 +30,7 @@ class Panels:
         count, inputs, lanes = blocks_for(shape[0], width), shape[1], width // 2
         self._width, self._inputs = width, inputs
         # `_rows` views the memory as [panel, half, lane, inputs].
-        if dtype == torch.bfloat16:
-            self.memory = arena.zeros((count, inputs, lanes, 2), dtype)
-            self._rows = self.memory.permute(0, 3, 2, 1)
-        elif dtype == torch.int8:
+        if dtype == torch.int8:
             self.memory = arena.zeros((count, inputs // 2, 2, lanes, 2), dtype)
             self._rows = self.memory.permute(0, 2, 3, 1, 4)
         else:
@@ -74,13 +67,15 @@ class Store:
         dtype: torch.dtype,
     ) -> Matrix:
         (outputs, inputs), width = shape, self._library.panel_width()
-        unit = UNIT_ROWS * (2 if dtype == torch.int8 else 1)
-        # bfloat16 panels are kept only until they have been packed.
-        arena = Arena() if dtype == torch.bfloat16 else self._arena
-        values, scales = Panels(arena, (outputs, inputs + -inputs % unit), dtype, width), None
-        if dtype == torch.int8:
-            scales = Panels(arena, (outputs, num_groups(inputs)), torch.float32, width)
+        assert 0 not in shape
+        bias = None if bias is None else F.pad(bias, (0, -outputs % width))
+        if dtype == torch.bfloat16:
+            return self._packed(parts, shape, bias)
 
+        unit = UNIT_ROWS * (2 if dtype == torch.int8 else 1)
+        values, scales = Panels(self._arena, (outputs, inputs + -inputs % unit), dtype, width), None
+        if dtype == torch.int8:
+            scales = Panels(self._arena, (outputs, num_groups(inputs)), torch.float32, width)
         start = 0
         for part in parts:
             if scales:
@@ -88,29 +83,24 @@ class Store:
                 scales.write(start, own_scales)
             values.write(start, part)
             start += len(part)
-
-        memory = (
-            *(
-                self._pack(values.memory)
-                if dtype == torch.bfloat16
-                else (values.memory, None, None)
-            ),
-            scales.memory if scales else None,
-            None if bias is None else F.pad(bias, (0, -outputs % width)),
-        )
+        memory = values.memory, scales.memory if scales else None, bias
         struct = MatrixStruct(*map(address, memory), DTYPE_CODES[dtype], inputs, outputs)
         return Matrix(struct, memory)
 
-    def _pack(self, panels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        count, inputs = panels.shape[:2]
-        if inputs > MAX_PACKED_INPUTS:
-            raise Refusal(
-                f"A matrix has {inputs} inputs, and the CPU kernels take {MAX_PACKED_INPUTS} in "
-                "bfloat16. Use another --dtype, or --disable-custom-kernels."
-            )
-        packed = self._arena.zeros((panels.nbytes * 3 // 4,), torch.uint8)
-        keys = self._arena.zeros((count, KEY_BYTES), torch.uint8)
-        source = address(panels), count, inputs, address(keys)
-        patches = self._arena.zeros((self._library.survey(*source, self._threads),), torch.int32)
-        self._library.pack(*source, address(packed), address(patches), self._threads)
-        return packed, keys, patches
+    def _packed(
+        self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None
+    ) -> Matrix:
+        """As in kernels/packing.h."""
+        outputs, inputs = shape
+        columns = outputs + -outputs % self._library.panel_width()
+        column_bytes = (inputs + -inputs % (2 * UNIT_ROWS)) * 3 // 2
+        values = self._arena.zeros((columns, column_bytes), torch.uint8)
+        memory = values, self._arena.zeros((columns, num_groups(inputs)), torch.bfloat16), bias
+        struct, start = MatrixStruct(*map(address, memory), PACKED, inputs, outputs), 0
+        for part in parts:
+            assert part.shape[1] == inputs
+            assert start + len(part) <= outputs
+            rows = part.bfloat16().contiguous()
+            self._library.pack(ctypes.byref(struct), address(rows), start, len(rows), self._threads)
+            start += len(rows)
+        return Matrix(struct, memory)

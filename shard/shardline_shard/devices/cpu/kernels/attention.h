@@ -123,7 +123,7 @@ INLINE void attend_tile(int dtype, int rows, const Cache *c, const Queries *q, f
         const char *keys = key_block(c, dtype, q->head, q->blocks[b]);
         const char *next = key_block(c, dtype, q->head, q->blocks[MIN(b + 2, blocks - 1)]);
         tile_clear(rows, 1, sums);
-        tile_accumulate(dtype, dtype, rows, 1, sums, q->queries, dim, &keys, dim,
+        tile_accumulate(dtype, rows, 1, sums, q->queries, dim, &keys, dim,
                         (Fetch){next, panel_row_bytes(dtype)});
         UNROLLED for (int r = 0; r < rows; r++) {
             vec_store(scores + r * stride + b * PANEL, sums[r][0][0]);
@@ -145,7 +145,7 @@ INLINE void attend_tile(int dtype, int rows, const Cache *c, const Queries *q, f
             const char *values = value_panel(c, dtype, q->head, q->blocks[b], d / PANEL);
             int64_t later = q->blocks[MIN(b + 4, blocks - 1)];
             const char *next = value_panel(c, dtype, q->head, later, d / PANEL);
-            tile_accumulate(dtype, dtype, rows, 1, sums, scores + b * PANEL, stride, &values,
+            tile_accumulate(dtype, rows, 1, sums, scores + b * PANEL, stride, &values,
                             MIN(PANEL, length - b * PANEL), (Fetch){next, panel_row_bytes(dtype)});
         }
         UNROLLED for (int r = 0; r < rows; r++) {

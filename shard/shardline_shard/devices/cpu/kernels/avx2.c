@@ -17,8 +17,7 @@ typedef __m256i vec_raw;
 #define bytes_to_shorts _mm256_cvtepi8_epi16
 #define bytes_repeat _mm256_broadcastsi128_si256
 #define bytes_look_up _mm256_shuffle_epi8
-#define bytes_zip_low _mm256_unpacklo_epi8
-#define bytes_zip_high _mm256_unpackhi_epi8
+#define bytes_dot _mm256_maddubs_epi16
 #define shorts_dot _mm256_madd_epi16
 
 #include "kernels.h"

@@ -17,8 +17,7 @@ typedef __m512i vec_raw;
 #define bytes_to_shorts _mm512_cvtepi8_epi16
 #define bytes_repeat _mm512_broadcast_i32x4
 #define bytes_look_up _mm512_shuffle_epi8
-#define bytes_zip_low _mm512_unpacklo_epi8
-#define bytes_zip_high _mm512_unpackhi_epi8
+#define bytes_dot _mm512_maddubs_epi16
 #define shorts_dot _mm512_madd_epi16
 
 #include "kernels.h"

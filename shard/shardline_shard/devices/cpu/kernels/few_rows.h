@@ -7,22 +7,30 @@
 #include "integers.h"
 
 #define FEW_ROWS (LANES / 2)  // whose sums take half the registers
+#ifndef STREAMS
+#define HINT 2
 #define STREAMS 9             // panels that a thread reads side by side
-#define STREAM_AHEAD 768      // bytes
+#define STREAM_AHEAD 2048      // bytes
+#endif
 
 // Short visits keep the memory busy, and longer ones put the sums away less often.
 #define VISIT_DEPTH(rows) ((rows) < 3 ? UNIT_ROWS : 4 * UNIT_ROWS)
 
+INLINE vec multiply_add(int dtype, vec a, vec b, vec sum) {
+    return IS_WHOLE(dtype) ? (vec)add_pairs(dtype, a, b, (vec_ints)sum) : vec_fma(a, b, sum);
+}
+
 // Add the panel's rows from `k` up to `end`, which are whole units, to the sums of each row of x.
-INLINE void visit(int dtype, int rows, Reader *reader, Input x, int64_t k, int64_t end,
+INLINE void visit(int dtype, int rows, const char *stored, Input x, int64_t k, int64_t end,
                   vec kept[][2]) {
     vec sums[FEW_ROWS][2];
     UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = kept[r][0], sums[r][1] = kept[r][1];
     do {
         UNROLLED for (int at = 0; at < unit_bytes(dtype); at += 64)
-            __builtin_prefetch(unit_at(dtype, reader, k) + at + STREAM_AHEAD);
+            __builtin_prefetch(stored + at + STREAM_AHEAD, 0, HINT);
         Unit unit;
-        read_unit(dtype, reader, k, unit);
+        read_unit(dtype, stored, unit);
+        stored += unit_bytes(dtype);
         UNROLLED for (int i = 0; i < UNIT_ROWS; i++) UNROLLED for (int r = 0; r < rows; r++) {
             vec factor = vec_splat(x.values[r * x.stride + k + i]);
             sums[r][0] = multiply_add(dtype, factor, unit[i][0], sums[r][0]);
@@ -34,20 +42,26 @@ INLINE void visit(int dtype, int rows, Reader *reader, Input x, int64_t k, int64
 
 INLINE void stream(int dtype, int rows, const Matrix *w, Input x, float *out, int64_t first,
                    int64_t panels, int64_t spacing) {
-    Reader readers[STREAMS];
     vec totals[STREAMS * FEW_ROWS][2], group[STREAMS * FEW_ROWS][2];
-    for (int64_t p = 0; p < panels; p++) readers[p] = open_panel(dtype, w, first + p * spacing);
     memset(totals, 0, panels * rows * sizeof *totals);
-    if (dtype >= INT8) memset(group, 0, panels * rows * sizeof *group);
+    if (IS_WHOLE(dtype)) memset(group, 0, panels * rows * sizeof *group);
 
     for (int64_t k = 0, depth = panel_rows(dtype, w); k < depth; k += VISIT_DEPTH(rows)) {
         int64_t end = MIN(k + VISIT_DEPTH(rows), depth);
         for (int64_t p = 0; p < panels; p++) {
-            visit(dtype, rows, readers + p, x, k, end, (dtype >= INT8 ? group : totals) + p * rows);
-            if (dtype < INT8 || (end % GROUP_ROWS && end < depth)) continue;
-            for (int r = 0; r < rows; r++)
-                add_group(totals[p * rows + r], group[p * rows + r], x.scales + r * x.stride,
-                          readers + p, k / GROUP_ROWS);
+            visit(dtype, rows, unit_at(dtype, w, first + p * spacing, k), x, k, end,
+                  (IS_WHOLE(dtype) ? group : totals) + p * rows);
+            if (!IS_WHOLE(dtype) || (end % GROUP_ROWS && end < depth)) continue;
+            vec scales[2];
+            read_scales(dtype, w, first + p * spacing, k / GROUP_ROWS, scales);
+            for (int64_t r = 0, own = p * rows; r < rows; r++, own++) {
+                float x_scale = x.scales[r * x.stride + k / GROUP_ROWS];
+                UNROLLED for (int h = 0; h < 2; h++) {
+                    totals[own][h] =
+                        add_group(totals[own][h], (vec_ints)group[own][h], x_scale, scales[h]);
+                    group[own][h] = vec_splat(0);
+                }
+            }
         }
     }
     for (int64_t p = 0; p < panels; p++)

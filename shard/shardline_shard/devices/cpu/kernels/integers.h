@@ -1,39 +1,46 @@
-// Against int8 weights, x is rounded to int16 in the same groups, so a group's sum is exact in int32.
-// That errs 256 times less than the weights' own rounding.
+// Against whole weights, x is rounded to int16 in the same groups, so a group's sum is exact in int32.
+// That errs over ten times less than rounding x to bfloat16.
 #pragma once
 
 #include "matrix.h"
 
-#define GROUP_ROWS (INT8_GROUP / 2)  // of a panel
+#define MAX_X_LENGTH 32700  // of a group as a vector; see packing.h
 
 // `values` are whole groups of int16 pairs, with one of `scales` for each.
 static void round_row(const float *x, int64_t depth, float *values, float *scales) {
-    for (int64_t at = 0; at < depth; at += INT8_GROUP) {
-        vec group[INT8_GROUP / LANES], peaks = vec_splat(1e-30f), faults = vec_splat(0);
-        UNROLLED for (int i = 0; i < INT8_GROUP / LANES; i++) {
+    for (int64_t at = 0; at < depth; at += GROUP) {
+        vec group[GROUP / LANES], peaks = vec_splat(1e-30f), squares = vec_splat(0);
+        UNROLLED for (int i = 0; i < GROUP / LANES; i++) {
             int64_t left = depth - at - i * LANES;
             group[i] = left > 0 ? vec_load_upto(x + at + i * LANES, left) : vec_splat(0);
             peaks = vec_max(peaks, vec_max(group[i], -group[i]));
-            faults += group[i] * 0.0f;  // NaN and infinity must reach the output
         }
         float peak = vec_largest(peaks);
-        scales[at / INT8_GROUP] = peak / INT16_MAX + vec_sum(faults);
-        UNROLLED for (int i = 0; i < INT8_GROUP / LANES; i++) {
-            vec shifted = group[i] * (INT16_MAX / peak) + ROUNDING_SHIFT;
+        UNROLLED for (int i = 0; i < GROUP / LANES; i++) {
+            group[i] *= 1 / peak;
+            squares = vec_fma(group[i], group[i], squares);
+        }
+        float length = sqrtf(MAX(1, vec_sum(squares)));  // NaN if any input is not finite
+        scales[at / GROUP] = peak / MAX_X_LENGTH * length;
+        UNROLLED for (int i = 0; i < GROUP / LANES; i++) {
+            vec shifted = group[i] * (MAX_X_LENGTH / length) + ROUNDING_SHIFT;
             vec_shorts whole = __builtin_convertvector((vec_bits)shifted, vec_shorts);
             memcpy(values + (at + i * LANES) / 2, &whole, sizeof whole);
         }
     }
 }
 
-// Move the sums of one row of x and one panel, over one group, into their totals.
-INLINE void add_group(vec totals[2], vec sums[2], const float *x_scales, const Reader *reader,
-                      int64_t group) {
-    UNROLLED for (int h = 0; h < 2; h++) {
-        __builtin_prefetch(reader->scales + (group + 1) * PANEL + h * LANES);
-        vec scales = vec_load(reader->scales + group * PANEL + h * LANES);
-        vec sum = __builtin_convertvector((vec_ints)sums[h], vec) * scales;
-        totals[h] = vec_fma(sum, vec_splat(x_scales[group]), totals[h]);
-        sums[h] = vec_splat(0);
+// The lanes of `a` and `b` are pairs of int16.
+INLINE vec_ints add_pairs(int dtype, vec a, vec b, vec_ints sum) {
+#ifdef __AVX512F__
+    if (dtype & VNNI) {  // assembly, so that one build serves CPUs with and without it
+        __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
     }
+#endif
+    return sum + (vec_ints)shorts_dot((vec_raw)a, (vec_raw)b);
+}
+
+INLINE vec add_group(vec total, vec_ints sum, float x_scale, vec scales) {
+    return vec_fma(__builtin_convertvector(sum, vec) * scales, vec_splat(x_scale), total);
 }

@@ -18,68 +18,92 @@ typedef vec Sums[TILE_PANELS][2];  // of one row
 // The same rows of neighbouring panels.
 typedef struct {
     vec rows[TILE_PANELS][LONG_STRETCH + 1][2];  // the odd one keeps panels in different cache sets
+    Sums scales[LONG_STRETCH / GROUP_ROWS];
     int64_t first, count;
 } Stretch;
+
+static _Thread_local Stretch own_stretch;  // too large for some threads' stacks
 
 #define EACH_SUM                                                                      \
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int p = 0; p < panels; p++) \
         UNROLLED for (int h = 0; h < 2; h++)
 
-// Sums begin anew in each of int8's groups, and otherwise go on from the last stretch.
-INLINE void multiply_tile(int dtype, int rows, int panels, const Stretch *s, const float *x,
-                          int64_t stride, Sums *kept, Fetch fetch) {
+// The sums go on from the last stretch.
+INLINE void float_tile(int rows, int panels, const Stretch *s, Input x, Sums *totals, Fetch fetch) {
     const char *wide[TILE_PANELS];
     UNROLLED for (int p = 0; p < panels; p++) wide[p] = (const char *)s->rows[p];
     Tile sums;
     tile_clear(rows, panels, sums);
-    if (dtype < INT8 && s->first) EACH_SUM sums[r][p][h] = kept[r][p][h];
-    tile_accumulate(FLOAT32, dtype, rows, panels, sums, x + s->first, stride, wide, s->count, fetch);
-    EACH_SUM kept[r][p][h] = sums[r][p][h];
+    if (s->first) EACH_SUM sums[r][p][h] = totals[r][p][h];
+    tile_accumulate(FLOAT32, rows, panels, sums, x.values + s->first, x.stride, wide, s->count, fetch);
+    EACH_SUM totals[r][p][h] = sums[r][p][h];
+}
+
+// The sums begin anew in each group. A short group is made up by the zeros that pad x.
+INLINE void whole_tile(int dtype, int rows, int panels, const Stretch *s, Input x, Sums *totals,
+                       Fetch fetch) {
+    if (!s->first) EACH_SUM totals[r][p][h] = vec_splat(0);
+    for (int64_t group = 0, k = 0; k < s->count; group++) {
+        vec_ints sums[TILE_ROWS][TILE_PANELS][2];
+        EACH_SUM sums[r][p][h] = (vec_ints){0};
+        do {
+            __builtin_prefetch(fetch.next + k * fetch.pace, 0, 2);
+            EACH_SUM sums[r][p][h] = add_pairs(dtype, vec_splat(x.values[r * x.stride + s->first + k]),
+                                               s->rows[p][k][h], sums[r][p][h]);
+        } while (++k % GROUP_ROWS);
+        const float *x_scales = x.scales + s->first / GROUP_ROWS + group;
+        EACH_SUM totals[r][p][h] = add_group(totals[r][p][h], sums[r][p][h], x_scales[r * x.stride],
+                                             s->scales[group][p][h]);
+    }
+}
+
+INLINE void multiply_tile(int dtype, int rows, int panels, const Stretch *s, Input x, Sums *totals,
+                          Fetch fetch) {
+    if (IS_WHOLE(dtype)) whole_tile(dtype, rows, panels, s, x, totals, fetch);
+    else float_tile(rows, panels, s, x, totals, fetch);
+}
+
+INLINE void widen(int dtype, int panels, const Matrix *w, int64_t first, Stretch *s) {
+    for (int p = 0; p < panels; p++) {
+        const char *stored = unit_at(dtype, w, first + p, s->first);
+        for (int64_t k = 0; k < s->count; k += UNIT_ROWS, stored += unit_bytes(dtype))
+            read_unit(dtype, stored, s->rows[p] + k);
+        for (int64_t g = 0; IS_WHOLE(dtype) && g * GROUP_ROWS < s->count; g++)
+            read_scales(dtype, w, first + p, s->first / GROUP_ROWS + g, s->scales[g][p]);
+    }
 }
 
 // A block of rows against neighbouring panels. Those after them are fetched at an even pace.
 INLINE void multiply_block(int dtype, int panels, const Matrix *w, Input x, float *out, int64_t top,
                            int64_t rows, int64_t first) {
-    Sums totals[BLOCK_ROWS], latest[TILE_ROWS];
-    Reader readers[TILE_PANELS];
-    Stretch s;
-    for (int p = 0; p < panels; p++) readers[p] = open_panel(dtype, w, first + p);
-    if (dtype >= INT8) memset(totals, 0, rows * sizeof *totals);
+    Sums totals[BLOCK_ROWS];
+    Stretch *s = &own_stretch;
     int64_t depth = panel_rows(dtype, w), tiles = CEIL_DIV(rows, TILE_ROWS);
-    int64_t most = dtype >= INT8 ? GROUP_ROWS : rows > SHORT_BLOCK_ROWS ? LONG_STRETCH : SHORT_STRETCH;
-    Fetch fetch = {readers[0].panel + panels * panel_bytes(dtype, w),
+    int64_t most = rows > SHORT_BLOCK_ROWS ? LONG_STRETCH : SHORT_STRETCH;
+    Fetch fetch = {unit_at(dtype, w, first + panels, 0),
                    CEIL_DIV(TILE_PANELS * unit_bytes(dtype), UNIT_ROWS * tiles)};
     // Tiles of even height: 7 rows as 4 + 3 keep more sums in flight than 6 + 1.
     int64_t least = rows / tiles, taller = rows % tiles;
 
-    for (s.first = 0; s.first < depth; s.first += most) {
-        s.count = MIN(most, depth - s.first);
-        for (int p = 0; p < panels; p++)
-            for (int64_t k = 0; k < s.count; k += UNIT_ROWS)
-                read_unit(dtype, readers + p, s.first + k, s.rows[p] + k);
+    for (s->first = 0; s->first < depth; s->first += most) {
+        s->count = MIN(most, depth - s->first);
+        widen(dtype, panels, w, first, s);
         for (int64_t tile = 0, row = 0; tile < tiles; tile++) {
             int64_t height = least + (tile < taller), at = (top + row) * x.stride;
             // Results leave tile by tile, into lines that were fetched while they were computed.
             float *own_out = out + (top + row) * w->columns;
-            int64_t finished = s.first + s.count == depth ? height : 0;
+            int64_t finished = s->first + s->count == depth ? height : 0;
             for (int64_t r = 0; r < finished; r++)
                 for (int i = 0; i < panels * PANEL; i += 64 / sizeof(float))
                     __builtin_prefetch(own_out + r * w->columns + first * PANEL + i, 1);
 
-            Sums *kept = dtype >= INT8 || s.count == depth ? latest : totals + row;
-            SPECIALISE_ROWS(multiply_tile, dtype, height, TILE_ROWS, panels, &s, x.values + at,
-                            x.stride, kept, fetch);
-            if (dtype >= INT8) {
-                kept = totals + row;
-                for (int64_t r = 0; r < height; r++)
-                    for (int p = 0; p < panels; p++)
-                        add_group(kept[r][p], latest[r][p], x.scales + at + r * x.stride,
-                                  readers + p, s.first / GROUP_ROWS);
-            }
+            Sums *kept = s->count == depth ? totals : totals + row;
+            Input own_x = {x.values + at, x.scales + at, x.stride};
+            SPECIALISE_ROWS(multiply_tile, dtype, height, TILE_ROWS, panels, s, own_x, kept, fetch);
             for (int64_t r = 0; r < finished; r++)
                 for (int p = 0; p < panels; p++)
                     write_out(w, own_out + r * w->columns, first + p, kept[r][p]);
-            fetch.next += s.count * fetch.pace;
+            fetch.next += s->count * fetch.pace;
             row += height;
         }
     }

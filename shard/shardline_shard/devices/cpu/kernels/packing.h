@@ -1,90 +1,49 @@
-// bfloat16 weights in 12 bits, with nothing lost. One token's speed is that of reading them.
+// bfloat16 weights as whole numbers, which a CPU multiplies twice as fast as floats, in 12 bits each.
 //
-// A weight's high byte is its sign and most of its exponent, and nearly all of a panel's weights
-// have one of 16. So the low byte is stored with a 4-bit code for the high one, and the few weights
-// that have no code are patched as they are read.
+// A column's weights share one power of two in each group. Each is then a byte, which holds all of a
+// bfloat16's significant bits, times a factor that a 4-bit code names. That is exact down to a 64th
+// of the group's largest, and a smaller weight errs by at most 2^-14 of that largest.
 #pragma once
 
 #include "panel.h"
 
-// Weights are read this many panel rows at a time. Packed, they are two vectors of low bytes, and
-// one of the codes for both.
-#define UNIT_ROWS 4
+// Two rows of a panel are a vector of bytes for each, and one of the codes for both. A row's even
+// bytes belong to its first half. A code's place is its byte's, in the low bits for the first row.
 #define PACKED_BYTES (3 * sizeof(vec))
-typedef vec Unit[UNIT_ROWS][2];
 
-typedef struct {
-    uint8_t highs[16];  // by code
-    int64_t first_patch;
-} Key;  // one for each panel, as in matrices.py
+// Of a group as a vector. With that of x in integers.h, it keeps their dot product within int32.
+#define MAX_WEIGHTS_LENGTH 65000
 
-// A weight's place in its panel, times 256, plus its high byte. A panel's are in order of row.
-typedef uint32_t Patch;
-#define NO_MORE_PATCHES UINT32_MAX
-
-// Fill in the keys of bfloat16 panels, and return the room that their patches need.
-int64_t survey(const uint16_t *panels, int64_t count, int64_t depth, Key *keys, int64_t threads) {
-#pragma omp parallel for num_threads(threads)
-    for (int64_t p = 0; p < count; p++) {
-        int32_t uses[256] = {0}, uncoded = depth * PANEL;
-        for (int64_t i = 0; i < depth * PANEL; i++) uses[panels[p * depth * PANEL + i] >> 8]++;
-        for (int code = 0; code < 16; code++) {
-            int best = 0;
-            for (int high = 1; high < 256; high++) best = uses[high] > uses[best] ? high : best;
-            keys[p].highs[code] = best;
-            uncoded -= uses[best];
-            uses[best] = 0;
-        }
-        keys[p].first_patch = uncoded + 1;  // a length, until the sum below
-    }
-    int64_t total = 0;
-    for (int64_t p = 0; p < count; p++) {
-        total += keys[p].first_patch;
-        keys[p].first_patch = total - keys[p].first_patch;
-    }
-    return total;
-}
-
-// `depth` is whole units, and `packed` is zeroed.
-void pack(const uint16_t *panels, int64_t count, int64_t depth, const Key *keys, uint8_t *packed,
-          Patch *patches, int64_t threads) {
-#pragma omp parallel for num_threads(threads)
-    for (int64_t p = 0; p < count; p++) {
-        uint8_t codes[256];
-        memset(codes, 16, sizeof codes);
-        for (int code = 0; code < 16; code++) codes[keys[p].highs[code]] = code;
-        Patch *patch = patches + keys[p].first_patch;
-        for (uint64_t k = 0; k < (uint64_t)depth; k++) {
-            const uint16_t *row = panels + (p * depth + k) * PANEL;
-            uint8_t *unit = packed + (p * depth + k) / UNIT_ROWS * PACKED_BYTES;
-            for (unsigned i = 0; i < PANEL; i++) {
-                // Where bytes_zip_low, for an even row, or bytes_zip_high takes value i from.
-                unsigned at = i / 8 * 16 + k % 2 * 8 + i % 8, pair = k / 2 % 2, high = row[i] >> 8;
-                unit[pair * sizeof(vec) + at] = row[i];
-                unit[2 * sizeof(vec) + at] |= codes[high] % 16 << 4 * pair;
-                if (codes[high] == 16) *patch++ = (k * PANEL + i % 2 * LANES + i / 2) << 8 | high;
-            }
-        }
-        *patch = NO_MORE_PATCHES;
-    }
-}
-
-// The unit that begins at row `k` of its panel. `patch` moves past those that fall in it.
-INLINE void unpack(const char *packed, const Key *key, const Patch **patch, int64_t k, Unit unit) {
-    vec_raw table = bytes_repeat(_mm_loadu_si128((const __m128i *)key->highs));
+INLINE void unpack(const char *packed, vec rows[2][2]) {
+    vec_raw factors = bytes_repeat(
+        _mm_setr_epi8(0, 1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64));
     vec_bits codes = (vec_bits)vec_load(packed + 2 * sizeof(vec));
-    UNROLLED for (int pair = 0; pair < 2; pair++) {
-        vec_raw lows = (vec_raw)vec_load(packed + pair * sizeof(vec));
-        vec_raw highs = bytes_look_up(table, (vec_raw)(codes >> 4 * pair & 0x0f0f0f0f));
-        widen_bfloat16((vec_bits)bytes_zip_low(lows, highs), unit[2 * pair]);
-        widen_bfloat16((vec_bits)bytes_zip_high(lows, highs), unit[2 * pair + 1]);
+    UNROLLED for (int row = 0; row < 2; row++) UNROLLED for (int half = 0; half < 2; half++) {
+        vec_bits own = codes >> 4 * row & 0x000f000f << 8 * half;  // the other half's factor is 0
+        vec_raw bytes = (vec_raw)vec_load(packed + row * sizeof(vec));
+        rows[row][half] = (vec)bytes_dot(bytes, bytes_look_up(factors, (vec_raw)own));
     }
-    Patch end = (k + UNIT_ROWS) * PANEL << 8;
-    if (__builtin_expect(**patch < end, 0)) {
-        vec copy[2 * UNIT_ROWS];  // so that the unit itself can stay in registers
-        UNROLLED for (int i = 0; i < 2 * UNIT_ROWS; i++) copy[i] = unit[i / 2][i % 2];
-        for (; **patch < end; ++*patch)
-            ((uint8_t *)copy)[(**patch >> 8) % (UNIT_ROWS * PANEL) * 4 + 3] = **patch;
-        UNROLLED for (int i = 0; i < 2 * UNIT_ROWS; i++) unit[i / 2][i % 2] = copy[i];
+}
+
+// Put a group of one column into zeroed rows of its panel, and return the group's scale.
+static float pack_group(const uint16_t *stored, int count, uint8_t *rows, int column) {
+    double values[GROUP], peak = 0, squares = 0;
+    for (int i = 0; i < count; i++) {
+        values[i] = (union { uint32_t bits; float value; }){(uint32_t)stored[i] << 16}.value;
+        peak = MAX(peak, fabs(values[i]));
+        squares += values[i] * values[i];
     }
+    if (!isfinite(squares)) return NAN;
+    int exponent;
+    frexp(MAX(MAX(peak / (256 * 64), sqrt(squares) / MAX_WEIGHTS_LENGTH), 0x1p-126), &exponent);
+
+    double inverse = ldexp(1, -exponent);
+    for (int i = 0; i < count; i++) {
+        unsigned whole = rint(fabs(values[i]) * inverse), shift = 24 - __builtin_clz(whole | 128);
+        unsigned row = i / 2 % 2, at = column % LANES * 4 + i % 2 * 2 + column / LANES;
+        uint8_t *packed = rows + i / 4 * PACKED_BYTES;
+        packed[row * sizeof(vec) + at] = whole >> shift;
+        packed[2 * sizeof(vec) + at] |= (shift + 1 + 8 * (values[i] < 0)) << 4 * row;
+    }
+    return ldexp(1, exponent);
 }

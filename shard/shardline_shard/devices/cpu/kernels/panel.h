@@ -2,13 +2,20 @@
 //
 // A panel is [depth][PANEL] numbers of one storage type, so a product reads memory in a straight
 // line. In bfloat16, column c shares a 32-bit word with column c + LANES: a shift widens the first
-// half of a panel row and a mask the second. In int8, a row holds two inputs of each column.
+// half of a panel row and a mask the second. A row of whole numbers holds two inputs of
+// each column.
 #pragma once
 
 #include "vector.h"
 
-// As in library.py. Only weights can be INT8, and INT8_VNNI is the same with a faster instruction.
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT8_VNNI };
+// As in library.py. Only weights can be whole numbers, and VNNI added to their type multiplies them
+// with a faster instruction.
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, PACKED, VNNI = 8 };
+#define IS_WHOLE(dtype) ((dtype) >= INT8)
+#define IS_PACKED(dtype) ((dtype) % VNNI == PACKED)
+
+#define GROUP 64  // whole numbers of a column that share a scale, as in layout.py
+#define GROUP_ROWS (GROUP / 2)
 
 #define PANEL (2 * LANES)
 
@@ -18,15 +25,12 @@ typedef vec Tile[TILE_ROWS][TILE_PANELS][2];
 
 INLINE int64_t panel_row_bytes(int dtype) { return PANEL * (dtype == FLOAT32 ? 4 : 2); }
 
-INLINE void widen_bfloat16(vec_bits pairs, vec halves[2]) {
-    halves[0] = (vec)(pairs << 16);
-    halves[1] = (vec)(pairs & 0xffff0000);
-}
-
 // Each lane becomes a float32 or, from int8, two int16.
 INLINE void panel_load(int dtype, const char *row, vec halves[2]) {
     if (dtype == BFLOAT16) {
-        widen_bfloat16((vec_bits)vec_load(row), halves);
+        vec_bits pairs = (vec_bits)vec_load(row);
+        halves[0] = (vec)(pairs << 16);
+        halves[1] = (vec)(pairs & 0xffff0000);
     } else if (dtype == FLOAT32) {
         halves[0] = vec_load(row);
         halves[1] = vec_load(row + 4 * LANES);
@@ -55,18 +59,6 @@ INLINE void panel_store(int dtype, char *row, unsigned column, float value) {
     }
 }
 
-// For int8 weights, the lanes of `a` and `b` are pairs of int16, and those of `sum` are int32.
-INLINE vec multiply_add(int dtype, vec a, vec b, vec sum) {
-    if (dtype < INT8) return vec_fma(a, b, sum);
-#ifdef __AVX512F__
-    if (dtype == INT8_VNNI) {  // assembly, so that one build serves CPUs with and without it
-        __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-        return sum;
-    }
-#endif
-    return (vec)((vec_bits)sum + (vec_bits)shorts_dot((vec_raw)a, (vec_raw)b));
-}
-
 INLINE void tile_clear(int rows, int panels, Tile sums) {
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int p = 0; p < panels; p++) sums[r][p][0] = sums[r][p][1] = vec_splat(0);
@@ -79,19 +71,19 @@ typedef struct {
 } Fetch;
 
 // sums += x[rows][depth] times each panel. Every sum is one chain along the depth, whatever the
-// tile's shape. The panels are `stored` as one type, and multiplied as for `dtype`.
-INLINE void tile_accumulate(int stored, int dtype, int rows, int panels, Tile sums, const float *x,
+// tile's shape.
+INLINE void tile_accumulate(int dtype, int rows, int panels, Tile sums, const float *x,
                             int64_t x_stride, const char *const panel[], int64_t depth,
                             Fetch fetch) {
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++) {
         __builtin_prefetch(fetch.next + k * fetch.pace, 0, 2);
         vec halves[TILE_PANELS][2];
         UNROLLED for (int p = 0; p < panels; p++)
-            panel_load(stored, panel[p] + k * panel_row_bytes(stored), halves[p]);
+            panel_load(dtype, panel[p] + k * panel_row_bytes(dtype), halves[p]);
         UNROLLED for (int r = 0; r < rows; r++) {
             vec factor = vec_splat(x[r * x_stride + k]);
             UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int h = 0; h < 2; h++)
-                sums[r][p][h] = multiply_add(dtype, factor, halves[p][h], sums[r][p][h]);
+                sums[r][p][h] = vec_fma(factor, halves[p][h], sums[r][p][h]);
         }
     }
 }

@@ -7,8 +7,11 @@ from setuptools import Extension, setup
 
 KERNELS = Path("shard/shardline_shard/devices/cpu/kernels")
 INSTRUCTION_SETS = {"avx2": [], "avx512": ["-mavx512f", "-mavx512bw"]}
-# Without contraction the compiler cannot round one path of a sum differently from another.
-FLAGS = ["-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-mavx2", "-mfma", "-mf16c"]
+FLAGS = [
+    *("-O3", "-g0", "-fopenmp", "-mavx2", "-mfma", "-mf16c"),
+    "-ffp-contract=off",  # or one path of a sum could be rounded differently from another
+    "-fno-tree-loop-im",  # with this pass, GCC copies every sum twice in the innermost loop
+]
 
 libraries = [
     Extension(

@@ -7,27 +7,32 @@
 #include "integers.h"
 
 #define FEW_ROWS (LANES / 2)  // whose sums take half the registers
-#ifndef STREAMS
-#define HINT 2
 #define STREAMS 9             // panels that a thread reads side by side
-#define STREAM_AHEAD 2048      // bytes
-#endif
 
 // Short visits keep the memory busy, and longer ones put the sums away less often.
 #define VISIT_DEPTH(rows) ((rows) < 3 ? UNIT_ROWS : 4 * UNIT_ROWS)
 
-INLINE vec multiply_add(int dtype, vec a, vec b, vec sum) {
-    return IS_WHOLE(dtype) ? (vec)add_pairs(dtype, a, b, (vec_ints)sum) : vec_fma(a, b, sum);
+// AMD's cores read fastest when they fetch far ahead into the second cache, and Intel's into the first.
+INLINE void fetch_ahead(const char *from, int64_t bytes) {
+    if (__builtin_cpu_is("amd")) {
+        UNROLLED for (int at = 0; at < bytes; at += 64) __builtin_prefetch(from + at + 2048, 0, 2);
+    } else {
+        UNROLLED for (int at = 0; at < bytes; at += 64) __builtin_prefetch(from + at + 768);
+    }
+}
+
+INLINE vec_ints multiply_add(int dtype, vec a, vec b, vec_ints sum) {
+    return IS_WHOLE(dtype) ? add_pairs(dtype, a, b, sum) : (vec_ints)vec_fma(a, b, (vec)sum);
 }
 
 // Add the panel's rows from `k` up to `end`, which are whole units, to the sums of each row of x.
 INLINE void visit(int dtype, int rows, const char *stored, Input x, int64_t k, int64_t end,
                   vec kept[][2]) {
-    vec sums[FEW_ROWS][2];
-    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = kept[r][0], sums[r][1] = kept[r][1];
+    vec_ints sums[FEW_ROWS][2];
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int h = 0; h < 2; h++)
+        sums[r][h] = (vec_ints)kept[r][h];
     do {
-        UNROLLED for (int at = 0; at < unit_bytes(dtype); at += 64)
-            __builtin_prefetch(stored + at + STREAM_AHEAD, 0, HINT);
+        fetch_ahead(stored, unit_bytes(dtype));
         Unit unit;
         read_unit(dtype, stored, unit);
         stored += unit_bytes(dtype);
@@ -37,7 +42,8 @@ INLINE void visit(int dtype, int rows, const char *stored, Input x, int64_t k, i
             sums[r][1] = multiply_add(dtype, factor, unit[i][1], sums[r][1]);
         }
     } while (VISIT_DEPTH(rows) > UNIT_ROWS && (k += UNIT_ROWS) < end);
-    UNROLLED for (int r = 0; r < rows; r++) kept[r][0] = sums[r][0], kept[r][1] = sums[r][1];
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int h = 0; h < 2; h++)
+        kept[r][h] = (vec)sums[r][h];
 }
 
 INLINE void stream(int dtype, int rows, const Matrix *w, Input x, float *out, int64_t first,

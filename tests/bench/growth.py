@@ -21,7 +21,7 @@ MOST_START_S, MOST_SLACK = 10, 1.15
 
 def arithmetic(workload):
     length = workload.own_tokens + workload.output_tokens - 1
-    return workload.num_requests * multiply_adds(0, length, workload.output_tokens)
+    return workload.num_requests * sum(multiply_adds(0, length, workload.output_tokens))
 
 
 def seconds(server, workload):

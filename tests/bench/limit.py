@@ -3,31 +3,48 @@
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 # Multiply-adds for a token in the layers, in the head, and for each token that it sees.
 LAYERS, HEAD, ATTENTION = 106e6, 28.3e6, 30 * 2 * 576
 WEIGHT_BYTES = (LAYERS + HEAD) * 12.25 / 8  # packed
 
 
+class Rates(NamedTuple):
+    """In a second: bytes read, and multiply-adds as the matrices and as attention do them."""
+
+    read: float
+    int16: float
+    float32: float
+
+    def __str__(self):
+        read, int16, float32 = (rate / 1e9 for rate in self)
+        return f"{read:.0f} GB/s; {int16:.0f} G multiply-adds in int16, {float32:.0f} G in float32"
+
+
 def multiply_adds(start, end, num_outputs):
-    """For the tokens from position `start` up to `end`."""
-    return (end - start) * LAYERS + num_outputs * HEAD + (end**2 - start**2) / 2 * ATTENTION
+    """In the matrices and in attention, for the tokens from position `start` up to `end`."""
+    return (end - start) * LAYERS + num_outputs * HEAD, (end**2 - start**2) / 2 * ATTENTION
 
 
 def measure():
-    """Bytes read a second, and float32 multiply-adds a second."""
     with tempfile.TemporaryDirectory() as folder:
         source, probe = Path(__file__).with_suffix(".c"), Path(folder, "limit")
         subprocess.run(["cc", "-O3", "-march=native", "-fopenmp", source, "-o", probe], check=True)
-        return tuple(map(float, subprocess.check_output(probe).split()))
+        return Rates(*map(float, subprocess.check_output(probe).split()))
 
 
-def most_tokens_per_second(workload, bytes_per_s, multiply_adds_per_s):
+def most_tokens_per_second(workload, rates):
     """With no overhead. Only a lone client's decoding is bound by memory."""
+
+    def seconds(*span):
+        matrices, attention = multiply_adds(*span)
+        return matrices / rates.int16 + attention / rates.float32
+
     shared, length = workload.shared_tokens, workload.shared_tokens + workload.own_tokens
     steps = workload.output_tokens - 1
-    prompt = multiply_adds(shared, length, 1) + multiply_adds(0, shared, 0) / workload.num_requests
-    decoding_s = multiply_adds(length, length + steps, steps) / multiply_adds_per_s
+    prompt_s = seconds(shared, length, 1) + seconds(0, shared, 0) / workload.num_requests
+    decoding_s = seconds(length, length + steps, steps)
     if workload.num_clients == 1:
-        decoding_s = max(decoding_s, steps * WEIGHT_BYTES / bytes_per_s)
-    return workload.output_tokens / (prompt / multiply_adds_per_s + decoding_s)
+        decoding_s = max(decoding_s, steps * WEIGHT_BYTES / rates.read)
+    return workload.output_tokens / (prompt_s + decoding_s)

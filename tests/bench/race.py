@@ -66,13 +66,13 @@ def main():
             if has_limit:
                 time.sleep(REST_S)
                 probes.append(limit.measure())
-                most = limit.most_tokens_per_second(WORKLOADS[name], *probes[-1])
+                most = limit.most_tokens_per_second(WORKLOADS[name], probes[-1])
                 cells.append(f"{ours / most:.0%}")
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
         if probes:
-            read, computed = map(statistics.median, zip(*probes, strict=True))
-            print(f"\nThe limit: {read / 1e9:.0f} GB/s, and {2 * computed / 1e9:.0f} GFLOP/s")
+            medians = limit.Rates(*map(statistics.median, zip(*probes, strict=True)))
+            print(f"\nThe limit, in a second: {medians}")
         router = server.children()["router"]
         print(f"\nRouter's peak memory: {peak_megabytes(router):.0f} MB")
         # The largest bodies, with one token for each byte.

@@ -75,7 +75,9 @@ def test_int8_gives_what_it_gives_on_the_cpu(tmp_path, num_devices):
     save_tiny(tmp_path, hidden_size=96, intermediate_size=256, num_attention_heads=4, head_dim=32)
     requests = [Request(prompt, 8, ignore_eos=True) for prompt in random_prompts([3, 70])]
     ours = generate(load(tmp_path, quantize="int8", num_shard=num_devices), requests)
-    theirs = generate(engines.load(tmp_path, quantize="int8").engine, requests)
+    # Plain torch, since the CPU's kernels round their inputs too.
+    plain = engines.load(tmp_path, quantize="int8", disable_custom_kernels=True)
+    theirs = generate(plain.engine, requests)
     for own, other in zip(ours, theirs, strict=True):
         assert [t.id for t in own] == [t.id for t in other]
         assert [t.logprob for t in own] == pytest.approx([t.logprob for t in other], abs=1e-3)

@@ -24,7 +24,14 @@ from shardline_shard.errors import Refusal
 from shardline_shard.model import adapted
 from tests.support import tokenizers
 from tests.support.adapters import ATTENTION, CASES, TIED, save_adapters, trained
-from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
+from tests.support.engines import (
+    ROUNDED_INPUTS,
+    finish_all,
+    generate,
+    load,
+    random_prompts,
+    tokens_of,
+)
 from tests.support.models import FAMILIES, edit_json, edit_tensors, save_tiny
 from tests.support.ranks import split_engine
 
@@ -69,14 +76,14 @@ def by_base():
     return groups
 
 
-def assert_each_agrees(engine, references, length=21):
+def assert_each_agrees(engine, references, length=21, **options):
     """In one batch, each adapter has two requests that are apart, and all share their prompts."""
     prompts = random_prompts([length, 2])
     requests = [Request(p, 6, ignore_eos=True, adapter=a) for p in prompts for a in references]
     replies = generate(engine, requests)
     for request, tokens in zip(requests, replies, strict=True):
         ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
-        references[request.adapter].assert_greedy(request.prompt_ids, ids, logprobs)
+        references[request.adapter].assert_greedy(request.prompt_ids, ids, logprobs, **options)
     assert len({tokens[0].logprob for tokens in replies}) == len(requests)
 
 
@@ -173,7 +180,7 @@ def test_with_int8_the_base_is_rounded_and_the_adapter_is_not(tiny_model, tmp_pa
             if parameter.ndim > 1 and "lora_" not in name:
                 parameter.data = int8.widen(*int8.quantise(parameter.data))
     model = load(tiny_model, lora_adapters=items, quantize="int8", disable_custom_kernels=plain)
-    assert_each_agrees(model.engine, references)
+    assert_each_agrees(model.engine, references, **{} if plain else {"tolerance": ROUNDED_INPUTS})
 
 
 @pytest.mark.skipif(not supported_sets(), reason="plain torch is not batch-invariant")

@@ -14,7 +14,7 @@ from shardline_shard.config import ShardConfig
 from shardline_shard.devices import int8
 from shardline_shard.errors import Refusal
 from tests.support import tokenizers
-from tests.support.engines import assert_matches, load, perplexity
+from tests.support.engines import ROUNDED_INPUTS, assert_matches, load, perplexity
 from tests.support.models import SMOLLM2, Reference, edit_json, edit_tensors, save, save_tiny
 from tests.support.tools import packer
 
@@ -239,7 +239,8 @@ def test_int8_computes_the_rounded_weights(tmp_path, family, plain):
             rounded = int8.widen(*int8.quantise(rows))
             assert 0 < (rounded - rows).abs().max() <= rows.abs().max() / 250
             rows.copy_(rounded)
-    assert_matches(model, load(tmp_path, quantize="int8", disable_custom_kernels=plain).engine)
+    engine = load(tmp_path, quantize="int8", disable_custom_kernels=plain).engine
+    assert_matches(model, engine, **{} if plain else {"tolerance": ROUNDED_INPUTS})
 
 
 def test_int8_raises_smollm2s_perplexity_by_under_half_a_percent():

@@ -18,6 +18,7 @@ from tests.support import tokenizers
 from tests.support.models import Reference
 
 VOCABULARY = Vocabulary(tokenizers.byte_level(), [tokenizers.EOS])
+ROUNDED_INPUTS = 5e-3  # what the CPU kernels' int16 inputs may do to a tiny model's logprob
 
 
 def load(model, **settings):
@@ -49,7 +50,7 @@ def random_prompts(lengths, seed=0):
     return [tuple(rng.randrange(3, 300) for _ in range(length)) for length in lengths]
 
 
-def assert_matches(model, engine, prompts=None):
+def assert_matches(model, engine, prompts=None, **options):
     """Batched, and then alone."""
     prompts = prompts or random_prompts([3, 40])
     reference, requests = Reference(model), [Request(p, 16, ignore_eos=True) for p in prompts]
@@ -57,7 +58,7 @@ def assert_matches(model, engine, prompts=None):
         for request, tokens in zip(group, generate(engine, group), strict=True):
             assert len(tokens) == 16
             ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
-            reference.assert_greedy(request.prompt_ids, ids, logprobs)
+            reference.assert_greedy(request.prompt_ids, ids, logprobs, **options)
 
 
 def perplexity(engine, num_tokens=2048):

@@ -86,22 +86,23 @@ def _require_finite(logits: Scores) -> None:
 def _penalise(
     logits: Scores, sampling: Sampling, token_ids: Sequence[int], prompt_length: int
 ) -> Scores:
-    scores = logits
-    if (penalty := sampling.repetition_penalty) != 1:
+    penalty, counted = (
+        sampling.repetition_penalty,
+        sampling.frequency_penalty or sampling.presence_penalty,
+    )
+    scores = logits.copy() if penalty != 1 or counted or sampling.logit_bias else logits
+    if penalty != 1:
         seen = np.array(token_ids, dtype=np.intp)
         before = logits[seen].astype(np.float64)
         with np.errstate(over="ignore"):
             after = np.where(before > 0, before / penalty, before * penalty)
-        scores = scores.copy()
         scores[seen] = after.clip(-_HUGE, _HUGE)
-    if sampling.frequency_penalty or sampling.presence_penalty:
+    if counted:
         generated = np.array(token_ids[prompt_length:], dtype=np.intp)
         ids, counts = np.unique(generated, return_counts=True)
-        scores = scores.copy()
         scores[ids] -= sampling.frequency_penalty * counts + sampling.presence_penalty
     if sampling.logit_bias:
         biased, amounts = zip(*sampling.logit_bias, strict=True)
-        scores = scores.copy()
         scores[list(biased)] += amounts
     return scores
 
@@ -109,8 +110,9 @@ def _penalise(
 def _filter(ids: Ids | None, scores: Scores, sampling: Sampling) -> tuple[Ids | None, Scores]:
     """Apply temperature and the filters. What is left stays in order of id."""
     with np.errstate(over="ignore"):
-        scaled = (scores - scores.max()) * np.float32(min(1 / sampling.temperature, _HUGE))
-    scores = np.maximum(scaled, np.float32(-_HUGE))
+        scores = scores - scores.max()
+        scores *= np.float32(min(1 / sampling.temperature, _HUGE))
+    scores.clip(np.float32(-_HUGE), np.float32(0), out=scores)
     for keep, amount, is_on in (
         (_keep_top_k, sampling.top_k or 0, sampling.top_k is not None),
         (_keep_top_p, sampling.top_p, sampling.top_p < 1),
@@ -133,8 +135,9 @@ def _keep_top_p(scores: Scores, mass: float) -> Ids:
     # All the tokens below this floor hold less than the mass to be dropped, so only the few above
     # it need sorting.
     floor = (1 - mass) * total / len(weights)
-    ranked = np.sort(weights[weights >= min(floor, 1)])[::-1]
-    return np.flatnonzero(weights >= ranked[_count_to_reach(ranked, mass * total) - 1])
+    likely = np.flatnonzero(weights >= min(floor, 1))
+    ranked = np.sort(weights := weights[likely])[::-1]
+    return likely.compress(weights >= ranked[_count_to_reach(ranked, mass * total) - 1])
 
 
 def _keep_typical(scores: Scores, mass: float) -> Ids:

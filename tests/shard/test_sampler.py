@@ -100,3 +100,11 @@ def test_non_finite_logits_never_become_a_token(bad):
     with pytest.raises(RequestError) as caught:
         choose(logits)
     assert caught.value.code is ErrorCode.NON_FINITE
+
+
+@pytest.mark.parametrize("spread", [0.1, 1, 2, 3, 6])
+def test_top_p_keeps_the_nucleus_of_a_large_vocabulary_however_flat(spread):
+    logits = np.random.default_rng(0).normal(0, spread, 5000).astype(np.float32)
+    warped = transformers.TopPLogitsWarper(0.9)(None, torch.from_numpy(logits)[None].double())
+    kept = dict(choose(logits, top=5000, temperature=1, top_p=0.9).top)
+    assert sorted(kept) == warped[0].isfinite().nonzero().flatten().tolist()

@@ -10,6 +10,7 @@ resumed request needs only its ids.
 
 import hashlib
 import struct
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -98,8 +99,8 @@ def _penalise(
             after = np.where(before > 0, before / penalty, before * penalty)
         scores[seen] = after.clip(-_HUGE, _HUGE)
     if counted:
-        generated = np.array(token_ids[prompt_length:], dtype=np.intp)
-        ids, counts = np.unique(generated, return_counts=True)
+        tally = Counter(token_ids[prompt_length:])
+        ids, counts = (np.fromiter(each, np.intp) for each in (tally, tally.values()))
         scores[ids] -= sampling.frequency_penalty * counts + sampling.presence_penalty
     if sampling.logit_bias:
         biased, amounts = zip(*sampling.logit_bias, strict=True)
@@ -112,7 +113,8 @@ def _filter(ids: Ids | None, scores: Scores, sampling: Sampling) -> tuple[Ids | 
     with np.errstate(over="ignore"):
         scores = scores - scores.max()
         scores *= np.float32(min(1 / sampling.temperature, _HUGE))
-    scores.clip(np.float32(-_HUGE), np.float32(0), out=scores)
+    if scores.min() < -_HUGE:
+        scores = np.maximum(scores, np.float32(-_HUGE))
     for keep, amount, is_on in (
         (_keep_top_k, sampling.top_k or 0, sampling.top_k is not None),
         (_keep_top_p, sampling.top_p, sampling.top_p < 1),
@@ -133,11 +135,15 @@ def _keep_top_p(scores: Scores, mass: float) -> Ids:
     weights = np.exp(scores)  # the best score is 0
     total = float(weights.sum())
     # All the tokens below this floor hold less than the mass to be dropped, so only the few above
-    # it need sorting.
+    # it need sorting. Those far above it are fewer still, and usually enough.
     floor = (1 - mass) * total / len(weights)
-    likely = np.flatnonzero(weights >= min(floor, 1))
-    ranked = np.sort(weights := weights[likely])[::-1]
-    return likely.compress(weights >= ranked[_count_to_reach(ranked, mass * total) - 1])
+    for height in (64, 8, 1):
+        likely = (weights >= min(height * floor, 1)).nonzero()[0]
+        theirs = weights.take(likely)
+        if theirs.sum(dtype=np.float64) > mass * total:
+            break
+    ranked = np.sort(theirs)[::-1]
+    return likely.compress(theirs >= ranked[_count_to_reach(ranked, mass * total) - 1])
 
 
 def _keep_typical(scores: Scores, mass: float) -> Ids:

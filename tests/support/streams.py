@@ -14,6 +14,7 @@ def events(reply):
     assert reply.headers["Content-Type"] == "text/event-stream"
     *frames, rest = reply.content.decode().split("\n\n")
     assert rest == ""
+    frames = [frame for frame in frames if frame != ":"]  # keeps a quiet stream alive
     assert all(frame.startswith("data: ") and len(frame.splitlines()) == 1 for frame in frames)
     return [frame[6:] if frame == "data: [DONE]" else json.loads(frame[6:]) for frame in frames]
 

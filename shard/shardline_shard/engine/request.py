@@ -28,6 +28,12 @@ class Sampling:
     seed: int = 0
 
     @property
+    def is_penalised(self) -> bool:
+        """Whether a penalty or a bias changes any score."""
+        counted = self.frequency_penalty or self.presence_penalty
+        return bool(self.repetition_penalty != 1 or counted or self.logit_bias)
+
+    @property
     def is_random(self) -> bool:
         return self.temperature > 0
 

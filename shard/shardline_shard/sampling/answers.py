@@ -22,8 +22,7 @@ def is_simple(chunk: Chunk) -> bool:
     """Whether a greedy choice or a draw at a temperature is all that the chunk needs."""
     request, own = chunk.request, chunk.request.sampling
     is_filtered = own.is_random and (own.top_k or own.top_p < 1 or own.typical_p < 1)
-    is_penalised = own.repetition_penalty != 1 or own.frequency_penalty or own.presence_penalty
-    is_steered = is_filtered or is_penalised or own.logit_bias or request.guide
+    is_steered = is_filtered or own.is_penalised or request.guide
     needs_logits = chunk.scored or chunk.num_drafted or request.top_n_tokens or request.on_logits
     return chunk.samples and not (is_steered or needs_logits)
 

@@ -87,18 +87,14 @@ def _require_finite(logits: Scores) -> None:
 def _penalise(
     logits: Scores, sampling: Sampling, token_ids: Sequence[int], prompt_length: int
 ) -> Scores:
-    penalty, counted = (
-        sampling.repetition_penalty,
-        sampling.frequency_penalty or sampling.presence_penalty,
-    )
-    scores = logits.copy() if penalty != 1 or counted or sampling.logit_bias else logits
-    if penalty != 1:
+    scores = logits.copy() if sampling.is_penalised else logits
+    if (penalty := sampling.repetition_penalty) != 1:
         seen = np.array(token_ids, dtype=np.intp)
         before = logits[seen].astype(np.float64)
         with np.errstate(over="ignore"):
             after = np.where(before > 0, before / penalty, before * penalty)
         scores[seen] = after.clip(-_HUGE, _HUGE)
-    if counted:
+    if sampling.frequency_penalty or sampling.presence_penalty:
         tally = Counter(token_ids[prompt_length:])
         ids, counts = (np.fromiter(each, np.intp) for each in (tally, tally.values()))
         scores[ids] -= sampling.frequency_penalty * counts + sampling.presence_penalty

@@ -10,7 +10,7 @@ KERNELS := $(wildcard shard/shardline_shard/devices/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-slow test-install test-deploy test-deployments test-clients test-xla test-tpu lint format proto bench bench-models test-tools clean
+.PHONY: serve test test-slow test-install test-deploy test-images test-deployments test-clients test-xla test-tpu trial lint format proto bench bench-models test-tools clean
 
 serve: $(INSTALLED)
 	exec $(BIN)/shardline serve --model-id "$(MODEL)" --hostname 127.0.0.1 --port $(PORT) $(ARGS)
@@ -35,6 +35,10 @@ test-deploy: .venv/deploy
 	tests/install_deploy_tools.sh
 	$(PYTEST) -m deploy $(ARGS)
 
+# Builds the `router` and `cpu` images with buildah, and runs them. Needs root.
+test-images: $(INSTALLED)
+	$(PYTEST) -m images $(ARGS)
+
 # Other projects' clients and test tools, against a running server.
 test-clients: .venv/clients
 	$(PYTEST) -m clients $(ARGS)
@@ -53,6 +57,10 @@ test-xla-0 test-xla-1: test-xla-%:
 test-tpu: $(XLA)/installed $(TPU)/installed
 	$(XLA)/bin/python -m tests.tpu.export build/tpu $(ARGS)
 	unshare --net --map-root-user $(TPU)/bin/python -m tests.tpu.compile build/tpu
+
+# Checks and times the CUDA path. It installs nothing: PYTHON must have torch, Triton and transformers.
+trial:
+	$(PYTHON) -m tests.trial $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -69,6 +69,7 @@ class Engine:
         self.limits = limits
         self.vocabulary = vocabulary
         self.step_began_at: float | None = None  # while the device is running one
+        self.running_plan: dict[Sequence, Chunk] = {}  # that step's
         self.last_plan: dict[Sequence, Chunk] = {}  # what the latest call of `step` finished
         self._executor = executor
         self._scheduler = Scheduler(limits, capabilities)
@@ -194,7 +195,9 @@ class Engine:
 
     def _launch(self, plan: dict[Sequence, Chunk]) -> _Flight | None:
         began_at = time.monotonic()
-        self.step_began_at = began_at if plan else None
+        self.running_plan, self.step_began_at = plan, began_at if plan else None
+        for sequence in plan:
+            sequence.started_at = sequence.started_at or began_at
         return _Flight(plan, self._executor.run(list(plan.values())), began_at) if plan else None
 
     def _record(

@@ -16,6 +16,7 @@ class Sequence:
         self.num_confirmed_drafts = 0
         self.drafter: Drafter | None = None
         self.num_cached: int | None = None  # prompt tokens that were cached when it first started
+        self.started_at: float | None = None  # when a step first took it, by the monotonic clock
         self.num_uncollected = 0  # outputs that its caller has not confirmed
         # Prompt positions that still owe a logprob. The first has none.
         self.unscored = range(1, len(request.prompt_ids) if request.prompt_logprobs else 1)

@@ -1,12 +1,21 @@
 """Write the Python stubs for the proto files: into this folder, or into the one given."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 HERE = Path(__file__).parent
+# protoc makes each stub refuse any runtime older than itself, whatever the stub needs. Ours need
+# only the floors in pyproject.toml, and `make test-floors` runs them there.
+VERSION_CHECKS = (
+    r"^from google.protobuf import runtime_version .*?\n",
+    r"^_runtime_version.ValidateProtobufRuntimeVersion\(.*?^\)\n",
+    r"^import warnings\n",
+    r"^_version_not_supported = False.*?^    \)\n",
+)
 
 
 def generate(target: Path) -> None:
@@ -19,6 +28,8 @@ def generate(target: Path) -> None:
     # TGI stubs need them. Only reflection wants these descriptors, and it reads them from a file.
     descriptors = f"--descriptor_set_out={target}/shardline_proto/tgi_services.binpb"
     _protoc([*outputs("grpc_python", "mypy_grpc"), descriptors], "tgi_v2", "tgi_v3")
+    for stub in target.glob("shardline_proto/*_pb2*.py"):
+        stub.write_text(re.sub("(?ms)" + "|".join(VERSION_CHECKS), "", stub.read_text()))
 
 
 def _protoc(flags: list[str], *names: str) -> None:

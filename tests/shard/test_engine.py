@@ -110,7 +110,7 @@ def test_cancelling_mid_prompt_returns_every_block():
     [
         (request(16, new=1), ErrorCode.NEVER_FITS),
         (request(10, new=7), ErrorCode.NEVER_FITS),
-        (request(9, new=1), ErrorCode.BUSY),
+        (request(9, new=1, first=50), ErrorCode.BUSY),
     ],
 )
 def test_admission_tells_busy_from_never(refused, code):
@@ -216,3 +216,41 @@ def test_random_arrivals_cancellations_and_too_little_memory(seed, mode):
     assert engine.load().kv_tokens_used == 0
     [tokens] = generate(engine, [Request((99,), capacity - 1)])
     assert ids(tokens) == fake_continuation([99], capacity - 1)
+
+
+def sharing(index, **fields):
+    """36 tokens in common, in a pool of 64, and three of its own."""
+    return Request((*range(10, 46), 50 + index, 60, 61), 5, **fields)
+
+
+@pytest.mark.parametrize("steps_between", [0, 1, 6])
+def test_requests_that_share_a_prefix_need_room_for_it_only_once(steps_between):
+    engine, device = fake_engine()
+    outputs = {engine.submit(sharing(0)): []}
+    for _ in range(steps_between):
+        for sequence, output in engine.step():
+            outputs[sequence].append(output)
+    outputs |= {engine.submit(sharing(index)): [] for index in (1, 2)}
+    assert engine.load().free_tokens >= 12
+    for sequence, own in finish_all(engine, outputs).items():
+        assert ids(tokens_of(own)) == fake_continuation(sequence.request.prompt_ids, 5)
+    assert max(map(len, device.plans)) == 3
+    assert engine.counters().set_asides == 0
+
+
+@pytest.mark.parametrize(
+    ("reuses", "fields"), [(False, {}), (True, {"adapter": "a"}), (True, {"prompt_logprobs": True})]
+)
+def test_a_prefix_that_cannot_be_shared_needs_its_own_room(reuses, fields):
+    engine, _ = fake_engine(reuses=reuses)
+    engine.submit(sharing(0))
+    with pytest.raises(RequestError, match="no KV room"):
+        engine.submit(sharing(1, **fields))
+
+
+def test_stalled_requests_offer_their_shared_blocks_only_once():
+    engine, _ = fake_engine(step_tokens=64, max_outputs_ahead=1)
+    for index in range(3):
+        engine.submit(sharing(index))
+    engine.step()
+    assert engine.load().free_tokens == 64

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shardline_router.errors import RouterError
 from shardline_router.generation import Event, Finish, Request
-from shardline_router.scheduling.prefixes import Prefix, prefixes_of
+from shardline_router.scheduling.prefixes import Prefix, chain_of, prefixes_of
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +29,7 @@ class Job:
     unanswered_at: float = 0  # when the last of those was
     prefixes: list[Prefix] = field(init=False)
     generated_ids: list[int] = field(default_factory=list)
+    _chain: list[int] | None = None
     _num_scored: int = 0  # prompt tokens that have been reported with their logprobs
     _num_to_skip: int = 0  # of those, how many the present shard has yet to repeat
 
@@ -38,6 +39,13 @@ class Job:
     @property
     def num_tokens(self) -> int:
         return len(self.request.prompt_ids) + len(self.generated_ids)
+
+    @property
+    def chain(self) -> list[int]:
+        """Worked out only once a shard is short of room."""
+        if self._chain is None:
+            self._chain = chain_of(self.request.prompt_ids, self.request.parameters.adapter)
+        return self._chain
 
     @property
     def num_bytes(self) -> int:

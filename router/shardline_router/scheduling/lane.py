@@ -11,7 +11,7 @@ from shardline_router.errors import RouterError
 from shardline_router.generation import Event
 from shardline_router.scheduling.job import Job
 from shardline_router.scheduling.port import NotNow, ShardPort
-from shardline_router.scheduling.prefixes import PrefixMemory
+from shardline_router.scheduling.prefixes import PrefixMemory, longest_shared
 from shardline_router.telemetry.metrics import Metrics
 
 # An idle lane still calls Decode: that renews the batch's lease, shows that the shard is alive, and
@@ -35,6 +35,7 @@ class Lane:
         self._metrics = metrics
         self._joining: dict[int, tuple[int, int]] = {}  # tokens and bytes that `room` lacks yet
         self._joining_tokens = self._joining_bytes = 0
+        self._short_of_room: dict[int, int] = {}  # the free tokens at which it last refused jobs
         self._heard_at = time.monotonic()
         self._leaving: set[int] = set()
         self._has_changes = asyncio.Event()
@@ -54,15 +55,15 @@ class Lane:
         return (
             len(self._joining) < room.free_requests
             and self.is_ready
-            and self._joining_tokens + job.num_tokens <= room.free_tokens
+            and self._joining_tokens + self._num_own_tokens(job) <= room.free_tokens
             and (not self._joining or self._joining_bytes + job.num_bytes <= MAX_PREFILL_BYTES)
             # Shards often die together, so a job that has met a dead one waits for a sign of life.
             and self._heard_at > job.unanswered_at
         )
 
     def add(self, job: Job) -> None:
+        self._set_joining(job.id, (self._num_own_tokens(job), job.num_bytes))
         self.jobs[job.id] = self.unsent[job.id] = job
-        self._set_joining(job.id, (job.num_tokens, job.num_bytes))
         if self.shard.room.reuses_prefixes:
             self.prefixes.add(job.prefixes)
         self._has_changes.set()
@@ -90,6 +91,19 @@ class Lane:
         finally:
             for task in loops:
                 task.cancel()
+
+    def _num_own_tokens(self, job: Job) -> int:
+        """Those that need room: all, unless they do not fit and other jobs here begin alike."""
+        room = self.shard.room
+        if (
+            self._joining_tokens + job.num_tokens <= room.free_tokens
+            or not room.reuses_prefixes
+            or job.request.parameters.prompt_logprobs
+            # The shard may count otherwise, and is not asked again until it has more room.
+            or self._short_of_room.get(job.id, -1) >= room.free_tokens
+        ):
+            return job.num_tokens
+        return job.num_tokens - longest_shared(job.chain, (j.chain for j in self.jobs.values()))
 
     def _set_joining(self, job_id: int, size: tuple[int, int] | None) -> None:
         old, new = self._joining.pop(job_id, (0, 0)), size or (0, 0)
@@ -119,6 +133,8 @@ class Lane:
             self._metrics.join_s.observe(time.monotonic() - began_at)
         self._has_work.set()
         self.unanswered = set()
+        if refusals:
+            self._short_of_room = dict.fromkeys(refusals, self.shard.room.free_tokens)
         for job_id in requests:
             self._set_joining(job_id, None)
         return self._deliver(refusals.items())

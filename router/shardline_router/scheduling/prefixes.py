@@ -1,13 +1,14 @@
-"""Remember which prompts a shard has been sent, to guess what its prefix cache holds."""
+"""Tell from checksums what prompts share, to guess what a shard's prefix cache holds."""
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from zlib import crc32
 
 # 32, 48, 64, 96, 128, ...: few for any prompt, and one is within a third of any shared length.
 LENGTHS = tuple(base << shift for shift in range(16) for base in (32, 48))
 MAX_PREFIXES = 8192  # for each shard
+LINK_TOKENS = 64  # a whole number of KV blocks on every device
 
 Prefix = tuple[int, int]  # a length and a checksum; a collision only misplaces a request
 
@@ -21,6 +22,22 @@ def prefixes_of(prompt_ids: Sequence[int], adapter: str = "") -> list[Prefix]:
         start, checksum = length, crc32(ids[start:length], checksum)
         prefixes.append((length, checksum))
     return prefixes
+
+
+def chain_of(prompt_ids: Sequence[int], adapter: str = "") -> list[int]:
+    """A checksum after every so many tokens, short of the last, which is always computed."""
+    ids, checksum = array("I", prompt_ids), crc32(adapter.encode())
+    ends = range(LINK_TOKENS, len(ids), LINK_TOKENS)
+    return [checksum := crc32(ids[end - LINK_TOKENS : end], checksum) for end in ends]
+
+
+def longest_shared(chain: Sequence[int], others: Iterable[Sequence[int]]) -> int:
+    """In tokens."""
+    count = 0
+    for other in others:
+        while count < min(len(chain), len(other)) and other[count] == chain[count]:
+            count += 1
+    return count * LINK_TOKENS
 
 
 class PrefixMemory:

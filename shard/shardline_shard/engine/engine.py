@@ -89,7 +89,7 @@ class Engine:
     def prepare(self, request: Request) -> Reply:
         """The part of admission whose cost grows with the request. Raises RequestError."""
         self.check_fit(request)
-        sequence = Sequence(request)
+        self._scheduler.prepare(sequence := Sequence(request))
         if self._drafts and not request.on_logits:
             sequence.drafter = Drafter(sequence.token_ids)
         return Reply(sequence, self.vocabulary)
@@ -100,8 +100,6 @@ class Engine:
         with self._changed:
             if len(self._replies) >= self.limits.max_batch_size:
                 raise RequestError(ErrorCode.BUSY, "The shard holds as many requests as it may.")
-            if self._scheduler.blocks_needed(sequence) > self._scheduler.num_spare_blocks:
-                raise RequestError(ErrorCode.BUSY, "The shard has no KV room for this prompt now.")
             self._scheduler.add(sequence)
             self._replies[sequence] = reply
             self._changed.notify()

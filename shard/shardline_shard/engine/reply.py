@@ -19,6 +19,7 @@ class Reply:
         self._text = TextStream(vocabulary, request.prompt_ids)
         self._stops = StopMatcher(request.stop, keep=request.keep_stop_text)
         self._position = len(request.generated_ids)
+        self._num_drafted = 0  # tokens that took no step of their own
         for position, token_id in enumerate(request.generated_ids):
             if self._read(token_id, position)[1] is not None:
                 raise RequestError(
@@ -33,8 +34,9 @@ class Reply:
         prompt = self._scored(chunk, result) if chunk.request.prompt_logprobs else ()
         if result.choice is None:
             return [Output(prompt)] if prompt else []
-        outputs = []
+        outputs: list[Output] = []
         for choice in result.choices:
+            self._num_drafted += bool(outputs)
             token, finish = self._accept(choice)
             outputs.append(Output(prompt, (token,), finish))
             if finish:
@@ -63,7 +65,7 @@ class Reply:
         if reason is None:
             return token, None
         counts = len(request.prompt_ids), position + 1, sequence.num_cached or 0
-        return token, Finish(reason, *counts, request.seed, sequence.num_confirmed_drafts)
+        return token, Finish(reason, *counts, request.seed, self._num_drafted)
 
     def _read(self, token_id: int, position: int) -> tuple[str, FinishReason | None]:
         """The text that a token releases, and the reason if it is the last."""

@@ -26,20 +26,27 @@ class Scheduler:
     def num_spare_blocks(self) -> int:
         """What a new sequence could have without holding up one that is moving.
 
-        This is an estimate: it supposes that no two sequences share a prefix.
+        This is an estimate: it supposes that each goes on sharing what it shared when it came.
         """
         spare = self.pool.num_free
         for sequence in self.sequences:
             if self._is_paused(sequence):
-                spare += len(sequence.blocks)
+                spare += max(0, len(sequence.blocks) - sequence.num_shared_blocks)
             elif not sequence.blocks:
-                spare -= self.blocks_needed(sequence)
+                spare -= self._blocks_needed(sequence) - sequence.num_shared_blocks
         return max(0, spare)
 
-    def blocks_needed(self, sequence: Sequence) -> int:
-        return blocks_for(sequence.length, self._limits.block_size)
+    def prepare(self, sequence: Sequence) -> None:
+        """Name a new sequence's blocks. This takes time, and needs no lock."""
+        self._check_variant(sequence)
+        if count := self._num_reusable_blocks(sequence):
+            sequence.key(count - 1, self._limits.block_size)
 
     def add(self, sequence: Sequence) -> None:
+        """Raises RequestError if there is no room for the blocks that would be its alone."""
+        sequence.num_shared_blocks = self._count_shared(sequence)
+        if self._blocks_needed(sequence) - sequence.num_shared_blocks > self.num_spare_blocks:
+            raise RequestError(ErrorCode.BUSY, "The shard has no KV room for this prompt now.")
         self.sequences[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -90,7 +97,6 @@ class Scheduler:
             sequence.token_ids += [choice.id for choice in result.choices]
             sequence.length += len(result.confirmed)
             sequence.num_computed += len(result.confirmed)
-            sequence.num_confirmed_drafts += len(result.confirmed)
 
     def _draft(self, sequence: Sequence, spare_rows: int) -> list[int]:
         """Only as many tokens as fit without setting anyone aside, or changing the variant."""
@@ -107,6 +113,22 @@ class Scheduler:
             sequence.blocks += self.pool.acquire([], missing) or []
         return draft
 
+    def _blocks_needed(self, sequence: Sequence) -> int:
+        return blocks_for(sequence.length, self._limits.block_size)
+
+    def _num_reusable_blocks(self, sequence: Sequence) -> int:
+        return self._capabilities.reuses_prefixes * sequence.num_reusable // self._limits.block_size
+
+    def _count_shared(self, new: Sequence) -> int:
+        """How many of its blocks a moving sequence holds, or will have computed before it."""
+        count, most, size = 0, self._num_reusable_blocks(new), self._limits.block_size
+        for other in self.sequences:
+            end = 0 if self._is_paused(other) else min(most, len(other.token_ids) // size)
+            # A key stands for all the blocks before it too, so none is compared twice.
+            while count < end and other.key(count, size) == new.key(count, size):
+                count += 1
+        return count
+
     def _num_wanted(self, sequence: Sequence) -> int:
         """The most tokens of this sequence that the executor could take now."""
         if not self._capabilities.fixed_slots:
@@ -119,12 +141,13 @@ class Scheduler:
     def _check_variant(self, sequence: Sequence) -> None:
         lengths = len(sequence.request.prompt_ids), sequence.length
         if (variant := self._capabilities.kv_variant(*lengths)) != sequence.variant:
-            self._release(sequence)
+            if sequence.blocks:
+                self._release(sequence)
             sequence.change_variant(variant)
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Give the sequence blocks for all its known tokens, setting others aside if need be."""
-        while (missing := self.blocks_needed(sequence) - len(sequence.blocks)) > 0:
+        while (missing := self._blocks_needed(sequence) - len(sequence.blocks)) > 0:
             cached = [] if sequence.blocks else self._find_prefix(sequence)
             if blocks := self.pool.acquire(cached, missing - len(cached)):
                 sequence.blocks += blocks
@@ -140,8 +163,8 @@ class Scheduler:
         return True
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
-        size = self._limits.block_size
-        return self.pool.find(sequence.key(i, size) for i in range(sequence.num_reusable // size))
+        size, count = self._limits.block_size, self._num_reusable_blocks(sequence)
+        return self.pool.find(sequence.key(index, size) for index in range(count))
 
     def _choose_victim(self, needy: Sequence) -> Sequence | None:
         by_age = list(self.sequences)

@@ -13,7 +13,7 @@ class Sequence:
         self.num_computed = 0  # tokens whose KV is in `blocks`
         self.length = len(self.token_ids)  # counts tokens that planned steps have yet to choose
         self.num_published = 0  # blocks that have been offered to the prefix cache
-        self.num_confirmed_drafts = 0
+        self.num_shared_blocks = 0  # with other sequences, when it was admitted
         self.drafter: Drafter | None = None
         self.num_cached: int | None = None  # prompt tokens that were cached when it first started
         self.started_at: float | None = None  # when a step first took it, by the monotonic clock

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from shardline_proto.shard_pb2 import Grammar
 from shardline_shard.devices.cpu.library import supported_sets
 from shardline_shard.engine.drafts import Drafter
 from shardline_shard.engine.request import FinishReason, Request, Sampling
@@ -27,12 +28,22 @@ def test_drafts_that_keep_missing_become_rare():
 
 @pytest.mark.skipif(not supported_sets(), reason="plain torch is not batch-invariant")
 def test_output_is_the_same_to_the_last_bit_in_fewer_steps():
-    plain, drafting = (load(SMOLLM2, speculate=count).engine for count in (0, 6))
+    plain, drafting = (load(SMOLLM2, speculate=count).engine for count in (0, 8))
     text = "The quick brown fox jumps over the lazy dog by the old mill. " * 3
     greedy = Request(tuple(plain.vocabulary.tokenizer.encode(text).ids), 24, top_n_tokens=2)
     seeded = Sampling(temperature=0.8, top_p=0.9, frequency_penalty=0.3, seed=1)
-    requests = [greedy, replace(greedy, sampling=seeded), replace(greedy, stop=("old",))]
-    assert generate(drafting, requests) == generate(plain, requests)
+    # The answer leaves out a word, so the draft is wrong there and holds the right token later.
+    chat = (
+        "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
+        '<|im_end|>\n<|im_start|>user\nRepeat this sentence without the word "um": My brother '
+        "drove the blue van um down the hill and into the town to buy some bread.<|im_end|>\n"
+        "<|im_start|>assistant\n"
+    )
+    edited = Request(tuple(plain.vocabulary.tokenizer.encode(chat).ids), 24)
+    requests = [greedy, replace(greedy, sampling=seeded), replace(greedy, stop=("old",)), edited]
+    expected = generate(plain, requests)
+    assert "and into the town" in "".join(token.text for token in expected[-1])
+    assert generate(drafting, requests) == expected
 
     before, sequence = drafting.counters().steps, drafting.submit(greedy)
     finish = finish_all(drafting)[sequence][-1].end
@@ -46,4 +57,15 @@ def test_an_end_token_among_the_drafts_ends_the_request(scripted_model):
     outputs = finish_all(engine)[sequence]
     assert "".join(token.text for token in tokens_of(outputs)) == " three four five six seven"
     assert outputs[-1].end.reason is FinishReason.EOS_TOKEN
-    assert outputs[-1].end.drafted_tokens > 0
+    assert 0 < outputs[-1].end.drafted_tokens < 6
+
+
+@pytest.mark.parametrize("grammar", [Grammar(regex="[a-z ]+"), Grammar(lark="start: /[a-z ]+/")])
+def test_a_draft_that_copies_an_end_token_does_not_break_a_grammar(scripted_model, grammar):
+    model = load(scripted_model, speculate=8)
+    text = " one two three four five six seven</s> stop here now please one two"
+    prompt = tuple(model.engine.vocabulary.tokenizer.encode(text).ids)
+    sequence = model.engine.submit(Request(prompt, 50, guide=model.grammars.guide(grammar, ())))
+    outputs = finish_all(model.engine)[sequence]
+    assert "".join(token.text for token in tokens_of(outputs)) == " three four five six seven"
+    assert outputs[-1].end.reason is FinishReason.EOS_TOKEN

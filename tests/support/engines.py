@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 import zlib
 from collections import defaultdict
 from pydoc_data.topics import topics
@@ -32,7 +33,10 @@ def finish_all(engine, outputs=None):
     for _ in range(100_000):
         if not engine.load().num_requests:
             return outputs
-        for sequence, output in engine.step():
+        stepped = engine.step()
+        if not engine.last_plan:
+            time.sleep(0.0005)  # a grammar is being compiled
+        for sequence, output in stepped:
             engine.confirm(sequence)
             outputs[sequence].append(output)
     raise AssertionError("the engine stopped making progress")

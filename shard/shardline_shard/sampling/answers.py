@@ -38,22 +38,29 @@ class Answerer:
         scored: list[Choice] = []
         chosen: list[Choice] = []
         error: RequestError | None = None
+        request, ids, is_over = chunk.request, chunk.token_ids, False
         for position in predicting_positions(chunk):
             row = next(logits)  # a fault here is the device's, and not this request's
+            # Every row after a wrong draft token was computed from that token.
+            is_over = is_over or bool(error or (chosen and chosen[-1].id != ids[position]))
+            if is_over:
+                continue
             try:
                 if position + 1 in chunk.scored:
-                    given, count = chunk.token_ids[position + 1], chunk.request.top_n_tokens
+                    given, count = ids[position + 1], request.top_n_tokens
                     scored.append(sampler.score(row, given, count, self.choosable))
-                elif error is None and (not chosen or chosen[-1].id == chunk.token_ids[position]):
-                    if chunk.request.on_logits:
-                        chunk.request.on_logits(row)
-                    ids = chunk.token_ids
+                else:
                     so_far = ids[: position + 1] if chunk.num_drafted else ids
-                    chosen.append(sampler.choose(row, chunk.request, so_far, self.choosable))
+                    chosen.append(sampler.choose(row, request, so_far, self.choosable))
+                    if request.on_logits:
+                        request.on_logits(row)
             except RequestError as own:
                 error = own
             except Exception as other:
                 log.exception("Could not choose a request's token")
                 message = f"The shard could not choose a token: {other!r}"
                 error = RequestError(ErrorCode.INTERNAL, message)
-        return error or ChunkResult(scored, chosen.pop() if chosen else None, chosen)
+        # The request may end before a fault among its drafts. If not, its next step meets it again.
+        if error and not chosen:
+            return error
+        return ChunkResult(scored, chosen.pop() if chosen else None, chosen)

@@ -1,0 +1,148 @@
+"""No mix of features changes a reply. Every feature joins this test, in support/mixes.py."""
+
+import os
+from collections import Counter
+from dataclasses import replace
+from itertools import islice
+from unittest.mock import patch
+
+import pytest
+
+from shardline_shard.devices.cpu.library import supported_sets
+from shardline_shard.engine.blocks import block_key
+from shardline_shard.engine.plan import ChunkResult
+from shardline_shard.engine.scheduler import Scheduler
+from shardline_shard.engine.sequence import Sequence
+from shardline_shard.sampling import sampler
+from shardline_shard.sampling.answers import Answerer, predicting_positions
+from tests.support.adapters import save_adapters
+from tests.support.engines import load
+from tests.support.mixes import assert_mix_changes_nothing
+from tests.support.models import edit_tensors, save_tiny
+from tests.support.ranks import split_engine
+
+pytestmark = pytest.mark.skipif(not supported_sets(), reason="plain torch is not batch-invariant")
+
+SEEDS = range(int(os.environ.get("MIX_SEEDS", 32)))
+HARD_BRANCHES = "partly right,chunked,cached,preempted,resumed,EOS_TOKEN,STOP_SEQUENCE".split(",")
+LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 3, "long_factor": [2.0, 3.0, 4.0]}
+
+
+def save(folder, family="llama", **config):
+    """Its last token mostly decides its next, so it says again what its prompt quotes. All the
+    others still show in the logprobs."""
+
+    def weaken_attention(tensors):
+        for name, tensor in tensors.items():
+            tensor *= 0.03 if "o_proj" in name else 1
+
+    model = save_tiny(folder / "base", family, **config)
+    edit_tensors(model / "model.safetensors", weaken_attention)
+    adapted = {"target_modules": ["down_proj"]}
+    adapters, _ = save_adapters(model, folder, one=adapted, two=adapted | {"use_dora": True})
+    return model, {"lora_adapters": adapters}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("mixes"))
+
+
+@pytest.fixture(scope="module")
+def model(saved):
+    return load(saved[0], **saved[1])
+
+
+def run(seeds, model, engine=None, **options):
+    each = (assert_mix_changes_nothing(s, model, engine or model.engine, **options) for s in seeds)
+    return sum(each, Counter())
+
+
+def test_no_mix_changes_a_reply_in_its_last_bit(model):
+    seen = run(SEEDS, model)
+    assert [name for name in HARD_BRANCHES if seen[name] < 5] == [], seen
+
+
+def test_nor_with_a_window_and_rope_that_changes_in_mid_reply(tmp_path):
+    scaling = {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 72}
+    folder, settings = save(tmp_path, "phi3", **scaling)
+    model = load(folder, dtype="bfloat16", **settings)
+    assert model.engine.capabilities.kv_variant(60, 60) != model.engine.capabilities.kv_variant(
+        60, 80
+    )
+    assert run(SEEDS[::4], model)["partly right"]
+
+
+@pytest.mark.parametrize("num_ranks", [2, 3])
+def test_nor_does_splitting_but_for_rounding(saved, model, num_ranks):
+    with split_engine(saved[0], num_ranks, **saved[1]) as engine:
+        assert run(SEEDS[num_ranks::10], model, engine, tolerance=1e-3)["partly right"]
+
+
+def accepting_after_a_wrong_draft():
+    answer = Answerer.answer
+
+    def wrong(self, chunk, logits):
+        if not chunk.num_drafted or chunk.request.guide:
+            return answer(self, chunk, logits)
+        chosen, ids = [], chunk.token_ids
+        for position in predicting_positions(chunk):
+            row = next(logits)
+            if not chosen or chosen[-1].id == ids[position]:
+                chosen.append(sampler.choose(row, chunk.request, ids[: position + 1]))
+        return ChunkResult((), chosen.pop(), chosen)
+
+    return patch.object(Answerer, "answer", wrong)
+
+
+def one_prefix_cache_for_all_adapters():
+    return patch.object(Sequence, "_root_key", lambda self: block_key(b"", [self.variant]))
+
+
+def penalties_that_forget_what_came_before_a_resume():
+    choose = sampler.choose
+
+    def wrong(logits, request, token_ids, choosable=None):
+        start = len(request.prompt_ids)
+        forgotten = [0] * len(request.generated_ids) * (request.guide is None)
+        ids = [*token_ids[:start], *forgotten, *islice(token_ids, start + len(forgotten), None)]
+        return choose(logits, request, ids, choosable)
+
+    return patch.object(sampler, "choose", wrong)
+
+
+def a_preempted_request_that_keeps_its_count_of_computed_tokens():
+    release = Scheduler._release
+
+    def wrong(self, sequence):
+        computed = sequence.num_computed
+        release(self, sequence)
+        sequence.num_computed = 0 if self._capabilities.reuses_prefixes else computed
+
+    return patch.object(Scheduler, "_release", wrong)
+
+
+def a_chunk_that_starts_one_token_late():
+    advance = Scheduler._advance
+
+    def wrong(self, sequence, count):
+        chunk = advance(self, sequence, count)
+        is_hit = chunk.start and not chunk.samples and not chunk.scored and count > 1
+        return replace(chunk, start=chunk.start + 1) if is_hit else chunk
+
+    return patch.object(Scheduler, "_advance", wrong)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        accepting_after_a_wrong_draft,
+        one_prefix_cache_for_all_adapters,
+        penalties_that_forget_what_came_before_a_resume,
+        a_preempted_request_that_keeps_its_count_of_computed_tokens,
+        a_chunk_that_starts_one_token_late,
+    ],
+)
+def test_it_catches_a_fault_between_two_features(model, fault):
+    with fault(), pytest.raises(AssertionError, match="seed"):
+        run(SEEDS, model)

@@ -18,14 +18,7 @@ from shardline_shard.devices.gpu.ops import GpuOps
 from shardline_shard.devices.gpu.runtime import Gpu
 from shardline_shard.devices.ops import Norm
 from shardline_shard.engine.plan import Span
-from shardline_shard.model.spec import Attention
-
-SHAPES = {
-    "llama": Attention(32, 8, 128, 128**-0.5, rope=0),
-    "gemma2": Attention(16, 8, 256, 1 / 16, rope=0, window=4096, soft_cap=50.0),
-    "phi3": Attention(32, 32, 96, 96**-0.5, rope=0, window=2047),
-    "gpt2": Attention(12, 12, 64, 1 / 8),
-}
+from tests.support.gpu_ops import SHAPES
 
 
 def compile_instead_of_launching(capability):

@@ -1,8 +1,20 @@
-"""Check an engine in few enough steps for Triton's interpreter."""
+"""Check engines on a GPU, for the tests and the trial, in few enough steps for the interpreter."""
 
-from shardline_shard.engine.request import Request
-from tests.support.engines import generate, random_prompts
-from tests.support.models import Reference
+import math
+import random
+
+import torch
+
+from shardline_shard.devices.gpu.sampling import GpuSampler
+from shardline_shard.engine.plan import Chunk
+from shardline_shard.engine.request import Request, Sampling
+from shardline_shard.errors import RequestError
+from shardline_shard.sampling.answers import Answerer, predicting_positions
+from shardline_shard.state import SelfCheck
+from tests.support.engines import generate, load, random_prompts
+from tests.support.models import Reference, save_tiny
+
+FEW_PROBES = {"max_batch_size": 2, "max_total_tokens": 16}
 
 
 def assert_greedy(model, engine, lengths=(3, 30, 18), counts=(5, 3, 2)):
@@ -16,3 +28,66 @@ def assert_greedy(model, engine, lengths=(3, 30, 18), counts=(5, 3, 2)):
         assert len(tokens) == request.max_new_tokens
         ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
         reference.assert_greedy(request.prompt_ids, ids, logprobs)
+
+
+def compare_engine(gpu, folder, family):
+    model = save_tiny(folder, family)
+    loaded = load(model, device=gpu.device.type, cuda_graphs=(1, 4), max_batch_prefill_tokens=24)
+    has_graphs = gpu.device.type == "cuda" and family != "mixtral"
+    assert loaded.device.endswith(f"Triton{', graphs for batches of 1, 4' * has_graphs})")
+    assert_greedy(model, loaded.engine)
+
+
+def compare_foreign_engine(gpu, folder):
+    model = save_tiny(folder, "gpt_neox", intermediate_size=8)
+    loaded = load(model, device=gpu.device.type)
+    assert loaded.device == f"{gpu.device.type} ({gpu.name}, transformers)"
+    assert gpu.runtime.memory_reserved() > 0
+    assert_greedy(model, loaded.engine)
+
+
+def run_self_check(gpu, folder, dtype, quantize=None, limits=FEW_PROBES, spread=0.1, **shape):
+    """Returns what it found."""
+    model = save_tiny(folder / "model", spread=spread, **shape)
+    settings = {"dtype": dtype, "quantize": quantize, "cache_dir": str(folder), **limits}
+    loaded = load(model, device=gpu.device.type, skip_self_check=False, **settings)
+    [found] = (each.value for each in loaded.decisions if each.topic == "self-check")
+    assert "Triton" in loaded.device
+    assert loaded.self_check is SelfCheck.VERIFIED, found
+    return f"On {loaded.device}, {found}."
+
+
+def compare_samplers(gpu, spelled_ids):
+    rng, answerer = random.Random(0), Answerer(20, spelled_ids)
+    plan = [_random_chunk(rng) for _ in range(300)]
+    torch.manual_seed(0)
+    logits = (2 * torch.randn(sum(len(predicting_positions(c)) for c in plan), 20)).bfloat16()
+    logits[::23, 1], logits[::29, 2], logits[::31, 3] = torch.nan, torch.inf, -torch.inf
+    rows = iter(logits.float().numpy())
+    got = GpuSampler(gpu, answerer).answer(plan, iter(logits.to(gpu.device).split(48)))
+    for chunk, ours in zip(plan, got, strict=True):
+        theirs = answerer.answer(chunk, rows)
+        if isinstance(theirs, RequestError):
+            assert ours.code is theirs.code
+            continue
+        assert [*ours.scored] == [*theirs.scored]
+        if choice := theirs.choice:
+            assert (ours.choice.id, [*ours.choice.top]) == (choice.id, choice.top), (ours, theirs)
+            assert math.isclose(ours.choice.logprob, choice.logprob, abs_tol=1e-5), (ours, theirs)
+        else:
+            assert ours.choice is None
+
+
+def _random_chunk(rng):
+    options = {
+        "temperature": rng.choice([0.0, 0.0, 0.7, 1.0, 1e-40]),
+        "seed": rng.randrange(2**64),
+    }
+    extras = [{"top_k": 3}, {"top_p": 0.5}, {"typical_p": 0.5}, {"repetition_penalty": 9.0}]
+    extras += [{"presence_penalty": 2.0}, {"frequency_penalty": 2.0}, {"logit_bias": ((4, 9.0),)}]
+    sampling = Sampling(**options | rng.choice(extras + [{}] * 7))
+    top_n, own = rng.choice([0, 0, 0, 2]), rng.random() < 0.5
+    request = Request((2, 4, 6), 9, sampling=sampling, top_n_tokens=top_n, sampler_logprobs=own)
+    ids = [2, 4, 6, *[8] * rng.randrange(3)]
+    scored = range(1, rng.choice([1, 1, 1, 3]))
+    return Chunk(request, ids, 0, len(ids) - (rng.random() < 0.1), [0], scored)

@@ -6,7 +6,7 @@ them into one batch, but it is right for every architecture, and needs no pad to
 
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +41,8 @@ def load(loading: Loading) -> Device:
         memory = Memory(gpu := open_gpu(config, 0), config)
         memory.require(loading.checkpoint)
         with explaining_exhaustion(config):
-            executor = TransformersExecutor(loaded.to(gpu.device), loading.answerer)
+            on_gpu = loaded.to(gpu.device)
+            executor = TransformersExecutor(on_gpu, loading.answerer, gpu.runtime.synchronize)
             block_bytes = executor.block_bytes()
         affordable = memory.affordable_blocks(block_bytes, step_bytes=0)
         name = f"{config.device} ({gpu.name}, transformers)"
@@ -62,7 +63,11 @@ class Past:
 
 
 class TransformersExecutor:
-    def __init__(self, model: Any, answerer: Answerer) -> None:
+    def __init__(
+        self, model: Any, answerer: Answerer, check_device: Callable[[], None] = lambda: None
+    ) -> None:
+        """`check_device` raises if the device is lost."""
+        self._check_device = check_device
         self._model = model
         self._answerer = answerer
         self._arguments = inspect.signature(model.forward).parameters
@@ -91,7 +96,11 @@ class TransformersExecutor:
         try:
             count = chunk.end - min(positions)
             logits = self._forward(chunk.token_ids[: chunk.end], chunk.start, past, count)
-        except Exception as error:  # it touched only this request's cache
+        except Exception as error:
+            # After a device-side assert or an illegal address, every call to a GPU fails. Asking
+            # it tells those from a fault that touched only this request, whatever their wording.
+            self._check_device()
+            past.cache = {}  # the others may need its memory before its blocks are given away
             log.exception("The model failed on a request")
             return RequestError(ErrorCode.INTERNAL, f"The model failed on this request: {error!r}")
         return self._answerer.answer(

@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 from dataclasses import replace
@@ -31,4 +32,5 @@ def gpu(request):
         return open_gpu(ShardConfig("", device="cuda"), 0)
     if os.environ["TRITON_INTERPRET"] == "1":
         pytest.skip("needs a GPU")
+    gc.collect()  # or another test's graphs might be destroyed in the middle of a capture
     return open_gpu(ShardConfig("", device=torch.accelerator.current_accelerator().type), 0)

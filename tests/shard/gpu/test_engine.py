@@ -1,17 +1,11 @@
 """Whole engines on a GPU, against transformers and against the CPU."""
 
-import random
-
 import pytest
-import torch
 
-from shardline_shard.devices.gpu.sampling import GpuSampler
-from shardline_shard.engine.plan import Chunk
 from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.errors import ErrorCode
 from shardline_shard.sampling import sampler
-from shardline_shard.sampling.answers import Answerer, predicting_positions
-from shardline_shard.state import SelfCheck
+from tests.support import gpus
 from tests.support.adapters import save_adapters
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.gpus import assert_greedy
@@ -24,10 +18,7 @@ OTHERS = ["gemma3_text", "mixtral"]  # Gemma 2 lacks their two ropes, norms of h
     "family", ["gemma2", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)]
 )
 def test_the_kernels_give_transformers_tokens(gpu, tmp_path, family):
-    model = save_tiny(tmp_path, family)
-    loaded = load(model, device=gpu.device.type, cuda_graphs=(1, 4), max_batch_prefill_tokens=24)
-    assert "Triton" in loaded.device
-    assert_greedy(model, loaded.engine)
+    gpus.compare_engine(gpu, tmp_path, family)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "mixtral", "gpt2"])
@@ -39,19 +30,30 @@ def test_plain_torch_gives_transformers_tokens(gpu, tmp_path, family):
 
 
 def test_a_model_that_transformers_runs_is_on_the_gpu_too(gpu, tmp_path):
-    model = save_tiny(tmp_path, "gpt_neox", intermediate_size=8)
-    loaded = load(model, device=gpu.device.type)
-    assert loaded.device == f"{gpu.device.type} ({gpu.name}, transformers)"
-    assert gpu.runtime.memory_reserved() > 0
-    assert_greedy(model, loaded.engine)
+    gpus.compare_foreign_engine(gpu, tmp_path)
+
+
+def test_a_fatal_error_in_transformers_model_ends_the_shard(plug_in, tmp_path):
+    plug_in()
+    engine = load(save_tiny(tmp_path, "gpt_neox", intermediate_size=8), device="cuda").engine
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        generate(engine, [Request((5, 10**6), 1)])  # past the embeddings
+
+
+def test_running_out_of_memory_in_transformers_model_ends_only_that_request(plug_in, tmp_path):
+    runtime, model = plug_in(), save_tiny(tmp_path, "gpt_neox", intermediate_size=8)
+    engine = load(model, device="cuda").engine
+    runtime.limit_bytes = runtime.used_bytes + 400_000
+    large = engine.submit(Request(*random_prompts([500]), 1))
+    [output] = finish_all(engine)[large]
+    assert output.end.code is ErrorCode.INTERNAL
+    assert "out of memory" in str(output.end)
+    assert_greedy(model, engine)
 
 
 @pytest.mark.slow
 def test_int8_in_float16_passes_the_self_check(gpu, tmp_path):
-    model = save_tiny(tmp_path / "model", spread=0.1)
-    settings = {"dtype": "float16", "quantize": "int8", "max_batch_size": 2, "max_total_tokens": 16}
-    settings |= {"skip_self_check": False, "cache_dir": str(tmp_path)}
-    assert load(model, device=gpu.device.type, **settings).self_check is SelfCheck.VERIFIED
+    gpus.run_self_check(gpu, tmp_path, "float16", "int8")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -88,8 +90,9 @@ def test_decoding_replays_a_graph_up_to_the_largest_size(plug_in, tiny_model):
     runtime = plug_in()
     loaded = load(tiny_model, device="cuda", cuda_graphs=(2,))
     assert loaded.device.endswith("Triton, graphs for batches of 2)")
-    runtime.num_replays = 0
+    runtime.num_replays, at_start = 0, set(runtime.compiled)
     assert_greedy(tiny_model, loaded.engine, lengths=(3, 15, 2), counts=(4, 3, 2))
+    assert runtime.compiled == at_start
     assert runtime.num_replays == 2  # not for the prompts, nor for the step of three
 
 
@@ -104,41 +107,9 @@ def test_scoring_a_prompt_of_a_graphs_size_replays_nothing(plug_in, tiny_model):
     assert runtime.num_replays == 0
 
 
-def random_chunk(rng):
-    options = {
-        "temperature": rng.choice([0.0, 0.0, 0.7, 1.0, 1e-40]),
-        "seed": rng.randrange(2**64),
-    }
-    extras = [{"top_k": 3}, {"top_p": 0.5}, {"typical_p": 0.5}, {"repetition_penalty": 9.0}]
-    extras += [{"presence_penalty": 2.0}, {"frequency_penalty": 2.0}, {"logit_bias": ((4, 9.0),)}]
-    sampling = Sampling(**options | rng.choice(extras + [{}] * 7))
-    top_n, own = rng.choice([0, 0, 0, 2]), rng.random() < 0.5
-    request = Request((2, 4, 6), 9, sampling=sampling, top_n_tokens=top_n, sampler_logprobs=own)
-    ids = [2, 4, 6, *[8] * rng.randrange(3)]
-    scored = range(1, rng.choice([1, 1, 1, 3]))
-    return Chunk(request, ids, 0, len(ids) - (rng.random() < 0.1), [0], scored)
-
-
 @pytest.mark.parametrize("spelled", [range(20), range(0, 20, 2)])
 def test_the_gpu_chooses_what_the_host_would(gpu, spelled):
-    rng, answerer = random.Random(0), Answerer(20, spelled)
-    plan = [random_chunk(rng) for _ in range(300)]
-    torch.manual_seed(0)
-    logits = (2 * torch.randn(sum(len(predicting_positions(c)) for c in plan), 20)).bfloat16()
-    logits[::23, 1], logits[::29, 2], logits[::31, 3] = torch.nan, torch.inf, -torch.inf
-    rows = iter(logits.float().numpy())
-    got = GpuSampler(gpu, answerer).answer(plan, iter(logits.to(gpu.device).split(48)))
-    for chunk, ours in zip(plan, got, strict=True):
-        theirs = answerer.answer(chunk, rows)
-        if isinstance(theirs, RequestError):
-            assert ours.code is theirs.code
-            continue
-        assert [*ours.scored] == [*theirs.scored]
-        if choice := theirs.choice:
-            assert (ours.choice.id, [*ours.choice.top]) == (choice.id, choice.top)
-            assert ours.choice.logprob == pytest.approx(choice.logprob, abs=1e-5)
-        else:
-            assert ours.choice is None
+    gpus.compare_samplers(gpu, spelled)
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(top_k=5), Sampling(temperature=0.8)])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from shardline_shard.config import ShardConfig
+from shardline_shard.devices.gpu import kernels
 from shardline_shard.devices.gpu.runtime import open_gpu
 
 
@@ -48,8 +49,42 @@ def test_a_replay_on_a_freed_buffer_is_caught(x):
 
 
 @pytest.mark.parametrize(
-    "call", [lambda x: x.tolist(), lambda x: x.copy_(torch.ones(2)), lambda x: x[[0]]]
+    "call",
+    [
+        lambda x: x.tolist(),
+        lambda x: x.copy_(torch.ones(2)),
+        lambda x: x[[0]],
+        lambda x: x[None, [0]],
+        lambda x: x[x > 0],
+        lambda x: torch.cuda.synchronize(),
+    ],
 )
 def test_a_capture_cannot_involve_the_host(x, call):
     with pytest.raises(RuntimeError, match="capturing"):
         captured(lambda: call(x))
+
+
+def test_a_stray_index_in_a_tensor_spoils_every_later_call(x):
+    with pytest.raises(IndexError):
+        x[2]
+    assert x.tolist() == [1, 1]
+    for call in (lambda: x[2 * x.long()], lambda: x + 1, torch.cuda.synchronize):
+        with pytest.raises(RuntimeError, match="device-side assert"):
+            call()
+
+
+def test_a_kernels_stray_address_shows_only_once_the_host_waits(x):
+    sizes = {"WIDTH": 2, "EPS": 0, "CENTRED": False, "UPDATE_SCALE": 1, "ROWS": 2, "COLUMNS": 2}
+    kernels.add_norm[(1,)](x, None, x, None, x, 1, **sizes)
+    assert x.tolist() == [1, 1]
+    kernels.add_norm[(1,)](x, None, x, None, x, 2, **sizes)
+    x += 1
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        x.tolist()
+
+
+def test_float32_products_are_rounded_while_tf32_is_allowed(x):
+    x *= 1 + 2**-12
+    assert (x @ x).item() > 2
+    torch.backends.cuda.matmul.allow_tf32 = True
+    assert (x @ x).item() == 2

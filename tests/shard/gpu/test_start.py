@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -14,10 +15,12 @@ from shardline_shard.devices.gpu import launches, memory
 from shardline_shard.devices.gpu.runtime import open_gpu
 from shardline_shard.engine.request import Request
 from shardline_shard.errors import Refusal
+from shardline_shard.model.decoder import Decoder
 from shardline_shard.ranks.group import GpuGroup
 from shardline_shard.ranks.place import Place
 from tests.support.engines import generate, load
 from tests.support.fake_gpu import A100, V100, XPU
+from tests.support.fake_gpu.graphs import Graph
 from tests.support.gpus import assert_greedy
 from tests.support.models import save_tiny
 
@@ -156,6 +159,43 @@ def test_a_capture_that_fails_names_the_flag(plug_in, tiny_model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph", None)
     with pytest.raises(Refusal, match="Try --cuda-graphs 0"):
         load(tiny_model, device="cuda", cuda_graphs=(1,))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "flag"),
+    [
+        (launches.Kernels, "int8_linear", "--disable-custom-kernels"),
+        (Decoder, "logits", "--disable-custom-kernels"),
+        (Graph, "replay", "--cuda-graphs 0"),
+    ],
+)
+def test_a_fatal_error_at_start_names_the_flag_that_avoids_it(
+    plug_in, tiny_model, monkeypatch, caplog, owner, name, flag
+):
+    runtime, sound = plug_in(processors=1), getattr(owner, name)
+
+    def straying(*args):
+        result = sound(*args)
+        runtime.break_down("an illegal memory access was encountered")
+        return result
+
+    monkeypatch.setattr(owner, name, straying)
+    with pytest.raises(Refusal, match=f"illegal memory access.*Try {flag}"):
+        load(tiny_model, device="cuda", cuda_graphs=(1,))
+    assert "Running plain torch" not in caplog.text
+
+
+def test_triton_compiles_elsewhere_if_the_cache_folder_cannot_be_written(
+    plug_in, tiny_model, monkeypatch, tmp_path
+):
+    plug_in(processors=1)
+    (tmp_path / "file").touch()
+    for folder, is_kept in ((tmp_path / "cache", True), (tmp_path / "file" / "cache", False)):
+        monkeypatch.delenv("TRITON_CACHE_DIR")
+        load(tiny_model, device="cuda", cuda_graphs=(), cache_dir=str(folder))
+        chosen = Path(os.environ["TRITON_CACHE_DIR"])
+        assert chosen.is_dir()
+        assert (chosen == folder / "triton") == is_kept
 
 
 def test_graphs_are_no_larger_than_a_batch(plug_in, tiny_model):

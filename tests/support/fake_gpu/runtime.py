@@ -13,12 +13,14 @@ from torch import distributed as dist
 from torch._C import DisableTorchFunction
 
 from tests.support.fake_gpu.graphs import Graph
-from tests.support.fake_gpu.tensors import GpuTensors, device_of, tensors_in
+from tests.support.fake_gpu.interpreter import mends
+from tests.support.fake_gpu.tensors import TF32_FLAGS, GpuTensors, device_of, tensors_in
 
 VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
 COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}
 BOTH = (
-    "init device_count get_device_properties set_device get_arch_list empty_cache memory_reserved"
+    "init device_count get_device_properties set_device get_arch_list empty_cache "
+    "memory_reserved synchronize"
 )
 CUDA = "mem_get_info set_per_process_memory_fraction graph_pool_handle graph"
 
@@ -32,13 +34,27 @@ class Runtime:
         self.limit_bytes = machine.total_bytes - machine.taken_bytes
         self.num_replays = 0
         self.launches = []  # the names of the kernels
+        self.compiled = set()  # the variants of them that Triton would have made
+        self.reachable = []  # the addresses of the running kernel's tensors
+        self.fatal_error = None
+        self.has_reported_error = False
         self._stack = stack
         self._threads = set()
-        self._compiled = set()
         self._groups = []
 
     def count_bytes(self, count):
         self.used_bytes += count
+
+    def break_down(self, cause):
+        """The host learns of it when it next waits for the GPU. From then on, every call fails."""
+        self.fatal_error = self.fatal_error or f"CUDA error: {cause}\nCompile with DSA"
+
+    def synchronize(self):
+        if self.capturing:
+            raise RuntimeError("synchronize: operation not permitted when stream is capturing")
+        if self.fatal_error:
+            self.has_reported_error = True
+            raise torch.AcceleratorError(self.fatal_error)
 
     def init(self):
         if self.machine.fault == "driver":
@@ -72,7 +88,7 @@ class Runtime:
         return ["sm_80", "sm_90"]
 
     def empty_cache(self):
-        assert not self.capturing
+        self.synchronize()
 
     def memory_reserved(self):
         return self.used_bytes
@@ -92,6 +108,7 @@ class Runtime:
     @contextmanager
     def graph(self, graph, pool, capture_error_mode="global"):
         assert capture_error_mode != "global" or not self._groups, "NCCL's watchdog spoils it"
+        self.synchronize()
         pool.append(graph)
         graph.pool, self.capturing = pool, graph
         try:
@@ -106,12 +123,19 @@ class Runtime:
         assert all(each.is_contiguous() for each in tensors)
         dtypes = [each.dtype for each in tensors]
         assert self.machine.capability != 7 or torch.bfloat16 not in dtypes, "bf16 needs sm_80"
-        variant = repr((kernel.fn.__name__, dtypes, options | {"grid": None}))
-        assert not self.capturing or variant in self._compiled, "compiled during a capture"
-        self._compiled.add(variant)
+        first, *others = options["grid"]
+        assert first < 2**31 and all(n < 2**16 for n in others), "invalid argument"  # noqa: PT018
+        with DisableTorchFunction():
+            aligned = [each.data_ptr() % 16 == 0 for each in tensors]
+        variant = repr((kernel.fn.__name__, dtypes, aligned, options | {"grid": None}))
+        assert not self.capturing or variant in self.compiled, "compiled during a capture"
+        self.compiled.add(variant)
 
         def interpret(*args):
             self.launches.append(kernel.fn.__name__)
+            self.reachable = [
+                range(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors_in(args)
+            ]
             with np.errstate(all="ignore"):
                 run(kernel, *args, **options)
 
@@ -167,40 +191,9 @@ def plugged_in(machine):
         replace(
             interpreter.InterpretedFunction, "run", lambda *a, **k: runtime.launch(run, *a, **k)
         )
-        for name, method in _bfloat16_mends(interpreter).items():
-            replace(interpreter.InterpreterBuilder, name, method)
-        replace(interpreter, "_patch_lang", _once_for_each_module(interpreter._patch_lang))
+        for mend in mends(runtime):
+            replace(*mend)
+        for flags in TF32_FLAGS.values():  # as in NVIDIA's own images
+            stack.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
+            flags.allow_tf32 = machine.kind == "cuda"
         yield runtime
-
-
-def _once_for_each_module(patch_language):
-    """The interpreter would spend most of its time patching triton.language, again and again."""
-    patched = set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            patch_language(function)
-        return SimpleNamespace(restore=lambda: None)
-
-    return patch_once
-
-
-def _bfloat16_mends(interpreter):
-    """The interpreter multiplies bfloat16's bits as if they were integers, and never rounds."""
-    tl, builder = interpreter.tl, interpreter.InterpreterBuilder
-    cast, dot = builder.cast_impl, builder.create_dot
-
-    def cast_impl(self, source, to):
-        if (source.dtype.scalar, to.scalar) == (tl.bfloat16, tl.float32):
-            data = (source.data.astype(np.uint32) << 16).view(np.float32)
-        elif (source.dtype.scalar, to.scalar) == (tl.float32, tl.bfloat16):
-            data = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
-        else:
-            return cast(self, source, to)
-        return interpreter.TensorHandle(data, to.scalar)
-
-    def create_dot(self, a, b, *rest):
-        return dot(self, cast_impl(self, a, tl.float32), cast_impl(self, b, tl.float32), *rest)
-
-    return {"cast_impl": cast_impl, "create_dot": create_dot}

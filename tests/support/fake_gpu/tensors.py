@@ -1,17 +1,30 @@
 """Make CPU tensors behave as a GPU's: they say so, take its memory, and mix with no others."""
 
+import re
 import weakref
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 CPU = torch.device("cpu")
 UNWRITTEN = {"empty", "empty_like", "new_empty"}
 INDEXING = {"__getitem__", "__setitem__"}
-HOST_READS = {"item", "tolist", "cpu", "__bool__", "__int__", "__float__", "nonzero", "unique"}
+HOST_READS = {"item", "tolist", "cpu", "__bool__", "__int__", "__float__", "__index__", "equal"}
+SIZED_BY_VALUES = {
+    "nonzero",
+    "argwhere",
+    "unique",
+    "unique_consecutive",
+    "masked_select",
+    "bincount",
+}
+TF32_FLAGS = {
+    "linear matmul __matmul__ mm bmm addmm baddbmm einsum": torch.backends.cuda.matmul,
+    "conv1d": torch.backends.cudnn,
+}
 
 
 def tensors_in(*values):
@@ -26,6 +39,10 @@ def device_of(tensor):
 def spoil(storage):
     """NaN in every float type. Of a huge cache only the start, to leave its pages untouched."""
     storage[: 2**22].fill_(255)
+
+
+def _as_tf32(x):
+    return (x.view(torch.int32) & -(2**13)).view(x.dtype) if x.dtype == torch.float32 else x
 
 
 class GpuTensors(TorchFunctionMode):
@@ -65,7 +82,7 @@ class GpuTensors(TorchFunctionMode):
             kwargs = {"dtype": dtype, "copy": target != gpu}
         elif target:
             kwargs["device"] = CPU
-        result = function(*args, **kwargs)
+        result = self._compute(function, args, kwargs)
         given = [each.untyped_storage() for each in inputs]
         for each in tensors_in(result) * ((target or gpu) == runtime.current):
             storage = each.untyped_storage()
@@ -74,6 +91,21 @@ class GpuTensors(TorchFunctionMode):
         if runtime.capturing:
             runtime.capturing.record(function, args, kwargs, result)
         return result
+
+    def _compute(self, function, args, kwargs):
+        name = function.__name__
+        if any(name in names.split() and flags.allow_tf32 for names, flags in TF32_FLAGS.items()):
+            args = tree_map_only(Tensor, _as_tf32, args)
+        try:
+            return function(*args, **kwargs)
+        except (IndexError, RuntimeError) as error:
+            # The host can check an index that is a number, but not those in a tensor.
+            indices = tensors_in(args[1] if name in INDEXING else args, kwargs)
+            is_stray = re.search("index.* out of (range|bounds)", str(error))
+            if is_stray and not all(each.is_floating_point() for each in indices):
+                self._runtime.break_down("device-side assert triggered")
+                self._runtime.synchronize()
+            raise
 
     def _check(self, name, args, inputs, gpu, target):
         on_host = [each for each in inputs if each.ndim and not device_of(each)]
@@ -85,10 +117,13 @@ class GpuTensors(TorchFunctionMode):
             may_mix = is_sliced or not any(each is args[-1] for each in on_host * (len(args) > 2))
         if gpu and on_host and not may_mix:
             raise RuntimeError(f"{name}: expected all tensors on one device, found {gpu} and cpu")
-        if self._runtime.capturing:
-            has_list = name in INDEXING and isinstance(args[1], list)
-            if on_host or has_list or name in {*HOST_READS, "tensor"} or target == CPU:
-                raise RuntimeError(f"{name}: operation not permitted when stream is capturing")
+        waits = on_host or name in {*HOST_READS, *SIZED_BY_VALUES, "tensor"} or target == CPU
+        if name in INDEXING:
+            indices = args[1] if isinstance(args[1], tuple) else args[1:2]
+            waits = waits or any(isinstance(each, list) for each in indices)
+            waits = waits or any(each.dtype == torch.bool for each in tensors_in(indices))
+        if waits or self._runtime.has_reported_error:
+            self._runtime.synchronize()
 
     def _allocate(self, storage, name):
         runtime, size = self._runtime, storage.nbytes()

@@ -1,9 +1,13 @@
 """Put a rank's share of the model on its GPU, and compile all that its steps will need."""
 
+import atexit
 import logging
 import math
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -79,7 +83,7 @@ def load(loading: Loading) -> Device:
         # Rank 0 hands out the blocks, so its settings decide how many there are.
         num_blocks = group.exchange(limits.num_blocks)[0]
         decoder = Decoder(spec, ops, weights, num_blocks + 1, group)
-        _warm_up(loading, ops, decoder, spare_block=num_blocks)
+        _warm_up(loading, gpu, ops, decoder, spare_block=num_blocks)
 
     sizes = ops.graphs.sizes if ops.graphs else []
     graphs = f", graphs for batches of {', '.join(map(str, sizes))}" * bool(sizes)
@@ -105,8 +109,9 @@ def _find_kernels(config: ShardConfig, gpu: Gpu, dtype: torch.dtype) -> "Kernels
     """Triton may be there and still not work: it needs a C compiler, and a GPU that it knows."""
     if config.disable_custom_kernels:
         return None
-    os.environ.setdefault("TRITON_CACHE_DIR", str(Path(config.cache_dir).expanduser() / "triton"))
     try:
+        if "TRITON_CACHE_DIR" not in os.environ:
+            os.environ["TRITON_CACHE_DIR"] = _triton_folder(config)
         from shardline_shard.devices.gpu.launches import Kernels
 
         kernels, ones = Kernels(dtype, gpu), torch.ones(16, 64)
@@ -115,11 +120,26 @@ def _find_kernels(config: ShardConfig, gpu: Gpu, dtype: torch.dtype) -> "Kernels
         if not math.isclose(got, 64, rel_tol=0.01):
             raise ArithmeticError(f"a product that should give 64 gave {got:g}")
     except Exception as error:
+        with _trying(gpu, "--disable-custom-kernels"):
+            gpu.runtime.synchronize()  # if the kernel has spoilt the GPU, plain torch cannot run
         log.warning(
             "Running plain torch, which is slower: Triton is unusable (%s).", one_line(error)
         )
         return None
     return kernels
+
+
+def _triton_folder(config: ShardConfig) -> str:
+    """Triton cannot compile without a folder to write in."""
+    with suppress(OSError, RuntimeError):  # the second if the user has no home
+        folder = Path(config.cache_dir).expanduser() / "triton"
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return str(folder)
+    log.info("The compiled kernels are not kept: --cache-dir cannot be written.")
+    temporary = tempfile.mkdtemp(prefix="shardline-triton-")
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    return temporary
 
 
 def _limits(
@@ -138,28 +158,35 @@ def _limits(
 
 @torch.inference_mode()
 def _warm_up(
-    loading: Loading, ops: GpuOps, decoder: Decoder[Any, Any, Any], spare_block: int
+    loading: Loading, gpu: Gpu, ops: GpuOps, decoder: Decoder[Any, Any, Any], spare_block: int
 ) -> None:
     """Every rank runs the same steps, with no word from rank 0."""
     sizes = _graph_sizes(loading, ops)
-    try:
+    with _trying(gpu, "--disable-custom-kernels"):
         loading.enter(Phase.COMPILING, "the GPU's kernels")
         ops.compile_products()
         for num_tokens in (2, 1):
             decoder.logits(decoder.forward([idle_span(spare_block, num_tokens)], [0]))
+    with _trying(gpu, "--cuda-graphs 0"):
         if sizes:
             blocks_each = min(spare_block, blocks_for(loading.spec.context_length, ops.block_size))
             ops.graphs = Graphs(sizes, spare_block, blocks_each)
         for number, size in enumerate(sizes, 1):
             loading.enter(Phase.COMPILING, f"CUDA graph {number} of {len(sizes)}")
             decoder.forward([idle_span(spare_block)] * size, range(size))
+
+
+@contextmanager
+def _trying(gpu: Gpu, way_out: str) -> Iterator[None]:
+    try:
+        yield
+        gpu.runtime.synchronize()  # a GPU's fault shows only once the host waits for it
     except (Refusal, torch.OutOfMemoryError):
         raise
     except Exception as error:
         log.exception("The GPU failed")
-        flag = "--cuda-graphs 0" if ops.graphs else "--disable-custom-kernels"
         raise Refusal(
-            f"The GPU failed on its first steps ({one_line(error)}). Try {flag}."
+            f"The GPU failed on its first steps ({one_line(error)}). Try {way_out}."
         ) from None
 
 

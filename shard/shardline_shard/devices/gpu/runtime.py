@@ -83,6 +83,8 @@ def open_gpu(config: ShardConfig, rank: int) -> Gpu:
         ) from None
     if kind == "xpu":
         return Gpu(device, facts.name, facts.gpu_subslice_count, True, facts.has_fp64, True)
+    # TF32 rounds float32 to 11 bits. cuDNN uses it by default, and in NVIDIA's images cuBLAS too.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     # Before Ampere, torch.cuda.is_bf16_supported() says yes and means a slow emulation.
     is_recent = facts.major >= 8
     return Gpu(device, facts.name, facts.multi_processor_count, is_recent, True, is_recent)

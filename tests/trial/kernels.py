@@ -1,0 +1,41 @@
+"""Every kernel against the plain ops: the tests' awkward cases, and then real models' sizes."""
+
+from functools import partial
+
+import torch
+
+from tests.support import gpu_ops
+from tests.support.gpu_ops import BF16, F16, SHAPES
+
+
+def checks(gpu, is_small):
+    def check(name, compare, dtype, *case, quantise=False, **options):
+        def run(folder):
+            compare(gpu_ops.make(gpu, dtype, quantise=quantise), gpu, dtype, *case, **options)
+
+        if dtype != BF16 or gpu.has_bfloat16:
+            yield f"{name}, {str(dtype).removeprefix('torch.')}", run
+
+    half = BF16 if gpu.has_bfloat16 else F16
+    products, norms = [*gpu_ops.PRODUCTS], [*gpu_ops.NORMS]
+    if not is_small:
+        products += [(half, rows, [4096, 2048], 4096, False) for rows in (1, 32, 300)]
+        norms += [(half, (300, width), False, True) for width in (4096, 8192)]
+
+    for dtype, rows, parts, inputs, has_bias in products:
+        name = f"int8 product of {rows} x {inputs} x {sum(parts)}"
+        compare = partial(gpu_ops.compare_product, is_int8=True)
+        yield from check(name, compare, dtype, rows, parts, inputs, has_bias, quantise=True)
+    for case in norms:
+        yield from check("norm of {} x {}".format(*case[1]), gpu_ops.compare_norm, *case)
+    yield from check("norm that overflows", gpu_ops.check_overflow, torch.float32)
+    for name, case in gpu_ops.ATTENTIONS.items():
+        yield from check(f"rope and attention, {name}", gpu_ops.compare_attention, *case)
+    if is_small:
+        return
+    for name, shape in SHAPES.items():
+        case = half, shape, 0 if shape.rope is None else shape.head_dim // 2, False
+        name = f"rope and attention, {name}'s heads on 2,100 tokens"
+        yield from check(name, gpu_ops.compare_attention, *case, longest=2100)
+    if gpu.free_and_total_bytes()[0] > 10**10:
+        yield from check("KV past 2**31 values", gpu_ops.compare_far_attention, half)

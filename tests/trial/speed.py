@@ -1,0 +1,205 @@
+"""Time the engine in Llama-3-8B's shape, against what the same card does in a copy and a product.
+
+Times are the wall clock's around `Engine.step`, so they include planning, sampling and text.
+"""
+
+import json
+import math
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+from unittest.mock import patch
+
+import torch
+import transformers
+
+from shardline_shard.checkpoint import inspection
+from shardline_shard.checkpoint.entries import Stored
+from shardline_shard.checkpoint.record import Record
+from shardline_shard.config import ShardConfig
+from shardline_shard.devices.backend import Loading
+from shardline_shard.devices.eager import load
+from shardline_shard.engine.engine import Engine
+from shardline_shard.engine.request import Request, Sampling
+from shardline_shard.model.layout import weight_table
+from shardline_shard.model.split import WHOLE
+from shardline_shard.ranks.group import Group
+from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.text import Vocabulary
+from tests.support import tokenizers
+from tests.support.engines import generate, random_prompts, tokens_of
+from tests.support.models import TINY
+
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+}
+SMALL = TINY | {"vocab_size": 512, "intermediate_size": 64, "num_key_value_heads": 2}
+LAYER_BYTES, OTHER_BYTES = 7 * 10**8, 4 * 10**9  # with its KV, and room to spare
+
+WARM = Sampling(temperature=0.8)
+# The requests, their prompts' length, and how they sample.
+DECODES = [(1, 512, Sampling()), (1, 8000, Sampling()), (32, 512, Sampling()), (32, 512, WARM)]
+PREFILLS = [512, 2048, 8000]
+
+
+def checks(gpu, is_small):
+    half = "bfloat16" if gpu.has_bfloat16 else "float16"
+    run = partial(measure, gpu, is_small, dtype=half)
+    yield half, run
+    if not is_small:
+        yield f"int8 in {half}", partial(run, quantize="int8")
+        yield f"{half}, without graphs", partial(run, cuda_graphs=())
+
+
+def measure(gpu, is_small, folder, **settings):
+    gpu.runtime.empty_cache()
+    bytes_per_s, flops = limits_of(gpu, getattr(torch, settings["dtype"]), is_small)
+    print(f"A copy moves {bytes_per_s / 1e9:,.0f} GB/s. A product does {flops / 1e12:.0f} TFLOP/s.")
+    gpu.runtime.empty_cache()
+    layers = min(32, max(2, (gpu.free_and_total_bytes()[0] - OTHER_BYTES) // LAYER_BYTES))
+    shape = SMALL if is_small else LLAMA_3_8B | {"num_hidden_layers": layers}
+    name = "A tiny Llama" if is_small else f"Llama-3-8B, with {layers} of its 32 layers"
+    settings |= {"cuda_graphs": (2,)} if is_small else {"max_batch_total_tokens": 32 * 1024}
+    config = ShardConfig(str(folder), device=gpu.device.type, prefix_caching=False, **settings)
+
+    began = time.monotonic()
+    engine, device, spec = random_engine(config, shape, gpu)
+    print(f"{name}, on {device.name}: ready in {time.monotonic() - began:.0f} s.")
+    assert "Triton" in device.name, "the kernels are not in use"
+
+    table = weight_table(spec, WHOLE)
+    weight_bytes = sum(w.loaded_bytes(2, config.int8) for n, w in table.items() if n != "embedding")
+    for count, length, sampling in [(2, 3, WARM)] if is_small else DECODES:
+        seconds, context = time_decode(engine, count, length, sampling, 2 if is_small else 64)
+        read_bytes = weight_bytes + context * device.block_bytes / device.limits.block_size
+        print(
+            f"Decode, {count} x {length} tokens{' at a temperature' * sampling.is_random}: "
+            f"{1e3 * seconds:.2f} ms a step, {count / seconds:,.0f} tokens/s, "
+            f"{read_bytes / seconds / bytes_per_s:.0%} of the bandwidth"
+        )
+    for length in [8] if is_small else PREFILLS:
+        seconds = median_seconds(gpu, partial(prefill, engine, length), 1 if is_small else 3)
+        print(
+            f"Prefill, {length} tokens: {1e3 * seconds:.1f} ms, {length / seconds:,.0f} tokens/s, "
+            f"{prefill_operations(spec, length) / seconds / flops:.0%} of the arithmetic"
+        )
+
+
+def limits_of(gpu, dtype, is_small):
+    """Bytes read and written in a second, and operations. On zeros a card would run faster."""
+    side, count = (64, 1) if is_small else (8192, 9)
+    large = torch.randn(8, side, side, dtype=dtype, device=gpu.device)
+    copy = partial(torch.empty_like(large).copy_, large)
+    product = partial(torch.mm, large[0], large[1].T)
+    copy_s, product_s = (median_seconds(gpu, f, count, repeats=count) for f in (copy, product))
+    return 2 * large.nbytes / copy_s, 2 * side**3 / product_s
+
+
+def median_seconds(gpu, function, count, repeats=1):
+    times = []
+    for _ in range(1 + count):
+        began = time.perf_counter()
+        for _ in range(repeats):
+            function()
+        gpu.runtime.synchronize()
+        times.append((time.perf_counter() - began) / repeats)
+    return median(times[1:])  # the first sets things up
+
+
+def time_decode(engine, count, length, sampling, num_steps):
+    """The mean seconds of a step in which all decode, and the mean tokens of KV that it reads."""
+    waiting_steps = math.ceil(count * length / engine.limits.max_batch_prefill_tokens)
+    most = waiting_steps + num_steps + 8
+    requests = [
+        Request(prompt, most, sampling=sampling, ignore_eos=True)
+        for prompt in random_prompts([length] * count)
+    ]
+    sequences = [engine.submit(request) for request in requests]
+
+    def step():
+        outputs = engine.step()
+        for sequence, output in outputs:
+            assert output.end is None, output.end
+            engine.confirm(sequence)
+        return len(tokens_of(output for _, output in outputs))
+
+    while step() < count:
+        pass
+    step()  # what is now in flight was launched with the prompts behind it
+    context = sum(len(each.token_ids) for each in sequences) + count * num_steps / 2
+    began = time.perf_counter()
+    num_tokens = sum(step() for _ in range(num_steps))
+    seconds = time.perf_counter() - began
+    assert num_tokens == count * num_steps
+    for sequence in sequences:
+        engine.cancel(sequence)
+    engine.step()  # the one in flight
+    return seconds / num_steps, context
+
+
+def prefill(engine, length):
+    [tokens] = generate(engine, [Request(*random_prompts([length]), 1)])
+    assert len(tokens) == 1
+
+
+def prefill_operations(spec, length):
+    """Of the products that must be done. The last layer needs only the other tokens' KV."""
+    layer, hidden = spec.layers[0], spec.hidden_size
+    heads, kv_heads = layer.attention.heads, layer.attention.kv_heads
+    width = layer.attention.head_dim
+    qkv = hidden * (heads + 2 * kv_heads) * width
+    rest = hidden * (heads * width + 3 * layer.mlp_size)
+    attention = heads * width * length  # two products, over half the tokens on average
+    return 2 * length * (len(spec.layers) * (qkv + attention + rest) - rest)
+
+
+class RandomReader:
+    """Draws each matrix on the GPU as the loader asks for it, in place of reading a file."""
+
+    def __init__(self, checkpoint, gpu):
+        self.dtype = getattr(torch, checkpoint.dtype)
+        self._tensors = checkpoint.tensors
+        self._device = gpu.device
+
+    def stretches(self, name, rows, columns):
+        shape = self._tensors[name].shape
+        if len(shape) == 1:
+            return iter([torch.ones(shape)[rows]])
+        whole = torch.empty(shape, dtype=self.dtype, device=self._device).normal_(std=0.02)
+        return iter(whole[rows, columns].split(4096))
+
+    def are_equal(self, name, other, rows):
+        return False
+
+    def close(self):
+        pass
+
+
+def random_engine(config, shape, gpu):
+    """As startup.py makes one, from a folder that has everything but weights."""
+    folder, model_config = Path(config.model_id), transformers.LlamaConfig(**shape)
+    model_config.save_pretrained(folder)
+    tokenizer = json.loads(tokenizers.byte_level().to_str())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"Ġ{n}": n for n in range(len(vocabulary), shape["vocab_size"])}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with torch.device("meta"):
+        tensors = transformers.LlamaForCausalLM(model_config).state_dict()
+    headers = {n: Stored(folder, n, tuple(t.shape), config.dtype) for n, t in tensors.items()}
+    with patch.object(inspection, "read_stored", return_value=headers):
+        checkpoint = inspection.inspect(config, Record(), download=False)
+
+    text, reader = checkpoint.text, RandomReader(checkpoint, gpu)
+    answerer = Answerer(checkpoint.vocab_size, text.tokenizer.get_vocab().values())
+    device = load(Loading(config, checkpoint, reader, Group(), answerer, lambda *_: None))
+    words = Vocabulary(text.tokenizer, text.eos_ids)
+    engine = Engine(device.executor, device.capabilities, device.limits, words)
+    return engine, device, checkpoint.model

@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+import struct
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 
 import torch
 
+from shardline_shard.checkpoint.digest import WeightFiles
 from shardline_shard.checkpoint.inspection import Checkpoint, inspect
 from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.checkpoint.record import Record, size_text
@@ -38,7 +40,7 @@ def load_model(
     """Call this on the thread that will step the engine. `enter` is told of each phase."""
     enter(Phase.DOWNLOADING, f"finding {config.model_id}")
     record = Record()
-    checkpoint, reader, fingerprint = _find(config, group, record)
+    checkpoint, reader, files, fingerprint = _find(config, group, record)
     for decision in record:
         log.log(logging.WARNING if decision.topic == "warning" else logging.INFO, "  %s", decision)
 
@@ -46,6 +48,7 @@ def load_model(
     text, tokenizer_json = checkpoint.text, checkpoint.text.tokenizer.to_str()
     grammars = Grammars(tokenizer_json, checkpoint.vocab_size, text.eos_ids)
     device = _load_device(config, checkpoint, reader, group, enter)
+    files.require_unchanged()
     if config.speculate and not device.capabilities.checks_drafts:
         log.info("--speculate has nothing to do: this executor cannot take back a token.")
     limits, vocabulary = device.limits, Vocabulary(text.tokenizer, text.eos_ids)
@@ -89,14 +92,17 @@ def load_model(
 
 def load_share(config: ShardConfig, group: Group) -> Callable[[Step], None]:
     """What `load_model` is to rank 0, for each other rank. Returns what runs a step."""
-    checkpoint, reader, _ = _find(config, group, Record())
+    checkpoint, reader, files, _ = _find(config, group, Record())
     follow = _load_device(config, checkpoint, reader, group, lambda phase, detail: None).follow
+    files.require_unchanged()
     assert follow is not None
     return follow
 
 
-def _find(config: ShardConfig, group: Group, record: Record) -> tuple[Checkpoint, Reader, str]:
-    """The checkpoint, a reader of it and its fingerprint, which all ranks agree on."""
+def _find(
+    config: ShardConfig, group: Group, record: Record
+) -> tuple[Checkpoint, Reader, WeightFiles, str]:
+    """The checkpoint, a reader of it, its files and its fingerprint, which all ranks agree on."""
     needs_float16 = lacks_bfloat16(config, group)
     own_ranks = config.ranks_of(config.node_rank)
     downloads = group.share.rank == own_ranks[0]  # for its whole host, while the others wait
@@ -109,10 +115,13 @@ def _find(config: ShardConfig, group: Group, record: Record) -> tuple[Checkpoint
         checkpoint = without_bfloat16(checkpoint, record)
 
     reader = Reader(checkpoint.tensors, getattr(torch, checkpoint.dtype))
-    tokenizer_json = checkpoint.text.tokenizer.to_str().encode()
-    fingerprint = _fingerprint(config, checkpoint, reader.digest() + tokenizer_json)
+    adapters = sorted(checkpoint.adapters, key=lambda adapter: adapter.name)
+    files = WeightFiles(checkpoint.tensors, *(adapter.stored for adapter in adapters))
+    digest = files.digest(config.cache_dir) if downloads else bytes(16)
+    halves = [group.exchange(half)[own_ranks[0]] for half in struct.unpack_from("<2q", digest)]
+    fingerprint = _fingerprint(config, checkpoint, halves)
     group.require_agreement(int(fingerprint[:15], 16), "model, adapter, --dtype or --quantize")
-    return checkpoint, reader, fingerprint
+    return checkpoint, reader, files, fingerprint
 
 
 def _load_device(
@@ -130,13 +139,11 @@ def _load_device(
     return load(Loading(config, checkpoint, reader, group, answerer, enter))
 
 
-def _fingerprint(config: ShardConfig, checkpoint: Checkpoint, content: bytes) -> str:
+def _fingerprint(config: ShardConfig, checkpoint: Checkpoint, weights_digest: list[int]) -> str:
     model, text = checkpoint.model, checkpoint.text
     shape = model if isinstance(model, ModelSpec) else checkpoint.config
-    adapters = sorted(
-        (each.name, each.options, Reader(each.stored, torch.float32).digest())
-        for each in checkpoint.adapters
-    )
+    adapters = sorted((each.name, each.options) for each in checkpoint.adapters)
     chat = text.chat_template, sorted(text.special_tokens.items())
     settings = (shape, checkpoint.dtype, config.int8, text.eos_ids, chat, adapters)
-    return hashlib.sha256(repr(settings).encode() + content).hexdigest()[:32]
+    content = repr((settings, weights_digest)) + text.tokenizer.to_str()
+    return hashlib.sha256(content.encode()).hexdigest()[:32]

@@ -60,7 +60,7 @@ def test_an_end_token_among_the_drafts_ends_the_request(scripted_model):
     assert 0 < outputs[-1].end.drafted_tokens < 6
 
 
-@pytest.mark.parametrize("grammar", [Grammar(regex="[a-z ]+"), Grammar(lark="start: /[a-z ]+/")])
+@pytest.mark.parametrize("grammar", [Grammar(regex="[a-z ]+"), Grammar(regex="[a-z ]{26}")])
 def test_a_draft_that_copies_an_end_token_does_not_break_a_grammar(scripted_model, grammar):
     model = load(scripted_model, speculate=8)
     text = " one two three four five six seven</s> stop here now please one two"

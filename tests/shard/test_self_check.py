@@ -76,10 +76,10 @@ def test_the_second_start_uses_cached_scores_and_still_catches_a_fault(start, ti
 
 def test_stale_or_damaged_scores_are_rebuilt_and_convict_nobody(start, folder, tmp_path):
     fingerprint = start(folder).fingerprint
-    # A change that the fingerprint's sample misses, too small to alter the probes' tokens.
+    # A change too small to alter the probes' tokens.
     edit_tensors(folder / "model.safetensors", lambda t: t["lm_head.weight"][1:150].mul_(0.99))
     model = start(folder)
-    assert model.fingerprint == fingerprint
+    assert model.fingerprint != fingerprint
     assert "(computed)" in model.decisions[-1].value
     for path in (tmp_path / "cache/self-check").iterdir():
         path.write_bytes(b"junk")

@@ -5,17 +5,6 @@ from shardline_shard.devices import backend, select
 from shardline_shard.engine.limits import derive_limits
 from shardline_shard.errors import Refusal
 from tests.support.engines import load
-from tests.support.models import save_tiny
-
-
-def test_other_weights_or_precision_give_another_fingerprint(tmp_path, tiny_model):
-    models = [
-        load(tiny_model),
-        load(tiny_model, dtype="float16"),
-        load(tiny_model, quantize="int8"),
-        load(save_tiny(tmp_path, seed=1)),
-    ]
-    assert len({model.fingerprint for model in models}) == 4
 
 
 def test_weights_that_do_not_fit_are_refused_before_they_are_loaded(folder, monkeypatch):

@@ -172,7 +172,8 @@ def assert_mix_changes_nothing(seed, model, engine, tolerance=0.0):
     play(rng, model, engine, cases[:-1], seen)
     play(rng, model, engine, cases[-1:], seen)
     for case, plain in zip(cases, expected, strict=True):
-        assert isinstance(end := case.outputs[-1].end, Finish), end
+        end = case.outputs[-1].end
+        assert isinstance(end, Finish), end
         assert end.reason == plain.outputs[-1].end.reason
         (ours, our_logprobs), (theirs, their_logprobs) = _told(case), _told(plain)
         assert ours == theirs, f"seed {seed}"

@@ -1,6 +1,5 @@
 """Read tensors' values, a bounded stretch at a time, as their entries describe."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -32,6 +31,16 @@ class Reader:
     def stretches(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Iterator[Tensor]:
         """The named tensor or a part of it, a few rows at a time. Refuses non-finite values."""
         entry = self.tensors[name]
+        for values in self.raw(name, rows):
+            if not entry.shape:
+                yield values
+            elif (values := values[..., columns]).numel():
+                self._check(values, f"{entry.origin.path}: {name}")
+                yield values
+
+    def raw(self, name: str, rows: slice = ALL) -> Iterator[Tensor]:
+        """The same stretches, whatever they hold."""
+        entry = self.tensors[name]
         if not entry.shape:
             yield self._load(entry.origin)
             return
@@ -40,9 +49,7 @@ class Reader:
         for start in range(first, end, step):
             values = self._rows(entry, start, min(start + step, end))
             self._num_values_read += values.numel()
-            if (values := values[..., columns]).numel():
-                self._check(values, f"{entry.origin.path}: {name}")
-                yield values
+            yield values
             if self._num_values_read > VALUES_BETWEEN_CLOSES:
                 self.close()
 
@@ -80,19 +87,6 @@ class Reader:
     def are_equal(self, name: str, other: str, rows: slice) -> bool:
         pairs = zip(self.stretches(name, rows), self.stretches(other, rows), strict=True)
         return all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs)
-
-    def digest(self) -> bytes:
-        """Tells fine-tunes apart by three rows of every tensor, without reading the rest."""
-        digest = hashlib.sha256()
-        for count, (_, entry) in enumerate(sorted(self.tensors.items())):
-            length = entry.shape[0] if entry.shape else 0
-            spans = [(at, at + 1) for at in (0, length // 2, length - 1)]
-            for start, end in spans if len(entry.shape) > 1 else [(0, length)] * bool(length):
-                digest.update(self._rows(entry, start, end).float().numpy().tobytes())
-            if count % 32 == 0:
-                self.close()
-        self.close()
-        return digest.digest()
 
     def close(self) -> None:
         self._open_files, self._num_values_read = {}, 0

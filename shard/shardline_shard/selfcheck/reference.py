@@ -36,6 +36,11 @@ class Turn(Struct):
     amplitude: float
 
 
+class Answers(Struct):
+    scores: list[Distributions]  # for each sequence that was asked about
+    turns: list[Turn]  # for each layer and length that was asked about
+
+
 class Reference:
     def __init__(self, raw_config: dict[str, Any], family: Family, reader: Reader) -> None:
         self._family = family

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.metadata import version
 from operator import itemgetter
 
 from shardline_shard.checkpoint.inspection import Checkpoint
@@ -19,9 +20,9 @@ from shardline_shard.model.rope import rotations
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.selfcheck.divergence import Yardstick
 from shardline_shard.selfcheck.probes import Probe, generate, probe_prompts, run_probes
-from shardline_shard.selfcheck.reference import Reference, Turn, turn_of
-from shardline_shard.selfcheck.store import Answers, Store
+from shardline_shard.selfcheck.reference import Answers, Reference, Turn, turn_of
 from shardline_shard.state import SelfCheck
+from shardline_shard.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -132,13 +133,14 @@ def _verify(
         )
 
     raw = subject.checkpoint.config
-    question = {"model": subject.fingerprint, "config": raw, "counts": counts, "places": places}
-    store = Store(subject.config.cache_dir, question)
+    versions = [*map(version, ("shardline", "torch", "transformers"))]
+    question = versions, subject.fingerprint, raw, counts, places
+    store = Store(subject.config.cache_dir, Answers, question)
     if cached := store.read():
         try:
             return judge(cached, "cached")
         except (_Differs, ValueError, RuntimeError):
-            pass  # the fingerprint samples the weights, so only fresh scores can convict
+            pass  # a file can be damaged, so only fresh scores can convict
 
     reference = subject.reference(spec)
     answers = Answers(

@@ -20,6 +20,7 @@ from shardline_router.prompt.formats import Layout
 from shardline_router.prompt.grammar import check_grammar
 from shardline_router.prompt.lark import reply_grammar
 from shardline_router.prompt.schemas import closed_grammar
+from shardline_router.telemetry.calls import CALL
 
 T = TypeVar("T")
 
@@ -32,7 +33,6 @@ class Preparer:
     def __init__(self, config: RouterConfig) -> None:
         self._config = config
         self._workers = ThreadPoolExecutor(config.validation_workers, "tokenizer")
-        self._compiler = ThreadPoolExecutor(config.validation_workers, "grammar")
 
     async def prepare(self, model: ServedModel, prompt: Prompt, parameters: Parameters) -> Request:
         if parameters.grammar:
@@ -77,8 +77,7 @@ class Preparer:
                 "tokens or fewer."
             )
         if parameters.grammar:
-            loop = asyncio.get_running_loop()
-            await loop.run_in_executor(self._compiler, check_grammar, parameters.grammar)
+            await check_grammar(parameters.grammar, call.client if (call := CALL.get(None)) else "")
         # Chosen here, so that any shard can resume the request.
         if parameters.sampling.seed is None:
             sampling = replace(parameters.sampling, seed=secrets.randbits(64))

@@ -33,6 +33,7 @@ class Call:
     """It makes one request for each prompt or choice. Its summary never holds the user's text."""
 
     metrics: Metrics
+    client: str = ""  # its address, by which clients take turns
     span: "Span | None" = None
     began_at: float = field(default_factory=time.monotonic)
     num_requests: int = 0

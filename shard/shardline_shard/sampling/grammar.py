@@ -1,59 +1,126 @@
-"""Keep a request's output within a grammar, through llguidance."""
+"""Keep a request's output within a grammar, without making any other request wait for that."""
 
+import asyncio
 import json
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLTokenizer
 from numpy.typing import NDArray
 
-from shardline_proto.grammars import compile_source, first_lines, try_out
+from shardline_proto.grammars import Trials, compile_source, try_out
 from shardline_proto.shard_pb2 import Grammar
+from shardline_proto.turns import Turns
 from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.sampling.masks import Masks, invalid
 
 MAX_ADDED_TOKENS = 4096
-LIMITS = LLParserLimits(verbose_errors=False)
+
+_QUICK = Turns(2, "grammar")  # for the first masks of grammars that are not known to be costly
+_SLOW = Turns(2, "slow-grammar")
 
 
 class Grammars:
     """Compiles in threads of its own, so that neither a step nor a call waits for it."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: Sequence[int]) -> None:
-        self._workers = ThreadPoolExecutor(2, "grammar")
-        self._tokenizer = self._workers.submit(_read_tokenizer, tokenizer_json, vocab_size, eos_ids)
+        self._trials = Trials(try_out)
+        _loop()  # so that no two threads race to start it
+        reader = ThreadPoolExecutor(1, "grammar-tokenizer")
+        self._tokenizer = reader.submit(_read_tokenizer, tokenizer_json, vocab_size, eos_ids)
+        reader.shutdown(wait=False)
 
-    def guide(self, grammar: Grammar, generated_ids: Sequence[int]) -> "Guide":
-        return Guide(self._workers.submit(self._compile, grammar, generated_ids), generated_ids)
+    def guide(
+        self, grammar: Grammar, generated_ids: Sequence[int], caller: Hashable = None
+    ) -> "Guide":
+        own = Grammar()
+        own.CopyFrom(grammar)  # or it would keep alive the whole call that it came in
+        return Guide(
+            _in_background(self._compile(own, generated_ids, caller)), generated_ids, caller
+        )
 
-    def _compile(self, grammar: Grammar, generated_ids: Sequence[int]) -> LLMatcher:
+    async def _compile(
+        self, grammar: Grammar, generated_ids: Sequence[int], caller: Hashable
+    ) -> Masks:
         try:
             source = compile_source(grammar)
-            try_out(source)  # only for safety: any fault is found below, with the real tokenizer
-            matcher = LLMatcher(self._tokenizer.result(), source, log_level=0, limits=LIMITS)
+            is_costly = await self._trials.check(source, caller)
         except ValueError as error:
-            raise _invalid(str(error)) from None
-        matcher.consume_tokens(list(generated_ids))
-        matcher.compute_bitmask()  # the first is the slowest by far
-        return matcher
+            raise invalid(str(error)) from None
+        tokenizer = await asyncio.shield(asyncio.wrap_future(self._tokenizer))
+        masks = Masks(tokenizer, source)
+        masks.token_ids += generated_ids
+        if not is_costly:
+            await _QUICK.run(masks.work, caller, len(source))
+        return await _catch_up(masks, caller)
 
 
 class Guide:
-    """Where one request stands in its grammar. It is rebuilt from ids, as all else is."""
+    """Where one request stands in its grammar. It is rebuilt from ids, as all else is.
 
-    def __init__(self, compiled: Future[LLMatcher], generated_ids: Sequence[int]) -> None:
-        self.compiled = compiled
-        self._num_consumed = len(generated_ids)
+    A cheap mask is computed in place. Any other is left to a thread, while the request sits out.
+    """
+
+    def __init__(
+        self, compiled: Future[Masks], generated_ids: Sequence[int], caller: Hashable = None
+    ) -> None:
+        self.compiled = compiled  # the latest work that was left to a thread
+        self._num_given = len(generated_ids)
+        self._caller = caller
+        self._on_ready: Callable[[], None] | None = None
+
+    def follow(self, on_ready: Callable[[], None]) -> None:
+        """Promise to `look_ahead` after each step, and to run none until `compiled` is done."""
+        self._on_ready = on_ready
+        self.compiled.add_done_callback(lambda _: on_ready())
+
+    def look_ahead(self, token_ids: Sequence[int], prompt_length: int) -> None:
+        """Begin on the mask that follows these ids."""
+        if self.compiled.cancelled() or not self.compiled.done() or self.compiled.exception():
+            return
+        masks = self.compiled.result()
+        if not self._try_in_place(masks, token_ids, prompt_length):
+            self.compiled = _in_background(_catch_up(masks, self._caller))
+            if self._on_ready:
+                self.follow(self._on_ready)
 
     def allowed(self, token_ids: Sequence[int], prompt_length: int) -> NDArray[np.bool_]:
         """For each id, and a few past the last, whether it may follow. Raises RequestError."""
-        matcher = self.compiled.result()
-        matcher.consume_tokens(list(token_ids[prompt_length + self._num_consumed :]))
-        self._num_consumed = len(token_ids) - prompt_length
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
-            raise _invalid(matcher.get_error())
-        return np.unpackbits(bits, bitorder="little").view(np.bool_)
+        masks = self.compiled.result()
+        if not self._try_in_place(masks, token_ids, prompt_length):
+            if self._on_ready:  # only a draft is not foreseen, and its step can end here
+                raise RequestError(ErrorCode.INTERNAL, "The grammar's mask is not ready.")
+            while not masks.is_ready:
+                masks.work()
+        return np.unpackbits(np.frombuffer(masks.bits, np.uint8), bitorder="little").view(np.bool_)
+
+    def _try_in_place(self, masks: Masks, token_ids: Sequence[int], prompt_length: int) -> bool:
+        masks.token_ids += token_ids[prompt_length + self._num_given :]
+        self._num_given = len(token_ids) - prompt_length
+        if not masks.is_ready and masks.is_cheap:
+            masks.work()
+        return masks.is_ready
+
+
+async def _catch_up(masks: Masks, caller: Hashable) -> Masks:
+    while not masks.is_ready:
+        await _SLOW.run(partial(masks.work, frees_gil=True), caller, masks.last_cost_s)
+    return masks
+
+
+def _in_background(work: Coroutine[Any, Any, Masks]) -> Future[Masks]:
+    return asyncio.run_coroutine_threadsafe(work, _loop())
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="grammars", daemon=True).start()
+    return loop
 
 
 def _read_tokenizer(text: str, vocab_size: int, eos_ids: Sequence[int]) -> LLTokenizer:
@@ -64,7 +131,3 @@ def _read_tokenizer(text: str, vocab_size: int, eos_ids: Sequence[int]) -> LLTok
     content["added_tokens"] = kept = [each for each in added if each["id"] < end]
     known = [token_id for token_id in sorted(eos_ids) if token_id < end]
     return LLTokenizer(json.dumps(content) if kept != added else text, vocab_size, known or None)
-
-
-def _invalid(cause: str) -> RequestError:
-    return RequestError(ErrorCode.INVALID, f"The grammar cannot be used: {first_lines(cause)}")

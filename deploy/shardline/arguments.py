@@ -27,6 +27,7 @@ class Command:
     help: str
     configs: tuple[type[RouterConfig] | type[ShardConfig], ...]
     chooses: tuple[str, ...] = ()  # settings that the command decides for itself
+    rehearses: bool = False  # it takes any command line of `serve`, and the model as an argument
 
     @property
     def fields(self) -> dict[str, Field[Any]]:
@@ -35,7 +36,9 @@ class Command:
 
     @property
     def settings(self) -> list[Setting]:
-        return [setting for setting in SETTINGS if setting.name in self.fields]
+        """Those that it reads. One that is not among its fields is only validated."""
+        names = self.fields.keys() | (COMMANDS["serve"].fields.keys() if self.rehearses else ())
+        return [setting for setting in SETTINGS if setting.name in names]
 
 
 SHARD_TLS = ("tls_cert", "tls_key", "tls_client_ca")
@@ -81,12 +84,16 @@ COMMANDS = {
             "otlp_service_name",
             *SHARD_TLS,
         ),
+        rehearses=True,
     ),
-    "compile": Command("Fill the compile cache ahead of a deployment", (ShardConfig,), NO_CALLERS),
+    "compile": Command(
+        "Fill the compile cache ahead of a deployment", (ShardConfig,), NO_CALLERS, rehearses=True
+    ),
     "verify": Command(
         "Run the conformance checks on this host's devices, and print a report",
         (ShardConfig,),
         chooses=(*NO_CALLERS, "skip_self_check"),
+        rehearses=True,
     ),
     "router": Command("Serve HTTP in front of shards, which may start later", (RouterConfig,)),
 }
@@ -118,19 +125,25 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, dic
     if flags["command"] == "check":
         given["instance"] = flags["instance"]
         given["json"] = flags["json"]
-        flags["model_id"] += [("--model-id", flags["model"])] * (flags["model"] is not None)
-    stated = {}
+    if command.rehearses and flags["model"] is not None:
+        flags["model_id"] = [*flags["model_id"], ("the argument", flags["model"])]
+    stated, own = {}, command.fields
     for setting in command.settings:
         if found := read(setting, flags.get(setting.name, []), environment):
             stated[setting.name], given[setting.name] = found, found.value
-        elif command.fields[setting.name].default is MISSING:
+        elif setting.name in own and own[setting.name].default is MISSING:
             raise UsageError(f"Give {setting.flag}, or set {setting.variable_names[-1]}.")
     if given.get("sharded") is False and variable(environment, "HF_NUM_CORES"):
         del given["sharded"], stated["sharded"]  # on Neuron, TGI's one shard drives all the cores
     _check_lengths(given)
     _check_tls(given)
     _check_ranks(flags["command"], given)
-    log_given(stated, command.fields)
+    unused = {name: stated.pop(name) for name in list(stated) if name not in own}
+    log_given(stated, own)
+    if unused:
+        sources = ", ".join(each.source for each in unused.values())
+        log.info("Valid for `serve`, with nothing to do in `%s`: %s.", flags["command"], sources)
+    given = {name: value for name, value in given.items() if name not in unused}
     return flags["command"], given
 
 
@@ -181,11 +194,16 @@ def _parser() -> argparse.ArgumentParser:
         for flag in sorted({*IDLE_FLAGS, *map(_flag, UNSUPPORTED)}):
             if _name(flag) not in command.fields:
                 sub.add_argument(flag, dest=flag, nargs="?", const="", help=argparse.SUPPRESS)
-        if name == "check":
+        if command.rehearses:
             sub.add_argument("model", nargs="?", metavar="M", help="The same as --model-id")
+            sub.epilog = "The other flags of `serve` are accepted too, and their values checked."
+        if name == "check":
             sub.add_argument("--instance", metavar="TYPE", help="Size it for this machine")
             sub.add_argument("--json", action="store_true", help="Print the result as JSON")
         for setting in (each for each in command.settings if each.has_flag):
+            if setting.name not in command.fields:
+                _add_flag(sub, setting, argparse.SUPPRESS)
+                continue
             default = command.fields[setting.name].default
             shown = "" if default in (None, MISSING) else f"; default {str(default).lower()}"
             aliases = (alias.variable for alias in ALIASES if alias.name == setting.name)

@@ -12,7 +12,7 @@ from shardline.layout import Layout
 from shardline.report import LIBRARIES
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
-from shardline_shard.service.errand import Enter, run_errand
+from shardline_shard.service.errand import Enter, Interrupted, run_errand
 from shardline_shard.state import LoadedModel, Phase, SelfCheck
 
 if TYPE_CHECKING:
@@ -25,11 +25,11 @@ UNREPORTED = ("model_id", "cache_dir", "huggingface_hub_cache", "master_addr", "
 
 async def verify(layout: Layout, stop: asyncio.Event) -> None:
     """The report is printed whatever happens. Raises if anything failed."""
-    report = Report(layout)
+    report = Report(layout, stop)
     try:
         await run_errand(layout.config, report.fill, stop)
     except BaseException as error:
-        report.error = str(error) if isinstance(error, Refusal) else repr(error)
+        report.error = error
         raise
     finally:
         print(report, flush=True)
@@ -38,7 +38,7 @@ async def verify(layout: Layout, stop: asyncio.Event) -> None:
 
 
 class Report:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, stop: asyncio.Event) -> None:
         config = layout.config
         versions = (f"{name} {v}" for name in LIBRARIES if (v := installed_version(name)))
         changed = (
@@ -57,7 +57,8 @@ class Report:
             "model": config.model_id,
         }
         self.results: list[Result] = []
-        self.error: str | None = None
+        self.error: BaseException | None = None
+        self._stop = stop
         self._last_step = "starting"
 
     def fill(self, config: ShardConfig, enter: Enter, group: "Group") -> LoadedModel:
@@ -80,6 +81,8 @@ class Report:
             )
             self.facts["limits"] = " ".join(f"{k}={v}" for k, v in vars(limits).items())
             for result in Checks(subject, lambda detail: note(Phase.CHECKING, detail)).run():
+                if self._stop.is_set():  # the ranks are being ended under the checks
+                    raise Interrupted
                 self.results.append(result)  # one by one, since the next may lose the device
             return Verdict(SelfCheck.SKIPPED, "the conformance checks ran in its place")
 
@@ -88,9 +91,15 @@ class Report:
     def __str__(self) -> str:
         rows = [(name, fact) for name, fact in self.facts.items() if fact]
         rows += [(f"{'pass' if r.passed else 'FAIL'} {r.name}", r.detail) for r in self.results]
-        if self.error is not None:
-            rows.append(("FAIL", f"while {self._last_step}: {self.error}"))
-        passed = self.error is None and all(result.passed for result in self.results)
+        outcome = "PASSED"
+        if isinstance(self.error, Interrupted):
+            outcome = "INTERRUPTED"
+            rows.append(("stopped", f"while {self._last_step}. The other checks did not run."))
+        elif self.error is not None:
+            cause = str(self.error) if isinstance(self.error, Refusal) else repr(self.error)
+            rows.append(("FAIL", f"while {self._last_step}: {cause}"))
+        if any(name.startswith("FAIL") for name, _ in rows):
+            outcome = "FAILED"
         lines = (
             textwrap.fill(
                 text,
@@ -102,6 +111,4 @@ class Report:
             )
             for name, text in rows
         )
-        return "\n".join(
-            ["```text", f"shardline verify: {'PASSED' if passed else 'FAILED'}", *lines, "```"]
-        )
+        return "\n".join(["```text", f"shardline verify: {outcome}", *lines, "```"])

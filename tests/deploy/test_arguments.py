@@ -1,10 +1,11 @@
 import os
+import re
 from dataclasses import fields
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from shardline.arguments import UsageError, make_config, parse
+from shardline.arguments import COMMANDS, UsageError, make_config, parse
 from shardline.settings import SETTINGS
 from shardline_router.config import RouterConfig
 from shardline_shard.config import ShardConfig
@@ -154,3 +155,41 @@ def test_a_key_given_in_place_of_its_path_is_not_repeated(tmp_path):
 def test_serve_does_not_let_anyone_believe_that_it_has_tls():
     with pytest.raises(UsageError, match="SHARDLINE_TLS_CERT is set, but `serve`"):
         given(SHARDLINE_TLS_CERT="cert")
+
+
+REHEARSALS = ("check", "compile", "verify")
+PASTED = (
+    "--model-id m --dtype float16 --max-concurrent-requests 9 -p 80 --hostname 0.0.0.0 -g 5 "
+    "--api-key secret --disable-grammar-support --skip-self-check --replicas 2 --usage-stats off"
+).split()
+
+
+@pytest.mark.parametrize("command", REHEARSALS)
+def test_a_command_line_pasted_from_serve_is_accepted(command, caplog):
+    caplog.set_level("INFO")
+    served, pasted = (parse([name, *PASTED], {})[1] for name in ("serve", command))
+    own = COMMANDS[command].fields.keys()
+    assert {n: pasted[n] for n in pasted.keys() - {"instance", "json"}} == {
+        name: served[name] for name in served.keys() & own
+    }
+    assert re.search(f"nothing to do in `{command}`: .*--max-concurrent-requests", caplog.text)
+    assert "secret" not in caplog.text
+
+
+@pytest.mark.parametrize("command", REHEARSALS)
+def test_each_flag_of_serve_is_refused_in_serves_words_if_its_value_is_bad(command):
+    for setting in (each for each in COMMANDS["serve"].settings if each.has_flag):
+        messages = set()
+        for name in ("serve", command):
+            with pytest.raises(UsageError) as caught:
+                parse([name, f"{setting.flag}="], {"MODEL_ID": "m"})
+            messages.add(str(caught.value))
+        assert len(messages) == 1
+
+
+@pytest.mark.parametrize("command", REHEARSALS)
+def test_the_model_is_an_argument_or_a_flag(command):
+    for words in (["m"], ["--model-id", "m"], ["--port", "1", "m", "--model-id=m"]):
+        assert parse([command, *words], {"MODEL_ID": "other"})[1]["model_id"] == "m"
+    with pytest.raises(UsageError, match="--model-id and the argument differ"):
+        parse([command, "m", "--model-id", "other"], {})

@@ -1,14 +1,13 @@
 """Real processes: the variables that each is started with, `verify` and `compile`."""
 
-import os
 import re
-import sys
+import signal
 
 import psutil
 import pytest
 
-from tests.support.hosts import fake_host, inferentia_host, shard_environments, write
-from tests.support.processes import Http, Process, wait_until
+from tests.support.hosts import fake_host, inferentia_host, shard_environments
+from tests.support.processes import Http, Process, customised, wait_until
 
 SMALL = ("--max-batch-size", 4, "--max-total-tokens", 64)
 # The ranks stop short of importing torch, which is all that makes them dear.
@@ -20,11 +19,6 @@ class Wait:
             time.sleep(300)
 sys.meta_path.insert(0, Wait())
 """
-
-
-def customised(folder, code):
-    write(folder / "sitecustomize.py", code)
-    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, sys.path)])}
 
 
 def environments(folder, model, host, replicas, num_processes):
@@ -109,6 +103,24 @@ def test_verify_fails_a_faulty_device_and_still_reports(tmp_path, tiny_model, fa
         assert process.wait_for_exit() == 1
         assert "shardline verify: FAILED" in process.log
         assert re.search(expected, process.log, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("number", "after", "flags"),
+    [
+        (signal.SIGINT, "Starting", ()),
+        pytest.param(
+            signal.SIGTERM, "Checking: sampling", ("--num-shard", 2), marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_an_interrupted_verify_has_neither_passed_nor_failed(tiny_model, number, after, flags):
+    with Process("verify", tiny_model, *SMALL, *flags, "--max-concurrent-requests", 9) as process:
+        process.wait_for_log(after)
+        process.popen.send_signal(number)
+        assert process.wait_for_exit() == 1
+        assert "shardline verify: INTERRUPTED" in process.log
+        assert not re.search("FAIL|Traceback", process.log)
 
 
 def test_compile_says_when_a_device_has_nothing_to_compile(tiny_model):

@@ -175,6 +175,12 @@ class Shard(Process):
         return self.stub.Describe(pb.DescribeRequest(), wait_for_ready=True, timeout=30)
 
 
+def customised(folder, code):
+    """The variables that make each Python process run this first."""
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, sys.path)])}
+
+
 def failure_of(process, children):
     """The last line of a process that fails, and leaves none of these running."""
     assert process.wait_for_exit() == 1

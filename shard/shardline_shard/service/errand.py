@@ -16,6 +16,10 @@ Enter = Callable[[Phase, str], None]
 Job = Callable[[ShardConfig, Enter, "Group"], LoadedModel]  # in place of `load_model`
 
 
+class Interrupted(Refusal):
+    """The shard was told to stop, which says nothing about the model or the device."""
+
+
 async def run_errand(config: ShardConfig, job: Job, stop: asyncio.Event) -> None:
     """Raises what ended the shard before the job was done."""
     errand = _Errand(config, stop, job)
@@ -24,9 +28,10 @@ async def run_errand(config: ShardConfig, job: Job, stop: asyncio.Event) -> None
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     errand.close()
     if errand.failure.done():
-        raise errand.failure.result()
+        # The signal may have reached a compiler or a rank as well, and ended it.
+        raise Interrupted("Stopped before the end.") if stop.is_set() else errand.failure.result()
     if not errand.settled.is_set():
-        raise Refusal(f"Stopped while {errand.phase.name.lower()} ({errand.detail}).")
+        raise Interrupted(f"Stopped while {errand.phase.name.lower()} ({errand.detail}).")
 
 
 class _Errand(Lifecycle):

@@ -3,17 +3,20 @@
 import asyncio
 import logging
 import os
+import signal
 import sys
 from functools import partial
 from typing import Any
 
 from shardline.arguments import COMMANDS, UsageError, log_settings, make_config, parse
 from shardline.check import check
+from shardline.init import leave_process_one
 from shardline.layout import Layout, lay_out
 from shardline.roles import Job, run_role
 from shardline.supervisor import supervise
 from shardline_proto.telemetry.logs import start_logging
 from shardline_router.config import RouterConfig
+from shardline_shard.checkpoint.folder import temporary_folder
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
 
@@ -21,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def main() -> int:
+    leave_process_one()
     role = next((word for word in sys.argv[1:] if word in COMMANDS), "")
     start_logging(role, **log_settings(sys.argv[1:], os.environ))
     try:
@@ -31,6 +35,8 @@ def main() -> int:
     except Refusal as refusal:
         log.error("%s", refusal)
         return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
 
 
 def _run(command: str, given: dict[str, Any]) -> int:
@@ -44,15 +50,27 @@ def _run(command: str, given: dict[str, Any]) -> int:
         return run_role(make_config(RouterConfig, given), report_failure)
     config = make_config(ShardConfig, given)
     if command == "check":
+        _look_for_temporary_folder(is_needed=False)
         return check(config, given["instance"], os.environ, as_json=given["json"])
 
     layout = lay_out(config, os.environ)
     if any(layout.variables):
         log.info("Layout: %s", layout.summary)
+    _look_for_temporary_folder(is_needed=command != "shard" or layout.config.kind.static_shapes)
     if command == "serve":
         return asyncio.run(supervise(given, layout))
     os.environ.update(layout.variables[0])  # this process is the first replica's first rank
     return run_role(layout.config, report_failure, job=_job(command, layout))
+
+
+def _look_for_temporary_folder(*, is_needed: bool) -> None:
+    """Otherwise a library finds out, perhaps after the weights have loaded, and gives no remedy."""
+    try:
+        temporary_folder()
+    except Refusal as refusal:
+        if is_needed:
+            raise
+        log.warning("%s Until then, transformers and Triton cannot run.", refusal)
 
 
 def _job(command: str, layout: Layout) -> Job | None:

@@ -2,12 +2,12 @@
 
 import logging
 import os
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from shardline.init import leave_process_one
 from shardline.sources import variable
 
 PORT = "80"
@@ -43,8 +43,7 @@ class _TerminationMessage(logging.Handler):
 
 
 def main() -> int:
-    # Process 1 gets no signal that it has no handler for. A server replaces this one with a drain.
-    signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
+    leave_process_one()
     from shardline import cli  # only now, since it takes a moment
 
     if TERMINATION_LOG.exists():

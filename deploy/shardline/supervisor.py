@@ -15,8 +15,11 @@ from shardline.arguments import make_config
 from shardline.child import Orders
 from shardline.children import Child
 from shardline.layout import Layout, divide_cores
+from shardline.roles import require_shard_libraries
 from shardline_router.config import RouterConfig
+from shardline_shard.checkpoint.folder import temporary_folder
 from shardline_shard.config import ShardConfig
+from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -32,16 +35,12 @@ async def supervise(given: Mapping[str, Any], layout: Layout) -> int:
     shares = config.device != "cpu" and config.replicas > len(allowed)
     cores = [allowed] * config.replicas if shares else divide_cores(allowed, config.replicas)
     names = [f"shard-{i}" for i in range(config.replicas)] if config.replicas > 1 else ["shard"]
+    shared = _shared_memory(config)
 
-    # A socket's path must be short, and gRPC reads it as a URL.
-    is_plain = re.fullmatch(r"[\w./-]{1,70}", tempfile.gettempdir(), re.ASCII)
-    parent = tempfile.gettempdir() if is_plain else "/tmp"
-
-    # The folder is ours alone, so other users cannot reach a shard and two servers never collide.
-    with tempfile.TemporaryDirectory(prefix="shardline-", dir=parent) as folder:
+    with _socket_folder() as folder:
         addresses = tuple(f"unix://{folder}/{name}" for name in names)
         shards = [
-            Orders(name, replace(config, listen=address), own, variables)
+            Orders(name, replace(config, listen=address), own, variables | shared)
             for name, address, own, variables in zip(
                 names, addresses, cores, layout.variables, strict=True
             )
@@ -55,6 +54,30 @@ async def supervise(given: Mapping[str, Any], layout: Layout) -> int:
         return 1
     log.info("Stopped")
     return 0
+
+
+def _socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """It is ours alone, so other users cannot reach a shard and two servers never collide."""
+    usual = str(temporary_folder())
+    # A socket's path must be short, and gRPC reads it as a URL.
+    parent = usual if re.fullmatch(r"[\w./-]{1,70}", usual, re.ASCII) else "/tmp"
+    try:
+        return tempfile.TemporaryDirectory(prefix="shardline-", dir=parent)
+    except OSError as error:
+        raise Refusal(
+            f"The shards' sockets cannot be made in {parent} ({error.strerror}). Set TMPDIR to a "
+            "writable folder whose path is at most 70 letters, digits, dots, dashes and slashes."
+        ) from None
+
+
+def _shared_memory(config: ShardConfig) -> dict[str, str]:
+    """Measured here, since a replica cannot tell how much the others have still to load."""
+    if config.device != "cpu" or config.replicas == 1:
+        return {}
+    require_shard_libraries()
+    from shardline_shard.devices.host import SHARED_MEMORY_VARIABLE, free_memory_bytes
+
+    return {SHARED_MEMORY_VARIABLE: str(free_memory_bytes())}
 
 
 class _Supervisor:

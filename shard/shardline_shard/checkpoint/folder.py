@@ -1,6 +1,7 @@
-"""A checkpoint's folder, and its small files."""
+"""The folders that a shard uses: a checkpoint's, with its small files, and the temporary one."""
 
 import json
+import tempfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +18,16 @@ def user_path(text: str) -> Path:
     except (OSError, RuntimeError) as error:  # out of reach, too long, or under nobody's ~
         raise Refusal(f"{text} cannot be reached: {getattr(error, 'strerror', error)}") from None
     return path
+
+
+def temporary_folder() -> Path:
+    try:
+        return Path(tempfile.gettempdir())
+    except FileNotFoundError as error:
+        raise Refusal(
+            f"No temporary folder can be written to ({error.strerror}). Mount a writable volume "
+            "at /tmp, or set TMPDIR to one."
+        ) from None
 
 
 class Folder:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from shardline_shard.checkpoint.choosable import blaming_adapter
@@ -10,7 +11,7 @@ from shardline_shard.checkpoint.matching import end_names
 from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.checkpoint.record import size_text
 from shardline_shard.config import ShardConfig
-from shardline_shard.devices.host import free_memory_bytes, return_freed_memory
+from shardline_shard.devices.host import free_memory_bytes, return_freed_memory, shared_memory_bytes
 from shardline_shard.devices.ops import MatrixT, Ops
 from shardline_shard.engine.limits import Limits
 from shardline_shard.engine.plan import Capabilities, Executor
@@ -62,13 +63,19 @@ class Loading:
 
     def require_host_memory(self) -> None:
         """For a device whose memory is the host's. Every rank calls this, before any loads."""
-        config = self.config
-        needed = self.checkpoint.weight_bytes * config.num_parts // config.num_nodes
+        config, needed, shared = self.config, self._host_weight_bytes, self._shared_bytes
         is_hosts_first = self.group.share.rank == config.ranks_of(config.node_rank)[0]
+        remedy = "use a smaller --dtype or --quantize int8."
+        if is_hosts_first and shared is not None and needed * config.replicas > shared:
+            raise Refusal(
+                f"The weights need {size_text(needed * config.replicas)} for {config.replicas} "
+                f"replicas, but {size_text(shared)} of memory is free for them. Lower --replicas, "
+                f"give them more memory, or {remedy}"
+            )
         if is_hosts_first and needed > (free := free_memory_bytes()):
             raise Refusal(
                 f"The weights need {size_text(needed)}, but {size_text(free)} of memory is free. "
-                "Give the shard more memory, or use a smaller --dtype or --quantize int8."
+                f"Give the shard more memory, or {remedy}"
             )
         self.group.exchange(0)
 
@@ -76,8 +83,20 @@ class Loading:
         """This process's part, on such a device. Every rank calls this, once it has its weights."""
         return_freed_memory()
         self.group.exchange(0)
-        share = KV_SHARE_OF_HOST_MEMORY / self.config.num_host_processes
-        return int(free_memory_bytes() * share)
+        free = free_memory_bytes()
+        if self._shared_bytes is not None:  # some of what is free is for slower replicas' weights
+            free = min(free, self._shared_bytes - self._host_weight_bytes * self.config.replicas)
+        return int(max(0, free) * KV_SHARE_OF_HOST_MEMORY / self.config.num_host_processes)
+
+    @property
+    def _host_weight_bytes(self) -> int:
+        """Of one replica."""
+        return self.checkpoint.weight_bytes * self.config.num_parts // self.config.num_nodes
+
+    @cached_property
+    def _shared_bytes(self) -> int | None:
+        """As it was before this rank loaded its weights."""
+        return shared_memory_bytes(self.config.num_host_processes)
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,14 @@
 
 import ctypes
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+# `serve` tells its replicas how many bytes were free before it started any of them.
+SHARED_MEMORY_VARIABLE = "_SHARDLINE_SHARED_MEMORY_BYTES"
 
 # For cgroup v2 and v1: the limit, the use, and the entries of memory.stat that are file cache.
 _MEMORY_FILES = (
@@ -30,6 +34,17 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
                 cache = sum(int(entries.get(entry, 0)) for entry in cache_entries)
                 free = min(free, int(limit[0]) - int(_words(group / usage_file)[0]) + cache)
     return max(0, free)
+
+
+def shared_memory_bytes(num_processes: int) -> int | None:
+    """What all replicas have for weights and KV, if they are so many processes like this one.
+
+    Call it before this one has loaded any. None if it is not one of several replicas.
+    """
+    if not (text := os.environ.get(SHARED_MEMORY_VARIABLE)):
+        return None
+    own = psutil.Process().memory_info()
+    return max(0, int(text) - num_processes * int(own.rss - own.shared))
 
 
 def return_freed_memory() -> None:

@@ -1,7 +1,14 @@
-"""What is not downloaded: weights in TGI's two cache layouts, or in --weights-cache-override."""
+"""The Hub and its cache: what is not downloaded, a Hub that fails, and interrupted downloads."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +16,16 @@ from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file
 
 from shardline_shard.checkpoint import hub as hub_module
+from shardline_shard.checkpoint import partials, retries
+from shardline_shard.checkpoint.inspection import inspect
+from shardline_shard.checkpoint.record import Record
+from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
 from tests.support.adapters import ATTENTION, save_adapters
 from tests.support.engines import assert_matches, load
 from tests.support.hub import Hub, sha_of
 from tests.support.models import save_tiny
+from tests.support.processes import wait_until
 
 MODEL = "team/model"
 
@@ -136,3 +148,144 @@ def test_a_wrong_kind_of_override_is_refused_by_name(hub, tmp_path, name, cause)
     with pytest.raises(Refusal, match=f"^--weights-cache-override cannot be used.*{cause}"):
         load(MODEL, weights_cache_override=str(tmp_path / name))
     assert not weights_asked_of(hub)
+
+
+def start():
+    return inspect(ShardConfig(MODEL), Record(), download=True).folder.sha
+
+
+def check():
+    return inspect(ShardConfig(MODEL), Record(), download=False).folder.sha
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that it would have slept."""
+    waits = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, time=time.time))
+    return waits
+
+
+@pytest.mark.parametrize(
+    ("run", "call", "status"),
+    [
+        (start, "GET /api/models", 429),
+        (start, "GET /api/models", 500),
+        (start, "GET .*/config.json", 502),
+        (start, "GET .*safetensors", 503),
+        (check, "POST .*paths-info|GET .*/tree/", 520),
+        (check, "GET .*safetensors", 522),
+    ],
+)
+def test_a_call_that_fails_is_made_again(hub, tiny_model, waits, caplog, run, call, status):
+    hub.faults = [(call, status, {})] * 2
+    assert run() == sha_of(tiny_model)
+    assert (hub.faults, len(waits)) == ([], 2)
+    assert f"The Hub answered {status} for " in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("header", "value", "asked_s"),
+    [
+        ("Retry-After", lambda: "90", 90),
+        ("Retry-After", lambda: formatdate(time.time() + 92, usegmt=True), 90),
+        ("RateLimit", lambda: '"api";r=0;t=290', 290),
+        ("RateLimit", lambda: '"api";r=40;t=290', 1),
+        ("Retry-After", lambda: "soon", 1),
+    ],
+)
+def test_the_wait_is_as_long_as_the_hub_asks(hub, waits, header, value, asked_s):
+    hub.faults = [("/api/", 429, {header: value()})]
+    start()
+    [wait_s] = waits
+    assert asked_s - 10 * ("GMT" in value()) <= wait_s < asked_s + 3
+
+
+@pytest.mark.parametrize(
+    ("headers", "num_waits", "message"),
+    [
+        ({}, 7, r"answered 429 for team/model, and still did after 1\d\d s"),
+        ({"Retry-After": "250"}, 2, "asks for a wait of 250 s"),
+        ({"Retry-After": "86400"}, 0, "asks for a wait of 86400 s"),
+    ],
+)
+def test_the_waiting_is_bounded(hub, waits, headers, num_waits, message):
+    check()  # which leaves a snapshot that is no use to a start
+    hub.faults = [("/api/", 429, headers)] * 100
+    with pytest.raises(Refusal, match=message):
+        start()
+    assert len(waits) == num_waits
+
+
+def test_neither_a_whole_cache_nor_a_wrong_name_waits(hub, waits):
+    sha = start()
+    hub.faults = [("/api/", 503, {})]
+    assert start() == sha
+    with pytest.raises(Refusal, match="no such model"):
+        inspect(ShardConfig("team/absent"), Record(), download=True)
+    assert (hub.faults, waits) == ([], [])
+
+
+def test_an_offline_start_finds_the_last_commit_that_was_downloaded_whole(
+    hub, tiny_model, folder, monkeypatch
+):
+    def offline_start():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return start()
+
+    start()
+    hub.repositories[MODEL]["main"] = folder
+    assert check() == sha_of(folder)
+    assert offline_start() == sha_of(tiny_model)
+    hub.faults = [("GET .*safetensors", 403, {})]
+    with pytest.raises(Refusal, match="could not be fetched"):
+        start()
+    assert offline_start() == sha_of(tiny_model)
+    assert start() == offline_start() == sha_of(folder)
+
+
+def partial_files(data):
+    return list(data.rglob("*.incomplete"))
+
+
+@contextmanager
+def other_download(hub, data):
+    """Another program that uses the Hub's client, half-way through the weights."""
+    hub.flowing.clear()
+    code = f"import huggingface_hub as hub; hub.hf_hub_download('{MODEL}', 'model.safetensors')"
+    env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(data / "hub"), "HF_HOME": str(data)}
+    env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DOWNLOAD_TIMEOUT": "300"}
+    with subprocess.Popen([sys.executable, "-c", code], env=env) as process:
+        try:
+            wait_until(lambda: partial_files(data))
+            yield process
+        finally:
+            process.kill()
+            hub.flowing.set()
+
+
+def test_a_start_removes_what_a_killed_download_left_but_not_a_running_ones(
+    hub, data, folder, monkeypatch
+):
+    monkeypatch.setattr(partials, "QUIET_S", 0)
+    hub.repositories[MODEL]["other"] = folder
+    config = ShardConfig(MODEL, revision="other", weights_cache_override=str(folder))
+    with other_download(hub, data):
+        inspect(config, Record(), download=True)
+        assert len(partial_files(data)) == 1
+    start()
+    assert partial_files(data) == []
+
+
+def test_a_partial_file_stays_if_it_grows_with_no_lock_or_can_be_resumed(tmp_path, monkeypatch):
+    (blobs := tmp_path / "blobs").mkdir()
+    kept = {"a.0f.incomplete", "b.incomplete", "c"}
+    for name in (*kept, "c.incomplete", "d.0f.incomplete"):
+        (blobs / name).touch()
+    clock = SimpleNamespace(
+        time=time.time, sleep=lambda _: os.utime(blobs / "a.0f.incomplete", (1, 1))
+    )
+    monkeypatch.setattr(partials, "time", clock)
+    partials.remove_abandoned(tmp_path)
+    assert {path.name for path in blobs.iterdir()} == kept

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -18,9 +19,13 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = repositories  # {id: {revision: folder}}
         self.calls, self.bytes_sent = [], 0
+        self.faults = []  # (a pattern of "METHOD path", status, headers), each answered once
+        self.flowing = threading.Event()  # while it is clear, weights stop half-way
+        self.flowing.set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):
+        self.flowing.set()
         self.shutdown()
         self.server_close()
 
@@ -36,6 +41,10 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         self.server.calls.append(path := unquote(urlsplit(self.path).path))
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        for fault in self.server.faults:
+            if re.search(fault[0], f"{self.command} {path}"):
+                self.server.faults.remove(fault)
+                return self.send(fault[1], headers=fault[2])
         match = re.fullmatch(r"(?:/api/models)?/(\w+/[\w-]+)(?:/([\w-]+)/([\w.]+)/?(.*))?", path)
         repository, action, revision, name = match.groups() if match else (None,) * 4
         is_known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
@@ -83,4 +92,8 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.server.bytes_sent += len(body)
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # the client has been killed
+                self.wfile.write(body[: len(body) // 2])
+                if self.path.endswith(".safetensors"):
+                    self.server.flowing.wait()
+                self.wfile.write(body[len(body) // 2 :])

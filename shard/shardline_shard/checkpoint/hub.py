@@ -1,24 +1,19 @@
 """Turn a model id into a folder: one on this machine, or a Hub repository by way of the cache."""
 
-import glob
+import fnmatch
+import io
 import logging
-import os
-import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
-from huggingface_hub import (
-    HfApi,
-    HfFileSystem,
-    constants,
-    snapshot_download,
-    try_to_load_from_cache,
-)
+from huggingface_hub import HfApi, HfFileSystem, constants, hf_hub_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -28,7 +23,20 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id  # type: ignore[attr-defined]
 
 from shardline_shard.checkpoint.folder import Folder, user_path
+from shardline_shard.checkpoint.hub_cache import (
+    blob_bytes,
+    cached_snapshot,
+    choose_cache,
+    holds_weights,
+    is_whole,
+    is_writable,
+    point,
+    repository_name,
+    scratch_cache,
+)
+from shardline_shard.checkpoint.partials import remove_abandoned
 from shardline_shard.checkpoint.record import Record, some
+from shardline_shard.checkpoint.retries import Unavailable, patiently
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
 
@@ -42,6 +50,7 @@ SMALL_FILES = (
 ).split()
 PROGRESS_INTERVAL_S = 2
 HUB_TIMEOUT_S = 10
+PARALLEL_DOWNLOADS = 8
 HEADER_BLOCK_BYTES = 2**16
 
 
@@ -72,29 +81,23 @@ def locate(
     # TGI's images set this, and huggingface_hub before 1.0 then insists on the package.
     if getattr(constants, "HF_HUB_ENABLE_HF_TRANSFER", False) and not find_spec("hf_transfer"):
         vars(constants)["HF_HUB_ENABLE_HF_TRANSFER"] = False
-    cache = _choose_cache(model_id, revision, config, record)
-    cached = _cached_snapshot(model_id, revision, cache)
+    cache = choose_cache(model_id, revision, config, record)
+    cached = cached_snapshot(model_id, revision, cache)
     if constants.HF_HUB_OFFLINE:
         if cached is None:
             raise Refusal(
                 f"{model_id} is not a folder, is not in the cache, and HF_HUB_OFFLINE is set."
             )
         return cached
-    if not _is_writable(cache):
+    if not is_writable(cache):
         if cached:
             return cached
-        scratch = Path(tempfile.gettempdir()) / f"shardline-hub-{os.getuid()}"
-        record.note("repair", f"the cache is read-only, so downloads go to {scratch}", cache)
-        scratch.mkdir(mode=0o700, exist_ok=True)
-        if scratch.stat().st_uid != os.getuid():
-            raise Refusal(
-                f"{cache} is read-only. Set --huggingface-hub-cache to a writable folder."
-            )
-        cache = scratch
+        cache = scratch_cache(cache, record)
+        cached = cached_snapshot(model_id, revision, cache)
     try:
-        return Repository(model_id, revision, config, cache, download)
+        return Repository(model_id, revision, config, cache, cached, download)
     except Exception as error:  # the client raises its HTTP library's errors, which vary by version
-        if cached is None:
+        if cached is None or (download and not is_whole(cached, config)):
             raise _refusal(model_id, revision, error) from None
         record.note(
             "warning", f"using the cached copy. {_refusal(model_id, revision, error)}", cache
@@ -103,48 +106,74 @@ def locate(
 
 
 class Repository(Folder):
+    """Files are fetched by commit. Given a branch, the client would point the cache at a new commit
+    before it had the weights, and an offline start would no longer find the whole copy it has.
+    """
+
     def __init__(
-        self, model_id: str, revision: str | None, config: ShardConfig, cache: Path, download: bool
+        self,
+        model_id: str,
+        revision: str | None,
+        config: ShardConfig,
+        cache: Path,
+        cached: Folder | None,
+        download: bool,
     ) -> None:
-        self._id, self._token, self._cache = model_id, config.hub_token, cache
-        self._download_weights = download
-        info = HfApi(token=self._token).model_info(
-            model_id, revision=revision, timeout=HUB_TIMEOUT_S
+        self._id, self._token, self._cache = model_id, config.hub_token, cache.resolve()
+        self._revision, self._download_weights = revision or "main", download
+        self._root = self._cache / repository_name(model_id)
+        api = HfApi(token=self._token)
+        info = patiently(
+            lambda: api.model_info(model_id, revision=revision, timeout=HUB_TIMEOUT_S),
+            model_id,
+            can_do_without=lambda: is_whole(cached, config),
         )
+        if not (info.sha and info.sha.isalnum()):
+            raise ValueError("its answer names no commit")
+        self.sha, self.pipeline_tag = info.sha, info.pipeline_tag
+        self.path = self._root / "snapshots" / info.sha
         self.names = {file.rfilename for file in info.siblings or ()}
         wanted = SMALL_FILES + ["*.py"] * config.trust_remote_code
         if "tokenizer.json" not in self.names:
             wanted += ["*.model", "*.tiktoken", "vocab.json", "merges.txt", "tekken.json"]
-        self.path = self._download(revision, wanted)
-        self.sha, self.pipeline_tag = self.path.name, info.pipeline_tag
+        if download:
+            remove_abandoned(self._root)
+        self._download([name for pattern in wanted for name in fnmatch.filter(self.names, pattern)])
+        if cached is None or (download and not holds_weights(cached)):
+            point(self._revision, self.path)
 
     def __str__(self) -> str:
         return self._id
 
     def fetch(self, names: list[str]) -> None:
-        missing = [name for name in names if not (self.path / name).exists()]
-        if missing and self._download_weights:
+        if not self._download_weights:
+            return
+        if missing := [name for name in names if not (self.path / name).exists()]:
             log.info("Downloading %s", some(missing))
-            with self._explained(), _progress(self.path.parents[1] / "blobs"):
-                self._download(self.sha, [*map(glob.escape, missing)])
+            with self._explained(), _progress(self._root / "blobs"):
+                self._download(missing)
+            remove_abandoned(self._root)  # of a process that was downloading them too
+        if any(not name.endswith(".json") for name in names):  # these are the weights
+            point(self._revision, self.path)
 
     def open(self, name: str) -> IO[bytes]:
         if (self.path / name).exists():
             return super().open(name)
-        with self._explained():
-            system, path = HfFileSystem(token=self._token), f"{self._id}@{self.sha}/{name}"
-            return cast(IO[bytes], system.open(path, block_size=HEADER_BLOCK_BYTES))
 
-    def _download(self, revision: str | None, patterns: list[str]) -> Path:
-        return Path(
-            snapshot_download(
-                self._id,
-                revision=revision,
-                allow_patterns=patterns,
-                token=self._token,
-                cache_dir=self._cache,
-            )
+        def ask(call: Callable[[], Any]) -> Any:
+            with self._explained():
+                return patiently(call, name)
+
+        system, path = HfFileSystem(token=self._token), f"{self._id}@{self.sha}/{name}"
+        file = ask(lambda: system.open(path, block_size=HEADER_BLOCK_BYTES))
+        return io.BufferedReader(_RemoteFile(file, ask))
+
+    def _download(self, names: list[str]) -> None:
+        one = partial(
+            hf_hub_download, self._id, revision=self.sha, token=self._token, cache_dir=self._cache
         )
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(lambda name: patiently(partial(one, name), name), names))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -154,50 +183,25 @@ class Repository(Folder):
             raise _refusal(self._id, self.sha, error) from None
 
 
-def _choose_cache(model_id: str, revision: str | None, config: ShardConfig, record: Record) -> Path:
-    """TGI's older images keep models in /data, and its newer ones in /data/hub."""
-    usual = user_path(config.huggingface_hub_cache or constants.HF_HUB_CACHE)
-    if usual.exists() and not usual.is_dir():
-        raise Refusal(
-            f"The Hub's cache, {usual}, is a file. Give --huggingface-hub-cache a folder."
-        )
-    other = usual.parent if usual.name == "hub" else usual / "hub"
-    repository = "models--" + model_id.replace("/", "--")
-    if not os.access(other / repository, os.R_OK):
-        return usual
+class _RemoteFile(io.RawIOBase):
+    """A file on the Hub, each read of which is a call that may fail."""
 
-    def worth(cache: Path) -> tuple[bool, int]:
-        """Another revision counts too, since it may share its large files with this one."""
-        snapshot = _cached_snapshot(model_id, revision, cache)
-        names = snapshot.names if snapshot else ()
-        has_weights = any(name.endswith((".safetensors", ".bin")) for name in names)
-        return has_weights, _size(cache / repository / "blobs") * _is_writable(cache)
+    def __init__(self, file: IO[bytes], ask: Callable[[Callable[[], Any]], Any]) -> None:
+        self._file, self._ask = file, ask
 
-    if worth(other) <= worth(usual):
-        return usual
-    record.note("repair", f"{model_id} is cached in {other}, which is used for it", usual)
-    return other
+    def readable(self) -> bool:
+        return True
 
+    def seekable(self) -> bool:
+        return True
 
-def _is_writable(path: Path) -> bool:
-    return os.access(next(p for p in (path, *path.absolute().parents) if p.exists()), os.W_OK)
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
 
-
-def _size(blobs: Path) -> int:
-    total = 0
-    for blob in blobs.glob("*"):
-        with suppress(FileNotFoundError):  # renamed as it completed
-            total += blob.stat().st_size
-    return total
-
-
-def _cached_snapshot(model_id: str, revision: str | None, cache: Path) -> Folder | None:
-    for name in ("config.json", "adapter_config.json"):
-        if isinstance(path := try_to_load_from_cache(model_id, name, cache, revision), str):
-            folder = Folder(Path(path).parent)
-            folder.sha = folder.path.name
-            return folder
-    return None
+    def readinto(self, buffer: Any) -> int:
+        data = self._ask(lambda: self._file.read(len(buffer)))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def _refusal(model_id: str, revision: str | None, error: Exception) -> Refusal:
@@ -210,6 +214,11 @@ def _refusal(model_id: str, revision: str | None, error: Exception) -> Refusal:
         )
     elif isinstance(error, RevisionNotFoundError):
         why = f"has no revision {revision!r}. Check its branches and tags on the Hub."
+    elif isinstance(error, Unavailable):
+        why = (
+            f"could not be fetched. {error}. Try again later. With HF_TOKEN set, the Hub allows "
+            "more requests."
+        )
     else:
         cause = " ".join(str(error.__cause__ or error).split()) or type(error).__name__
         why = (
@@ -224,14 +233,14 @@ def _progress(blobs: Path) -> Iterator[None]:
     """Log how the cache grows. Unlike a progress bar, this reads well in a container's log."""
 
     def report() -> None:
-        megabytes = (_size(blobs) - before) / 1e6
+        megabytes = (blob_bytes(blobs) - before) / 1e6
         log.info("Downloaded %.0f MB (%.1f MB/s)", megabytes, megabytes / (time.time() - start))
 
     def watch() -> None:
         while not done.wait(PROGRESS_INTERVAL_S):
             report()
 
-    before, start, done = _size(blobs), time.time(), threading.Event()
+    before, start, done = blob_bytes(blobs), time.time(), threading.Event()
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import os
+import resource
 import signal
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import NoReturn
@@ -35,6 +37,7 @@ def run_role(
 ) -> NoReturn:
     """Serve until SIGTERM or SIGINT, and end the process. Only this role's code is imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its errors in our own words
+    _allow_open_files()
 
     def pulse() -> None:
         report_alive()
@@ -71,6 +74,13 @@ def require_shard_libraries() -> None:
             f"This needs {', '.join(missing)}. Install Shardline with its `shard` extra: "
             'pip install ".[shard]"'
         )
+
+
+def _allow_open_files() -> None:
+    """Each caller takes one. The usual soft limit of 1,024 is for programs that use `select`."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # a sandbox may forbid it
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _entry_point(

@@ -1,5 +1,7 @@
 """Why a request is refused or fails, in TGI's kinds: its clients choose an exception by them."""
 
+MAX_MESSAGE_CHARACTERS = 2000
+
 
 class CannotStart(Exception):
     """The router cannot serve with its settings. The message names the cause and the remedy."""
@@ -11,7 +13,11 @@ class RouterError(Exception):
     prefix = ""
 
     def __str__(self) -> str:
-        return self.prefix + super().__str__()
+        """A library's message can quote a whole field, and then say where it is."""
+        message, half = super().__str__(), MAX_MESSAGE_CHARACTERS // 2
+        if len(message) > MAX_MESSAGE_CHARACTERS:
+            message = f"{message[:half]}...{message[-half:]}"
+        return self.prefix + message
 
 
 class BadBody(RouterError):

@@ -12,12 +12,14 @@ from shardline_router.config import RouterConfig
 from shardline_router.errors import GenerationFailed, Overloaded, RouterError, Unavailable
 from shardline_router.generation import Completion, Event, Parameters, Prompt, Request
 from shardline_router.model import ServedModel
+from shardline_router.pacing import Pacer
 from shardline_router.prompt.preparer import Preparer
 from shardline_router.scheduling.dispatcher import Dispatcher
 from shardline_router.shards.fleet import Fleet
 from shardline_router.telemetry.calls import CALL, Call
 
 LAST_WORDS_S = 1  # for handlers to tell their clients that the drain's deadline has passed
+BUSY_S = 1  # after a request, since its caller may be about to send the next
 
 Listener = Callable[[int, Event], None]  # is given the index of the event's prompt
 
@@ -81,7 +83,9 @@ class Pipeline:
         self.metrics = self.dispatcher.metrics
         self.fleet = Fleet(config, self.dispatcher)
         self.preparer = Preparer(config)
-        self._num_admitted = 0
+        self.pacer = Pacer(self._is_busy)
+        self._num_admitted = self._num_calls = 0
+        self._busy_until = 0.0
         self._is_draining = False
         self._is_idle = asyncio.Event()
         self._is_idle.set()
@@ -104,13 +108,23 @@ class Pipeline:
         self.check_ready()
         if self._num_admitted + count > (limit := self.config.max_concurrent_requests):
             raise Overloaded(f"it takes {limit} requests at a time. Try again shortly.")
-        self._num_admitted += count
+        with self.unfinished():
+            self._num_admitted += count
+            try:
+                yield self.model()
+            finally:
+                self._num_admitted -= count
+
+    @contextmanager
+    def unfinished(self) -> Iterator[None]:
+        """A drain waits for this. It takes no place, so it may go at its caller's pace."""
+        self._num_calls += 1
         self._is_idle.clear()
         try:
-            yield self.model()
+            yield
         finally:
-            self._num_admitted -= count
-            if self._num_admitted == 0:
+            self._num_calls -= 1
+            if self._num_calls == 0:
                 self._is_idle.set()
 
     @asynccontextmanager
@@ -132,8 +146,12 @@ class Pipeline:
             try:
                 yield generation
             finally:
+                self._busy_until = time.monotonic() + BUSY_S
                 for job in generation.jobs:
                     self.dispatcher.cancel(job)
+
+    def _is_busy(self) -> bool:
+        return self.dispatcher.num_running > 0 or time.monotonic() < self._busy_until
 
     async def drain(self) -> None:
         """Admit no more, let running requests finish, and fail those that miss the deadline."""

@@ -2,16 +2,20 @@
 
 import gzip
 import json
+import random
+import zlib
 
 import pytest
 import requests
+from aiohttp.compression_utils import ZLibDecompressor
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline_router.api import bodies
-from shardline_router.api.json_text import MAX_DEPTH, depth
+from shardline_router.api.json_text import MAX_DEPTH, MAX_OBJECTS, Census
 from shardline_router.api.tgi_bodies import GenerateParameters
-from tests.support.apps import app_for, raw_request, serving
+from tests.bench.rogues import gzip_bomb
+from tests.support.apps import app_for, raw_request, serving, within
 
 PARAMETERS = dict.fromkeys(GenerateParameters.__struct_fields__) | {"return_full_text": True}
 BODY = {"inputs": "é red", "parameters": PARAMETERS, "stream": None, "unknown": [1]}
@@ -97,9 +101,18 @@ def true_depth(value):
     return 1 + max(map(true_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
-@given(VALUES, st.booleans())
-def test_brackets_and_escapes_in_strings_are_not_nesting(value, is_ascii):
-    assert depth(json.dumps(value, ensure_ascii=is_ascii).encode()) == true_depth(value)
+def true_count(value):
+    if isinstance(value, str):
+        return 1
+    return 1 + sum(map(true_count, [*value, *value.values()] if isinstance(value, dict) else value))
+
+
+@given(VALUES, st.booleans(), st.sampled_from([1, 2, 3, 1000]))
+def test_brackets_and_escapes_in_strings_are_not_parts_wherever_pieces_end(value, is_ascii, size):
+    data, census = json.dumps(value, ensure_ascii=is_ascii).encode(), Census()
+    for at in range(0, len(data), size):
+        census.add(data[at : at + size])
+    assert (census.depth, census.num_objects) == (true_depth(value), true_count(value))
 
 
 async def test_a_body_that_is_declared_too_large_is_refused_before_it_is_sent():
@@ -108,10 +121,114 @@ async def test_a_body_that_is_declared_too_large_is_refused_before_it_is_sent():
         assert r.startswith("HTTP/1.1 413")
 
 
-async def test_a_stalled_upload_is_told_so_and_gives_up_its_turn(monkeypatch):
-    monkeypatch.setattr(bodies, "LARGE_BODY_READ_S", 0.01)
+@pytest.mark.parametrize("num_sent", [0, 10, 50_000])
+async def test_a_stalled_upload_is_told_so(monkeypatch, num_sent):
+    monkeypatch.setattr(bodies, "BODY_S", 0.01)
     head = ["POST /generate HTTP/1.1", "Content-Length: 100000"]
-    async with serving(app_for()) as client:
-        for _ in range(bodies.LARGE_BODIES_AT_ONCE + 1):
-            async with raw_request(client, head, b" " * 50_000) as (reply, _):
-                assert reply.startswith("HTTP/1.1 408")
+    async with serving(app_for()) as client, raw_request(client, head, b" " * num_sent) as (r, _):
+        assert r.startswith("HTTP/1.1 408")
+
+
+def bare_deflate(data):
+    return zlib.compress(data)[2:-4]
+
+
+def two_members(data):
+    return gzip.compress(data[:9]) + gzip.compress(data[9:])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "pack"),
+    [
+        ("GZIP", gzip.compress),
+        ("gzip", two_members),
+        ("deflate", zlib.compress),
+        ("deflate", bare_deflate),
+        ("identity", bytes),
+    ],
+)
+def test_each_content_encoding_is_undone(scripted, encoding, pack):
+    data = json.dumps({"padding": random.Random(0).randbytes(200_000).hex()} | BODY).encode()
+    headers = {"Content-Encoding": encoding}
+    reply = requests.post(scripted.url + "/generate", pack(data), headers=headers)
+    assert reply.json() == {"generated_text": WHOLE}
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "deflate", "br", "zstd"])
+def test_a_body_that_is_not_in_its_encoding_is_refused_and_is_no_fault_of_ours(scripted, encoding):
+    before, headers = len(scripted.log), {"Content-Encoding": encoding}
+    reply = requests.post(scripted.url + "/generate", b"\xff" * 300_000, headers=headers)
+    assert (reply.status_code, encoding in reply.json()["error"]) == (400, True)
+    assert scripted.get("/health").ok
+    assert "Traceback" not in scripted.log[before:]
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "status", "most"),
+    [
+        ("POST /generate", "key", 413, 2_100_000),
+        ("POST /generate", "wrong", 401, 0),
+        ("POST /nowhere", "", 404, 0),
+        ("GET /live", "", 200, 0),
+    ],
+)
+async def test_no_more_is_inflated_than_is_read(monkeypatch, line, key, status, most):
+    sizes, inflate = [], ZLibDecompressor.decompress_sync
+
+    def counting(*arguments, **options):
+        sizes.append(len(piece := inflate(*arguments, **options)))
+        return piece
+
+    monkeypatch.setattr(ZLibDecompressor, "decompress_sync", counting)
+    bomb = gzip_bomb(300)
+    head = [f"{line} HTTP/1.1", f"Authorization: Bearer {key}", "Content-Encoding: gzip"]
+    head += [f"Content-Length: {len(bomb)}", "Connection: close"]
+    async with serving(app_for(api_key="key")) as client, raw_request(client, head, bomb) as reply:
+        assert reply[0].startswith(f"HTTP/1.1 {status}")
+        await within(reply[1].read())
+    assert most - 100_000 <= sum(sizes) <= most
+
+
+def test_a_client_that_sends_all_of_a_huge_body_before_it_reads_gets_the_refusal(scripted):
+    assert requests.post(scripted.url + "/generate", b" " * 20_000_000).status_code == 413
+
+
+def calling(name="f", arguments="{}"):
+    call = {"id": "1", "function": {"name": name, "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "x"}
+    return {"messages": [{"role": "assistant", "tool_calls": [call]}, result]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "named"),
+    [
+        ("/v1/completions", {"prompt": ["a"] * 390_000}, f"over {MAX_OBJECTS} strings"),
+        ("/v1/completions", {"prompt": ["a"] * 90_000}, "90000 entries"),
+        ("/vertex", {"instances": [{}] * 400_000}, f"over {MAX_OBJECTS} strings"),
+        ("/chat_tokenize", calling(arguments=f'{{"a": {[[]] * 400_000}}}'), "strings, arrays"),
+        ("/chat_tokenize", calling(name="f" * 257), "length <= 256"),
+        ("/v1/completions", {"prompt": "a", "model": "m" * 1025}, "length <= 1024"),
+        ("/generate", {"inputs": "a", "parameters": {"grammar": {"type": "t" * 10**6}}}, "grammar"),
+        (
+            "/v1/completions",
+            {"prompt": "a", "grammar": {"type": "regex", "value": "a" * 10**6}},
+            "limit is 262144",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_would_take_long_or_be_repeated_is_refused_briefly(scripted, path, body, named):
+    reply = scripted.post(path, body)
+    assert (reply.status_code, named in reply.text, len(reply.text) < 3000) == (422, True, True)
+
+
+def test_there_is_room_for_as_many_numbers_as_prompts_can_have_ids(tiny):
+    most = MAX_OBJECTS + 4 * 511
+    assert "most 511 tokens" in tiny.post("/v1/completions", {"prompt": [1] * most}).text
+    assert f"over {most} values" in tiny.post("/v1/completions", {"prompt": [1] * (most + 1)}).text
+
+
+def test_a_long_chat_is_written_whole(scripted):
+    messages = [{"role": "user", "content": str(number)} for number in range(3000)]
+    text = scripted.post("/chat_tokenize", {"messages": messages}).json()["templated_text"]
+    assert text == f"<s>{''.join(f'user: {n}<|end|>' for n in range(3000))}assistant: north"

@@ -84,7 +84,7 @@ async def test_the_async_client_sends_the_key_streams_and_sees_overload(scripted
     app = app_for(scripted_shard, api_key="secret", max_concurrent_requests=1)
     async with (
         serving(app) as other,
-        AsyncInferenceClient(str(other.make_url("")), api_key="secret") as client,
+        AsyncInferenceClient(other.url, api_key="secret") as client,
     ):
         stream = await client.text_generation(" red", stream=True)
         assert [text async for text in stream] == [" green", " blue", "<|end|>"]

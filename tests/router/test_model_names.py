@@ -1,11 +1,7 @@
 """`model` chooses an adapter: a router in this process, on a shard that notes what it is asked."""
 
-import asyncio
-
 import grpc
 import pytest
-from aiohttp.test_utils import TestClient as Client
-from aiohttp.test_utils import TestServer as Server
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.shard_pb2_grpc import add_ShardServicer_to_server
@@ -14,6 +10,7 @@ from shardline_router.config import RouterConfig
 from shardline_router.pipeline import Pipeline
 from tests.bench.fake_shards import FakeShard, Gate
 from tests.support import tokenizers
+from tests.support.apps import serving
 
 
 class ShardWithAdapters(FakeShard):
@@ -37,15 +34,8 @@ async def served():
     add_ShardServicer_to_server(shard, server)
     pipeline = Pipeline(RouterConfig((f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}",)))
     await server.start()
-    fleet = asyncio.create_task(pipeline.fleet.run())
-    async with Client(Server(make_app(pipeline))) as client:
-        for _ in range(1000):
-            if (await client.get("/health")).ok:
-                break
-            await asyncio.sleep(0.02)
+    async with serving(make_app(pipeline)) as client:
         yield client, shard
-    fleet.cancel()
-    await asyncio.wait([fleet])
     await server.stop(None)
 
 

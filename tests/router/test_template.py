@@ -60,3 +60,18 @@ def test_variables_reach_the_template_as_data_and_stay_in_the_sandbox():
     assert ChatTemplate("{{ tone }}", {}).render(MESSAGES, None, variables) == "{{ 7 * 7 }}"
     with pytest.raises(TemplateFailed, match="unsafe"):
         ChatTemplate("{{ path.format(messages) }}", {}).render(MESSAGES, None, variables)
+
+
+def test_a_variable_that_each_message_repeats_cannot_fill_the_memory():
+    repeating = ChatTemplate("{% for m in messages %}{{ eos_token }}{% endfor %}", {})
+    with pytest.raises(TemplateFailed, match="over 16777216 characters"):
+        repeating.render(MESSAGES * 50, None, {"eos_token": "x" * 10**6})
+
+
+def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
+    monkeypatch.setattr("shardline_router.prompt.template.MAX_RENDER_S", 0.01)
+    source = (
+        "{% for m in messages %}{{ messages | selectattr('role') | list | length }}{% endfor %}"
+    )
+    with pytest.raises(TemplateFailed, match="Send fewer messages"):
+        ChatTemplate(source, {}).render(MESSAGES * 1000)

@@ -3,8 +3,9 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from aiohttp.test_utils import TestClient, TestServer
+import aiohttp
 
+from shardline_router.api.connections import listening
 from shardline_router.api.http import PIPELINE
 from shardline_router.app import make_app
 from shardline_router.config import RouterConfig
@@ -17,11 +18,24 @@ def app_for(shard=None, **settings):
     return make_app(Pipeline(RouterConfig((shard.address,) if shard else (), **settings)))
 
 
+class Client:
+    """A session, and the address that it calls."""
+
+    def __init__(self, session, host, port):
+        self.host, self.port, self.url = host, port, f"http://{host}:{port}"
+        self.get, self.post = session.get, session.post
+        self.options, self.request = session.options, session.request
+
+
 @asynccontextmanager
 async def serving(app):
     """Gives a client. If the app has a shard, it is ready."""
     pipeline = app[PIPELINE]
-    async with TestClient(TestServer(app)) as client:
+    async with (
+        listening(app, "127.0.0.1", 0) as (host, port),
+        aiohttp.ClientSession(f"http://{host}:{port}") as session,
+    ):
+        client = Client(session, host, port)
         if not pipeline.config.shard:
             yield client
             return

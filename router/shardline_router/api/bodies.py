@@ -1,80 +1,107 @@
-"""Read request bodies, letting only a few large ones into memory at a time."""
+"""Read request bodies, a short step at a time."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
+from aiohttp import compression_utils as codecs
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from shardline_router.api.connections import Connection
 from shardline_router.api.http import PIPELINE
-from shardline_router.api.json_text import clean, decode
-from shardline_router.errors import BadBody, BodyTooLarge, BodyTooSlow, Overloaded
+from shardline_router.api.json_text import PIECE_BYTES, Census, decode, to_utf8
+from shardline_router.errors import BadBody, BodyTooLarge, BodyTooSlow
 from shardline_router.generation import Parameters, Prompt
+from shardline_router.pacing import PACE, Pace
 from shardline_router.pipeline import Generation
 
 T = TypeVar("T")
-TURNS = web.AppKey("turns", asyncio.Semaphore)
-TURN = web.RequestKey["Turn"]("turn")
-LARGE_BODY_BYTES = 2**15
-LARGE_BODIES_AT_ONCE = 2
-LARGE_BODY_WAIT_S = 30
-LARGE_BODY_READ_S = 25  # less, so that a stalled upload gives way to those that wait behind it
 
-
-class Turn:
-    """A large body's turn to be read and tokenised. Until then it waits in its socket."""
-
-    def __init__(self, turns: asyncio.Semaphore) -> None:
-        self._turns = turns
-        self._is_held = False
-
-    async def take(self) -> None:
-        try:
-            await asyncio.wait_for(self._turns.acquire(), LARGE_BODY_WAIT_S)
-        except asyncio.TimeoutError:
-            raise Overloaded("it is busy with other large bodies. Try again shortly.") from None
-        self._is_held = True
-
-    def end(self) -> None:
-        if self._is_held:
-            self._is_held = False
-            self._turns.release()
+BODY_S = 25  # of waiting for the caller
+COSTLY_OBJECTS = 2000  # a template takes a few milliseconds over so many
 
 
 async def read_body(request: web.Request, kind: type[T]) -> T:
-    return decode(await read_json(request), kind)
+    return await PACE.get().step(decode, await read_json(request), kind)
 
 
 async def read_json(request: web.Request) -> bytes:
     """In UTF-8. The body is JSON whatever its content type says: `curl -d` calls it a form."""
-    limit, data = request.app[PIPELINE].config.payload_limit, bytearray()
+    pace, pipeline, whole = PACE.get(), request.app[PIPELINE], bytearray()
+    config, model = pipeline.config, pipeline.fleet.model
+    _check_size(request, request.content_length or 0)
+    async for piece in _inflated(request):
+        whole += piece
+        _check_size(request, len(whole))
+    data = await pace.step(to_utf8, whole, request.headers.get("Content-Type", ""))
+    num_ids = config.max_client_batch_size * model.max_input_tokens if model else 0
+    census = Census(config.payload_limit, num_ids)
+    for at in range(0, len(data), PIECE_BYTES):
+        await pace.step(census.add, data[at : at + PIECE_BYTES])
+    pace.is_costly = census.num_objects > COSTLY_OBJECTS
+    return data
 
-    def check_size(num_bytes: int) -> None:
-        if num_bytes > limit:
-            raise BodyTooLarge(
-                f"The body is over the limit of {limit} bytes. Send less, or raise --payload-limit."
-            )
 
-    async def read_past(num_bytes: int) -> None:
-        while len(data) <= num_bytes and (piece := await request.content.read(LARGE_BODY_BYTES)):
-            data.extend(piece)
-            check_size(len(data))
+def _check_size(request: web.Request, num_bytes: int) -> None:
+    if num_bytes > (limit := request.app[PIPELINE].config.payload_limit):
+        raise BodyTooLarge(
+            f"The body is over the limit of {limit} bytes. Send less, or raise --payload-limit."
+        )
 
-    check_size(request.content_length or 0)
+
+async def _arriving(request: web.Request) -> AsyncIterator[bytes]:
+    content, pace, left_s = request.content, PACE.get(), float(BODY_S)
+
+    def give_up() -> None:
+        error = BodyTooSlow(f"The body did not arrive within {BODY_S} s. Send it again.")
+        Connection.of(request).turn_away(error)
+
+    while not content.at_eof():
+        # Reading is work, since it parses more chunks, and these can be of one byte each.
+        if not (data := await pace.step(content.read_nowait)):
+            began, timer = time.monotonic(), asyncio.get_running_loop().call_later(left_s, give_up)
+            try:
+                data = await content.readany()
+            finally:
+                timer.cancel()
+            left_s -= time.monotonic() - began
+        _check_size(request, content.total_bytes)
+        for at in range(0, len(data), PIECE_BYTES):
+            yield data[at : at + PIECE_BYTES]
+
+
+async def _inflated(request: web.Request) -> AsyncIterator[bytes]:
+    encoding, codec = request.headers.get("Content-Encoding", "").lower(), None
+    async for data in _arriving(request):
+        if encoding not in ("gzip", "deflate", "br", "zstd"):
+            yield data
+            continue
+        codec = codec or _codec(encoding, data)
+        while data or codec.data_available:
+            piece, data = await PACE.get().step(_inflate, codec, encoding, data), b""
+            Connection.of(request).hold(len(piece))
+            yield piece
+
+
+def _codec(encoding: str, start: bytes) -> codecs.DecompressionBaseHandler:
+    if encoding == "br" and codecs.HAS_BROTLI:
+        return codecs.BrotliDecompressor()
+    if encoding == "zstd" and codecs.HAS_ZSTD:
+        return codecs.ZSTDDecompressor()
+    if encoding in ("gzip", "deflate"):
+        is_bare = encoding == "deflate" and start[0] & 0xF != 8  # as some clients send it
+        return codecs.ZLibDecompressor(encoding, suppress_deflate_header=is_bare)
+    raise BadBody(f"This server cannot read the encoding {encoding}. Send gzip, or plain JSON.")
+
+
+def _inflate(codec: codecs.DecompressionBaseHandler, encoding: str, data: bytes) -> bytes:
     try:
-        await read_past(LARGE_BODY_BYTES)
-        if len(data) > LARGE_BODY_BYTES:
-            await request[TURN].take()
-            await asyncio.wait_for(read_past(limit), LARGE_BODY_READ_S)
-    except asyncio.TimeoutError:
-        raise BodyTooSlow(
-            f"The body did not arrive within {LARGE_BODY_READ_S} s. Send it again."
-        ) from None
-    except web.RequestPayloadError as error:
-        raise BadBody(f"The body cannot be read: {' '.join(str(error).split())}") from None
-    return clean(bytes(data), request.charset)
+        return codec.decompress_sync(data, PIECE_BYTES)
+    except Exception:  # each library has its own
+        raise BadBody(f"The body is not {encoding}, as its Content-Encoding says.") from None
 
 
 @asynccontextmanager
@@ -82,14 +109,11 @@ async def generating(
     request: web.Request, prompts: Sequence[Prompt], parameters: Parameters
 ) -> AsyncIterator[Generation]:
     async with request.app[PIPELINE].generate(prompts, parameters) as generation:
-        request[TURN].end()
-        yield generation
+        with Connection.of(request).generating():
+            yield generation
 
 
 @web.middleware
-async def take_turns(request: web.Request, handler: Handler) -> web.StreamResponse:
-    request[TURN] = turn = Turn(request.app[TURNS])
-    try:
-        return await handler(request)
-    finally:
-        turn.end()
+async def keep_pace(request: web.Request, handler: Handler) -> web.StreamResponse:
+    PACE.set(Pace(request.app[PIPELINE].pacer))
+    return await handler(request)

@@ -31,25 +31,26 @@ async def stream_events(
     error_event: Callable[[RouterError], object],
     closing: bytes = b"",
 ) -> web.StreamResponse:
-    """Send what `produce` gives its argument, as JSON, and then `closing` however it ends."""
+    """Send what `produce` gives its argument, as JSON, and then `closing` however it ends.
+
+    This does not wait for the client to read, so that a slow one gives up its request's place.
+    """
     response = web.StreamResponse(headers={**HEADERS, **headers})
+    await response.prepare(request)
+    stream = _Stream(request, response)
+    pinger = asyncio.create_task(stream.keep_alive())
     try:
-        await response.prepare(request)
-        stream = _Stream(request, response)
-        pinger = asyncio.create_task(stream.keep_alive())
-        try:
-            await produce(stream.send)
-        except RouterError as error:
-            log.warning("%s", error)
-            stream.send(error_event(error))
-        except Exception:
-            log.exception("A stream failed unexpectedly")
-            stream.send(error_event(IncompleteStream()))
-        finally:
-            pinger.cancel()
-        await response.write_eof(closing)
-    except ConnectionError:
-        pass  # the client has left
+        await produce(stream.send)
+    except RouterError as error:
+        log.warning("%s", error)
+        stream.send(error_event(error))
+    except Exception:
+        log.exception("A stream failed unexpectedly")
+        stream.send(error_event(IncompleteStream()))
+    finally:
+        pinger.cancel()
+    if closing:
+        stream.write(closing)
     return response
 
 
@@ -71,15 +72,15 @@ class _Stream:
         if not data.isascii():
             for raw, escaped in _LINE_BREAKS:
                 data = data.replace(raw, escaped)
-        self._write(b"data: %b\n\n" % data)
+        self.write(b"data: %b\n\n" % data)
 
     async def keep_alive(self) -> None:
         while True:
             await asyncio.sleep(self._written_at + KEEP_ALIVE_S - time.monotonic())
             if time.monotonic() >= self._written_at + KEEP_ALIVE_S:
-                self._write(b":\n\n")
+                self.write(b":\n\n")
 
-    def _write(self, data: bytes) -> None:
+    def write(self, data: bytes) -> None:
         self._written_at = time.monotonic()
         if not self._transport.is_closing():
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from shardline_proto.grammars import MAX_GRAMMAR_BYTES
 from shardline_router.errors import Invalid
 from shardline_router.generation import Grammar
 
@@ -28,7 +29,7 @@ class GrammarField(Struct):
         if self.type == "regex":
             if not isinstance(self.value, str):
                 raise Invalid("a grammar of type `regex` needs a string as its `value`.")
-            return Grammar("regex", self.value)
+            return _limited(Grammar("regex", self.value))
         schema = self.json_schema.schema if self.json_schema else self.value
         if self.type == "json_schema" and isinstance(self.value, dict):
             schema = self.value.get("schema", self.value)
@@ -40,4 +41,11 @@ class GrammarField(Struct):
             text = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
         except RecursionError:
             raise Invalid("the schema is nested too deeply.") from None
-        return Grammar("json_schema", text)
+        return _limited(Grammar("json_schema", text))
+
+
+def _limited(grammar: Grammar) -> Grammar:
+    """Before a chat's grammar is written around it, which takes time for each byte."""
+    if (size := len(grammar.text)) > MAX_GRAMMAR_BYTES:
+        raise Invalid(f"the grammar has {size} characters, and the limit is {MAX_GRAMMAR_BYTES}.")
+    return grammar

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -11,11 +12,15 @@ from aiohttp.typedefs import Handler
 from shardline_router.api import openai_errors
 from shardline_router.errors import Incomplete, RouterError
 from shardline_router.generation import Completion
+from shardline_router.pacing import PACE
 from shardline_router.pipeline import Generation, Pipeline
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 PIPELINE = web.AppKey("pipeline", Pipeline)
+COSTLY_TOKENS = 500
 
 
 def json_reply(
@@ -23,6 +28,15 @@ def json_reply(
 ) -> web.Response:
     body = msgspec.json.encode(content)
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+async def for_each_token(
+    completions: Sequence[Completion], work: Callable[..., T], *arguments: object
+) -> T:
+    """Do work that writes something for each token of a whole reply."""
+    if sum(len(each.prompt_tokens) + len(each.tokens) for each in completions) > COSTLY_TOKENS:
+        return await PACE.get().in_thread(work, *arguments)
+    return work(*arguments)
 
 
 def error_body(error: RouterError) -> dict[str, str]:
@@ -35,6 +49,9 @@ async def report_errors(request: web.Request, handler: Handler) -> web.StreamRes
     try:
         return await handler(request)
     except RouterError as error:
+        if request.writer.output_size:
+            log.warning("A reply was cut short: %s", error)
+            raise ConnectionAbortedError from None  # only hanging up can tell of it
         if error.status == 424:
             log.warning("%s", error)
         return json_reply(shape(error), status=error.status)
@@ -52,11 +69,27 @@ async def report_faults(request: web.Request, handler: Handler) -> web.StreamRes
         return await handler(request)
     except (RouterError, web.HTTPException):
         raise
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and _has_left(request):
+            raise ConnectionResetError from None
         if request.writer.output_size:  # the reply has begun, so only hanging up can tell of it
             raise
         log.exception("A request failed unexpectedly")
         raise Incomplete from None
+
+
+@web.middleware
+async def send_rest(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A drain waits for a slow client to read the end of its stream."""
+    response = await handler(request)
+    if response.prepared:
+        with request.app[PIPELINE].unfinished():
+            await response.write_eof()
+    return response
+
+
+def _has_left(request: web.Request) -> bool:
+    return request.transport is None or request.transport.is_closing()
 
 
 def compute_headers(request: web.Request, num_characters: int) -> dict[str, str]:

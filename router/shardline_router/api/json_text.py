@@ -1,6 +1,7 @@
 """Turn JSON as people save and send it into a request type, or say why it cannot be."""
 
 import json
+import re
 from array import array
 from itertools import accumulate
 from typing import TypeVar
@@ -12,36 +13,79 @@ from shardline_router.errors import BadBody, Invalid
 T = TypeVar("T")
 
 MAX_DEPTH = 128  # TGI's parser has the same limit
+MAX_OBJECTS = 100_000
+BYTES_PER_OBJECT = 20  # where --payload-limit is raised, that limit follows it
+PIECE_BYTES = 2**15  # that take about a millisecond, at worst
 # What Java's and PowerShell's HTTP clients have long sent by default, and say so.
-OLD_CHARSETS = ("iso-8859-1", "windows-1252")
+OLD_CHARSET = re.compile(r'charset="?(iso-8859-1|windows-1252)\b', re.IGNORECASE)
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
-def clean(data: bytes, charset: str | None) -> bytes:
-    """The same JSON in UTF-8 with no BOM, nested no deeper than any later step can follow."""
+def to_utf8(data: bytearray, content_type: str) -> bytes:
+    """The same JSON in UTF-8 with no BOM."""
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(encoding := json.detect_encoding(data))
     except UnicodeDecodeError as error:
         # Only now is the label believed, since clients also put it on bodies that are UTF-8.
-        if not charset or charset.lower() not in OLD_CHARSETS:
+        if not (label := OLD_CHARSET.search(content_type)):
             raise BadBody(f"The body is not UTF-8, at byte {error.start}. Send it so.") from None
-        text = data.decode(charset, "replace")
-    if not text.strip():
+        text = data.decode(encoding := label[1], "replace")
+    if not text or text.isspace():
         raise BadBody("The body is empty. Send a JSON object.")
-    data = text.encode()
-    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and (found := depth(data)) > MAX_DEPTH:
-        raise BadBody(f"The body is nested {found} levels deep, and the limit is {MAX_DEPTH}.")
-    return data
+    return bytes(data) if encoding == "utf-8" else text.encode()
 
 
-def depth(data: bytes) -> int:
-    """How deeply arrays and objects nest. No step is a loop in Python, since bodies can be long."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = unescaped.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    outside_strings = b"".join(marks.split(b'"')[::2])
-    return max(accumulate(array("b", outside_strings)), default=0)
+class Census:
+    """Counts the parts of JSON, a piece at a time, and refuses too many before any is made.
+
+    Decoding cannot be paused, and takes time for each part. No step here is a loop in Python.
+    """
+
+    def __init__(self, payload_limit: int = 0, num_token_ids: int = 0) -> None:
+        self.depth = 0  # the greatest so far
+        self._max_objects = max(MAX_OBJECTS, payload_limit // BYTES_PER_OBJECT)
+        self._max_entries = self._max_objects + num_token_ids
+        self._level = self._num_quotes = self._num_openers = self._num_commas = 0
+        self._escape = b""  # a backslash that ended the last piece
+
+    @classmethod
+    def of(cls, data: bytes) -> "Census":
+        """For JSON that came inside a string, where the body's own census did not look."""
+        census = cls()
+        for at in range(0, len(data), PIECE_BYTES):
+            census.add(data[at : at + PIECE_BYTES])
+        return census
+
+    @property
+    def num_objects(self) -> int:
+        """Strings, keys included, and arrays and objects."""
+        return self._num_quotes // 2 + self._num_openers
+
+    def add(self, piece: bytes) -> None:
+        piece = (self._escape + piece).replace(b"\\\\", b"")
+        self._escape = b"\\" * piece.endswith(b"\\")
+        parts = piece.replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE).split(b'"')
+        marks = b"".join(parts[self._num_quotes % 2 :: 2])  # those outside strings
+        steps = marks.replace(b",", b"")
+        self._num_quotes += len(parts) - 1
+        self._num_commas += len(marks) - len(steps)
+        self._num_openers += (num_openers := steps.count(1))
+        self.depth = max(self.depth, *accumulate(array("b", steps), initial=self._level))
+        self._level += 2 * num_openers - len(steps)
+
+        if self.depth > MAX_DEPTH:
+            raise BadBody(
+                f"The body is nested {self.depth} levels deep, and the limit is {MAX_DEPTH}."
+            )
+        if self.num_objects > self._max_objects:
+            raise Invalid(
+                f"the body has over {self._max_objects} strings, arrays and objects. Send fewer "
+                "prompts, messages or tools."
+            )
+        if self._num_commas >= self._max_entries:
+            raise Invalid(f"the body has over {self._max_entries} values. Send fewer.")
 
 
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:

@@ -12,8 +12,8 @@ from aiohttp.typedefs import Handler
 
 from shardline_proto.telemetry.logs import REQUEST_ID
 from shardline_proto.telemetry.tracing import begin_span
+from shardline_router.api.connections import ROOM, listening
 from shardline_router.api.http import PIPELINE
-from shardline_router.errors import CannotStart
 from shardline_router.telemetry.calls import CALL, Call
 from shardline_router.telemetry.gauges import gauges
 
@@ -64,7 +64,7 @@ async def _follow_call(request: web.Request, handler: Handler) -> web.StreamResp
     except web.HTTPException as reply:
         status = reply.status
         raise
-    except asyncio.CancelledError:
+    except (asyncio.CancelledError, ConnectionError):
         status = request.get(STATUS, CLIENT_LEFT)
         raise
     finally:
@@ -107,17 +107,8 @@ async def _metrics_port(app: web.Application) -> AsyncIterator[None]:
         yield
         return
     own = web.Application()
-    own[PIPELINE] = app[PIPELINE]
+    own[PIPELINE], own[ROOM] = app[PIPELINE], app[ROOM]
     own.router.add_get("/metrics", metrics)
-    runner = web.AppRunner(own, access_log=None, shutdown_timeout=0.1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, config.hostname, port).start()
-    except OSError as error:
-        raise CannotStart(
-            f"Cannot listen on {config.hostname}:{port} ({error.strerror}). "
-            "Change --hostname or --prometheus-port."
-        ) from None
-    log.info("Metrics are also on port %d", runner.addresses[0][1])
-    yield
-    await runner.cleanup()
+    async with listening(own, config.hostname, port, "--prometheus-port") as (_, port):
+        log.info("Metrics are also on port %d", port)
+        yield

@@ -13,6 +13,7 @@ from shardline_router.api.http import (
     PIPELINE,
     compute_headers,
     error_body,
+    for_each_token,
     json_reply,
     timing_headers,
 )
@@ -64,7 +65,10 @@ async def complete(
     async with _generating(request, body) as generation:
         best, *others = sorted(await generation.completions(), key=_mean_logprob, reverse=True)
         headers = compute_headers(request, len(body.inputs)) | timing_headers(generation, [best])
-        return whole_reply(body, _max_new_tokens(generation), best, others), headers
+        parts = body, _max_new_tokens(generation), best, others
+        if body.options.details or body.options.decoder_input_details:
+            return await for_each_token([best, *others], whole_reply, *parts), headers
+        return whole_reply(*parts), headers
 
 
 def _mean_logprob(completion: Completion) -> float:
@@ -122,6 +126,7 @@ def _was_made_for_images(model: ServedModel) -> bool:
 
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.StreamResponse:
-    pipeline, body = request.app[PIPELINE], await read_body(request, GenerateBody)
-    with pipeline.admit(1) as model:
-        return await send_located(request, model, body.inputs)
+    pipeline, text = request.app[PIPELINE], (await read_body(request, GenerateBody)).inputs
+    pipeline.check_ready()
+    with pipeline.unfinished():
+        return await send_located(request, pipeline.model().encoder, text)

@@ -17,6 +17,7 @@ from shardline_router.api.tgi import complete
 from shardline_router.api.tgi_bodies import GenerateBody
 from shardline_router.config import RouterConfig
 from shardline_router.errors import Invalid, TooManyPrompts
+from shardline_router.pacing import PACE
 
 routes = web.RouteTableDef()
 
@@ -49,7 +50,7 @@ async def predict(request: web.Request) -> web.StreamResponse:
         raise TooManyPrompts(
             f"`instances` has {len(instances)} entries, but can have at most {most}."
         )
-    bodies = [_read(index, instance) for index, instance in enumerate(instances)]
+    bodies = [await PACE.get().step(_read, *each) for each in enumerate(instances)]
     tasks = [asyncio.create_task(_predict(request, body)) for body in bodies]
     try:
         return json_reply(VertexReply(await asyncio.gather(*tasks)))

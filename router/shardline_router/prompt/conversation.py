@@ -121,7 +121,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
 
 def _as_prose(messages: Sequence[Message]) -> list[Message]:
     """For a template that knows nothing of tools, and may insist that two roles take turns."""
-    turns: list[Message] = []
+    turns: list[list[Message]] = []
     follows_result = False
     for message in messages:
         is_result = message["role"] == "tool"
@@ -132,10 +132,11 @@ def _as_prose(messages: Sequence[Message]) -> list[Message]:
             lines = [message["content"], *(_json(call["function"]) for call in calls)]
             message = {"role": message["role"], "content": "\n".join(filter(None, lines))}
         if follows_result and message["role"] == "user":
-            message = {**message, "content": f"{turns.pop()['content']}\n{message['content']}"}
-        turns.append(message)
+            turns[-1].append(message)
+        else:
+            turns.append([message])
         follows_result = is_result
-    return turns
+    return [{**turn[-1], "content": "\n".join(m["content"] for m in turn)} for turn in turns]
 
 
 def _thinking(model: ServedModel, text: str, begun: str) -> Thinking | None:

@@ -12,7 +12,10 @@ from itertools import takewhile
 
 from tokenizers import Tokenizer
 
+from shardline_router.errors import Invalid
+
 WINDOW_CHARACTERS = 4096
+MAX_WINDOW_CHARACTERS = 2**16  # to which it doubles, while two windows disagree
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,11 @@ class Encoder:
             if lead > done and current.between(*overlap) == following.between(*overlap):
                 yield current.between(done, cut)
                 start, done, size, current = lead, cut, self._window, following
+            elif size >= MAX_WINDOW_CHARACTERS:
+                raise Invalid(
+                    f"the text has a run of over {size} characters, from character {start}, in "
+                    "which the tokenizer finds no break. Shorten that run."
+                )
             else:
                 size *= 2
                 current = self._encode(text, start, size)

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property, partial
@@ -14,6 +15,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardline_router.errors import TemplateFailed
 from shardline_router.generation import Message
+
+MAX_CHARACTERS = 2**24  # some four million tokens
+MAX_RENDER_S = 5  # of the processor's time
 
 
 class _GenerationBlock(Extension):
@@ -93,8 +97,17 @@ class ChatTemplate:
         return not prints(probe) and prints(_with_parts(probe))
 
     def _run(self, given: Mapping[str, Any], **own: object) -> str:
+        parts, length, deadline = [], 0, time.thread_time() + MAX_RENDER_S
         try:
-            return self._template.render(given, **own)
+            # A caller's variable can be printed once for each message, and some templates look
+            # through all the messages for each one.
+            for part in self._template.generate(given, **own):
+                parts.append(part)
+                if (length := length + len(part)) > MAX_CHARACTERS:
+                    _raise(f"the prompt has over {MAX_CHARACTERS} characters. Shorten the chat.")
+                if len(parts) % 16 == 0 and time.thread_time() > deadline:
+                    _raise(f"the prompt takes over {MAX_RENDER_S} s to write. Send fewer messages.")
+            return "".join(parts)
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateFailed(str(error)) from None
 

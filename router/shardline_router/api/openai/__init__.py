@@ -10,6 +10,7 @@ from shardline_router.api.openai.chat_body import ChatBody
 from shardline_router.api.openai.chat_reply import answer_chat
 from shardline_router.api.openai.completion import CompletionBody, answer_completion
 from shardline_router.api.openai_errors import error_body
+from shardline_router.pacing import PACE
 from shardline_router.prompt.conversation import write_chat
 
 __all__ = ["ChatBody", "CompletionBody", "answer_chat", "answer_completion", "error_body", "routes"]
@@ -37,8 +38,14 @@ async def chat(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/chat_tokenize")
 async def chat_tokenize(request: web.Request) -> web.StreamResponse:
-    pipeline, body = request.app[PIPELINE], await read_body(request, ChatBody)
-    with pipeline.admit(1) as model:
-        text, _ = await pipeline.preparer.in_worker(write_chat, model, body.prompt())
+    pipeline, pace = request.app[PIPELINE], PACE.get()
+    prompt = await pace.run((await read_body(request, ChatBody)).prompt)
+    pipeline.check_ready()
+    with pipeline.unfinished():
+        model = pipeline.model()
+        text, _ = await pace.in_thread(write_chat, model, prompt)
+        del prompt  # a slow reader holds only what the room has counted
         before = b'{"templated_text":%b,"tokenize_response":' % msgspec.json.encode(text)
-        return await send_located(request, model, text, is_raw=False, before=before, after=b"}")
+        return await send_located(
+            request, model.encoder, text, is_raw=False, before=before, after=b"}"
+        )

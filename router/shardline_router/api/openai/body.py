@@ -29,7 +29,7 @@ class StreamOptions(Struct):
 
 
 class CommonBody(Struct, kw_only=True):
-    model: str | None = None
+    model: Annotated[str, Meta(max_length=1024)] | None = None  # each chunk of a chat repeats it
     max_tokens: CountOrZero | None = None
     max_completion_tokens: CountOrZero | None = None
     temperature: Annotated[float, Meta(ge=0)] | None = None
@@ -49,6 +49,10 @@ class CommonBody(Struct, kw_only=True):
     best_of: Count | None = None
     grammar: GrammarField | None = None
     response_format: GrammarField | None = None
+
+    @property
+    def has_logprobs(self) -> bool:
+        raise NotImplementedError
 
     @property
     def length(self) -> int | None:

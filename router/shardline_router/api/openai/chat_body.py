@@ -10,8 +10,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from shardline_router.api.fields import CountOrZero, Text
+from shardline_router.api.json_text import Census
 from shardline_router.api.openai.body import CommonBody
-from shardline_router.errors import Invalid, ToolError
+from shardline_router.errors import BadBody, Invalid, ToolError
 from shardline_router.generation import ChatPrompt, Parameters, Tool, Tools
 from shardline_router.model import ServedModel
 
@@ -25,7 +26,7 @@ class ContentPart(Struct):
 
 
 class CalledFunction(Struct):
-    name: str
+    name: Annotated[str, Meta(max_length=256)]  # each result repeats it
     arguments: str | Json | None = None
 
 
@@ -37,8 +38,9 @@ class ToolCall(Struct):
         """Templates take the arguments as an object. Those that were cut short stay text."""
         arguments = self.function.arguments or {}
         if isinstance(arguments, str):
-            with suppress(ValueError, RecursionError):
-                arguments = msgspec.json.decode(arguments, type=dict)
+            with suppress(ValueError, BadBody):
+                Census.of(data := arguments.encode())
+                arguments = msgspec.json.decode(data, type=dict)
         function = {"name": self.function.name, "arguments": arguments}
         return {
             "id": "" if self.id is None else str(self.id),
@@ -120,6 +122,10 @@ class ChatBody(CommonBody):
     chat_template_kwargs: Json | None = None
     reasoning_effort: str | None = None
     functions: list[Json] | None = None
+
+    @property
+    def has_logprobs(self) -> bool:
+        return bool(self.logprobs)
 
     def translate(self, model: ServedModel) -> Parameters:
         if self.top_logprobs and not self.logprobs:

@@ -11,6 +11,7 @@ from shardline_router.api.http import PIPELINE
 from shardline_router.api.openai.chat_body import ChatBody
 from shardline_router.api.openai.reply import check_size, finish_reason, new_envelope, send_reply
 from shardline_router.generation import Candidate, Finish, Token
+from shardline_router.pacing import PACE
 from shardline_router.prompt.formats import Layout
 from shardline_router.prompt.reader import CallPart, ReplyReader
 
@@ -34,7 +35,7 @@ class StreamedChoice(Struct, gc=False):
 
 
 async def answer_chat(request: web.Request, body: ChatBody) -> web.StreamResponse:
-    pipeline, prompt = request.app[PIPELINE], body.prompt()
+    pipeline, prompt = request.app[PIPELINE], await PACE.get().run(body.prompt)
     model = pipeline.model()
     parameters = body.translate(model)
     check_size(pipeline, 1, parameters.num_choices)

@@ -1,7 +1,7 @@
 """A completion request, and its answer."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -15,6 +15,7 @@ from shardline_router.api.openai.reply import check_size, finish_reason, new_env
 from shardline_router.errors import Invalid, SuffixNotSupported
 from shardline_router.generation import Candidate, Finish, IdsPrompt, Parameters, TextPrompt, Token
 from shardline_router.model import ServedModel
+from shardline_router.pacing import PACE
 
 
 class CompletionBody(CommonBody):
@@ -36,14 +37,14 @@ class CompletionBody(CommonBody):
             prompt_logprobs=bool(self.echo) and self.has_logprobs,
         )
 
-    def prompts(self) -> list[TextPrompt | IdsPrompt]:
-        entries = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        ids = [entry for entry in entries if isinstance(entry, int)]
-        if len(ids) == len(entries):
-            return [IdsPrompt(ids)]
-        if ids:
+    def entries(self) -> list[str | list[int]]:
+        """One for each prompt."""
+        given = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        if (kinds := set(map(type, given))) == {int}:
+            return [cast(list[int], given)]
+        if int in kinds:
             raise Invalid("`prompt` mixes token ids with prompts. Put each prompt's ids in a list.")
-        return [IdsPrompt(e) if isinstance(e, list) else TextPrompt(str(e)) for e in entries]
+        return cast(list[str | list[int]], given)
 
 
 class TextChoice(Struct, gc=False):
@@ -54,10 +55,11 @@ class TextChoice(Struct, gc=False):
 
 
 async def answer_completion(request: web.Request, body: CompletionBody) -> web.StreamResponse:
-    pipeline, prompts = request.app[PIPELINE], body.prompts()
+    pipeline, entries = request.app[PIPELINE], await PACE.get().step(body.entries)
     model = pipeline.model()
     parameters = body.translate(model)
-    check_size(pipeline, len(prompts), parameters.num_choices)
+    check_size(pipeline, len(entries), parameters.num_choices)
+    prompts = [IdsPrompt(e) if isinstance(e, list) else TextPrompt(e) for e in entries]
 
     async def echo_of(prompt: TextPrompt | IdsPrompt) -> str:
         if isinstance(prompt, TextPrompt):

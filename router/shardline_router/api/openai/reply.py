@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
 
+import msgspec
 from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import replace
 
 from shardline_router.api.events import Send, stream_events
-from shardline_router.api.http import compute_headers, json_reply, timing_headers
+from shardline_router.api.http import compute_headers, for_each_token, json_reply, timing_headers
 from shardline_router.api.openai.body import CommonBody
 from shardline_router.api.openai_errors import error_body
 from shardline_router.api.status import VERSION
@@ -78,10 +79,16 @@ async def send_reply(
     if body.length == 0:
         done = [replace(each, tokens=(), finish=_without_token(each.finish)) for each in done]
         headers["x-generated-tokens"] = "0"
-    envelope.choices = [
-        writer.write(each.prompt_tokens, each.tokens, each.finish)
-        for writer, each in zip(writers, done, strict=True)
-    ]
+
+    def choices() -> list[msgspec.Raw]:
+        """Each is encoded by itself, since encoding cannot be paused."""
+        return [
+            msgspec.Raw(msgspec.json.encode(writer.write(d.prompt_tokens, d.tokens, d.finish)))
+            for writer, d in zip(writers, done, strict=True)
+        ]
+
+    is_costly = body.has_logprobs or len(done) > 1
+    envelope.choices = await for_each_token(done, choices) if is_costly else choices()
     envelope.usage = _usage([each.finish for each in done], body.n or 1)
     return json_reply(envelope, headers=headers)
 

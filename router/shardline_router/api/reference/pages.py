@@ -7,6 +7,7 @@ from aiohttp import web
 from shardline_router.api.http import json_reply
 from shardline_router.api.reference.document import Json
 
+STATIC = distribution("swagger-ui-py").locate_file("swagger_ui/static")
 DOCUMENT = web.AppKey("document", Json)
 FILES = ("swagger-ui.css", "swagger-ui-bundle.js", "favicon-32x32.png")
 PAGE = """<!doctype html>
@@ -47,5 +48,4 @@ async def page_as_folder(request: web.Request) -> web.Response:
 async def page_file(request: web.Request) -> web.StreamResponse:
     if (name := request.match_info["file"]) not in FILES:
         raise web.HTTPNotFound
-    path = distribution("swagger-ui-py").locate_file(f"swagger_ui/static/{name}")
-    return web.FileResponse(str(path))
+    return web.FileResponse(f"{STATIC}/{name}", chunk_size=2**16)

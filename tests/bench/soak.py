@@ -1,4 +1,7 @@
-"""Mixed requests, disconnects, bad bodies and shard kills: nothing may go wrong or be left over."""
+"""Mixed requests, disconnects, bad bodies and shard kills: nothing may go wrong or be left over.
+
+Then ill-behaved callers, which may at most double a well-behaved client's 99th-percentile delay.
+"""
 
 import argparse
 import asyncio
@@ -13,7 +16,9 @@ from pathlib import Path
 import aiohttp
 import psutil
 
+from tests.bench.fairness import compare
 from tests.bench.mixture import bad_calls, comparable, good_call
+from tests.bench.rogues import rogues
 from tests.support.far_shard import ONE_THREAD
 from tests.support.models import save_tiny
 from tests.support.processes import Http, Shard, wait_until
@@ -122,15 +127,9 @@ def soak(folder, stack, num_requests, num_kills, seed):
     return clients.counts, megabytes, left_over(router, (survivor, doomed))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--kills", type=int, choices=range(2, 51), default=10, metavar="2..50")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        counts, megabytes, left = soak(Path(folder), stack, args.requests, args.kills, args.seed)
+def report_mixture(folder, args):
+    with ExitStack() as stack:
+        counts, megabytes, left = soak(folder, stack, args.requests, args.kills, args.seed)
 
     print(f"| {args.requests:,} requests, {args.kills} kills | Result |\n|---|---|")
     for name, count in sorted(counts.items(), key=lambda item: -item[1]):
@@ -140,8 +139,34 @@ def main():
         early, late = sizes[max(0, args.kills // 5 - 1)], sizes[-1]
         print(f"| {name}'s memory, early and at the end | {early:.1f} MB, {late:.1f} MB |")
         misses += [f"{name} grew by over {MAX_GROWTH_MB} MB."] * (late - early > MAX_GROWTH_MB)
-    print(f"| Gauges and shard counts not at zero | {len(left)} |")
-    sys.exit("\n".join(misses + [f"{name} is {value}" for name, value in left.items()]) or None)
+    print(f"| Gauges and shard counts not at zero | {len(left)} |\n", flush=True)
+    return misses + [f"{name} is {value}" for name, value in left.items()]
+
+
+def report_fairness(folder, args):
+    with (
+        Shard(save_tiny(folder / "model"), env=ONE_THREAD) as shard,
+        Http("router", "--shard", shard.address) as router,
+    ):
+        return compare(router.ready(), args.callers, args.seconds)
+
+
+def main():
+    parts, names = {"mixture": report_mixture, "fairness": report_fairness}, list(rogues())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--kills", type=int, choices=range(2, 51), default=10, metavar="2..50")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--callers", nargs="+", choices=names, default=names, metavar="NAME")
+    parser.add_argument("--seconds", type=float, default=150, help="of the fairness part")
+    args = parser.parse_args()
+
+    misses = []
+    for name in [args.only] if args.only else parts:
+        with tempfile.TemporaryDirectory() as folder:
+            misses += parts[name](Path(folder), args)
+    sys.exit("\n".join(misses) or None)
 
 
 if __name__ == "__main__":

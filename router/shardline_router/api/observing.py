@@ -50,7 +50,7 @@ async def _follow_call(request: web.Request, handler: Handler) -> web.StreamResp
     is_work = request.method == "POST" and route != "/ping"  # not a probe or a scrape
     name, given_id = f"{request.method} {route}", headers.get("x-request-id", "")
     request[ID] = given_id if _PLAIN_ID.fullmatch(given_id) else secrets.token_hex(16)
-    call = Call(request.app[PIPELINE].metrics)
+    call = Call(request.app[PIPELINE].metrics, request.remote or "")
     if is_work:
         call.span = begin_span(name, headers.get("traceparent", ""), headers.get("tracestate", ""))
     CALL.set(call)  # each request has a task, and so a context, of its own

@@ -1,5 +1,6 @@
 """Each format of tool calls, from the prompt through the shard's own masks to the reader."""
 
+import asyncio
 import json
 import random
 from functools import cache
@@ -129,7 +130,7 @@ def test_a_models_own_calls_are_allowed_and_read(name, kind):
     assert chat.recite(reply) == ("", content, calls)
     assert chat.recite(f"<think>\nHm {{.\n</think>\n\n{reply}") == ("Hm {.", content, calls)
     if kind == "special":
-        check_grammar(chat.grammar)
+        asyncio.run(check_grammar(chat.grammar))
     assert chat.recite(" Dry, {so} far.\n") == ("", " Dry, {so} far.\n", [])
 
 

@@ -86,6 +86,8 @@ def check_overflow(ops, gpu, dtype):
 def compare_attention(ops, gpu, dtype, shape, rotated_pairs, has_norms, longest=71, first_block=0):
     width, n = (shape.heads + 2 * shape.kv_heads) * shape.head_dim, longest
     sequences = [torch.randn(length, width).to(dtype) for length in (n, 19, 2)]
+    if n > 100:  # each token must heed a few others, or all results would be near 0 and pass
+        sequences[0][:, : shape.heads * shape.head_dim] *= 3
     rotations = torch.rand(2, n, 2, rotated_pairs) if rotated_pairs else None
     norms = [Norm(torch.rand(shape.head_dim), None, 1e-3, False) for _ in "qk"] * has_norms or None
     whole = [[(0, 0, n), (1, 0, 19), (2, 0, 2)]]

@@ -19,9 +19,7 @@ from queue import Empty, SimpleQueue
 
 from tests.trial import MARK, ROOT
 
-# Each part's share of the time. What one leaves goes to those after it.
-SHARES = {"kernels": 3, "engines": 4, "speed": 3}
-MOST_OF_A_PART = 0.6  # for one check, so that a hang leaves time for the others
+PARTS = ["kernels", "engines", "speed"]  # they share the time evenly, and pass on what they leave
 MOST_LINES = 60  # of one check's output
 
 
@@ -74,11 +72,10 @@ class Worker:
         return {"outcome": "TIMEOUT"}, lines
 
     def close(self):
-        """It is not waited for: a process that is stuck in a driver may never end."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)  # for its memory on the GPU
+            self._process.wait(5)  # for its GPU memory, but one stuck in a driver may never end
 
     def _wait(self, deadline, lines):
         with suppress(Empty):
@@ -96,9 +93,8 @@ class Worker:
         self._lines.put(f'The process ended with status {status}.{MARK}{{"outcome": "CRASHED"}}')
 
 
-def run_part(module, deadline, scratch, report):
+def run_part(module, deadline, most_s, scratch, report):
     """After any failure, a new worker takes up the next check."""
-    most_s = MOST_OF_A_PART * (deadline - time.monotonic())
     names, done = None, 0
     while (names is None or done < len(names)) and (began := time.monotonic()) < deadline:
         worker = Worker(module, done, scratch)
@@ -124,21 +120,22 @@ def run_part(module, deadline, scratch, report):
 
 def main():
     parser = argparse.ArgumentParser("make trial ARGS=", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(SHARES)}, or a module")
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}, or a module")
     parser.add_argument("--seconds", type=float, default=560, help="for all of it (%(default)s)")
+    parser.add_argument("--check-seconds", type=float, default=100, help="for one (%(default)s)")
     parser.add_argument("--report", type=Path, default=ROOT / "build" / "trial.txt")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # so that the worker ends
 
     report, began = Report(options.report), time.monotonic()
-    parts = options.parts or [*SHARES]
-    shares = [SHARES.get(part, 3) for part in parts]
+    parts = options.parts or PARTS
     with tempfile.TemporaryDirectory(prefix="trial-", ignore_cleanup_errors=True) as scratch:
         for index, part in enumerate(parts):
             report.say(f"== {part}")
             now = time.monotonic()
-            own_s = (began + options.seconds - now) * shares[index] / sum(shares[index:])
-            run_part(part if "." in part else f"tests.trial.{part}", now + own_s, scratch, report)
+            own_s = (began + options.seconds - now) / (len(parts) - index)
+            module = part if "." in part else f"tests.trial.{part}"
+            run_part(module, now + own_s, options.check_seconds, scratch, report)
             report.say("")
     counts = ", ".join(f"{count} {outcome}" for outcome, count in report.counts.items())
     report.say(f"{counts}, in {time.monotonic() - began:.0f} s.")

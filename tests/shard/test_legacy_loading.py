@@ -15,8 +15,9 @@ from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.model_config import read_spec
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.config import ShardConfig
-from shardline_shard.devices.legacy import export, graphs, load
+from shardline_shard.devices.legacy import export, load
 from shardline_shard.devices.legacy.shapes import choose_shapes
+from shardline_shard.devices.static import cache as graphs
 from shardline_shard.engine.request import Request
 from shardline_shard.errors import Refusal
 from shardline_shard.model.families import FAMILIES
@@ -208,6 +209,7 @@ def test_a_long_compile_shows_signs_of_life(start, tiny_model, monkeypatch, capl
 
     monkeypatch.setattr(model, "compile", slow)
     monkeypatch.setattr(load, "REPORT_EVERY_S", 0.01)
+    monkeypatch.setattr(load, "POLL_S", 0.01)
     with caplog.at_level(logging.INFO):
         start(tiny_model, phases=phases, max_total_tokens=200)
     wait_until(lambda: all(thread.name != "compiling" for thread in threading.enumerate()))

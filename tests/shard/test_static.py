@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline_shard.config import ShardConfig
-from shardline_shard.devices.static import ops, sampling, xla
+from shardline_shard.devices.static import sampling, xla
 from shardline_shard.devices.static.buckets import BLOCK_SIZE, buckets_for, static_limits
 from shardline_shard.devices.static.graph import StackedGroup
 from shardline_shard.engine.plan import Chunk
@@ -25,8 +25,9 @@ from tests.support.models import FAMILIES, Reference, edit_tensors, save_tiny
 
 class Uncompiled:
     name, memory_bytes, is_asynchronous = "xla (uncompiled)", 2**30, True
+    least_pool_bytes = xla.XlaRuntime.least_pool_bytes
 
-    def __init__(self, config):
+    def __init__(self, config, dtype):
         self.shares = [Share(rank, config.num_parts) for rank in range(config.num_parts)]
 
     def place(self, values, split_axis):
@@ -34,6 +35,9 @@ class Uncompiled:
 
     def collectives(self, store):
         return StackedGroup(len(self.shares), lambda x: x) if len(self.shares) > 1 else Group()
+
+    def prepare(self, graph, buckets):
+        pass
 
     def compile(self, graph, bucket):
         def run(inputs):
@@ -64,7 +68,7 @@ def test_every_family_matches_transformers(tmp_path, family, num_devices):
 
 
 def test_every_bucket_matches_with_a_pool_for_each_layer(tmp_path, monkeypatch):
-    monkeypatch.setattr(ops, "LEAST_POOL_BYTES", 1)
+    monkeypatch.setattr(Uncompiled, "least_pool_bytes", 0)
     save_tiny(tmp_path, max_position_embeddings=1024, mlp_bias=True, attention_bias=True)
     engine = load(tmp_path, num_shard=2, prefill_chunking=False, prefix_caching=False)
     assert_matches(tmp_path, engine, random_prompts([2, 300, 600, 900]))

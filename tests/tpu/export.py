@@ -51,7 +51,8 @@ def main():
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
 
-    runtime = XlaRuntime(ShardConfig("", device="xla", num_shard=CHIPS, cache_dir=args.folder))
+    config = ShardConfig("", device="xla", num_shard=CHIPS, cache_dir=args.folder)
+    runtime = XlaRuntime(config, "bfloat16")
     from torch_xla.core import xla_builder, xla_model  # after the runtime has set its variables
 
     split_axes = {}  # by shape
@@ -72,7 +73,7 @@ def main():
 
     raw = LLAMA_3_8B | {"num_hidden_layers": args.layers}
     spec, store = read_spec(raw, find_family(raw), "", Record(), ""), Store(place)
-    ops = StaticOps(store, torch.bfloat16, CHIPS, args.layers, args.int8)
+    ops = StaticOps(store, torch.bfloat16, CHIPS, args.layers, args.int8, runtime.least_pool_bytes)
     with torch.device("meta"):
         weights = Weights(spec, ops, Shapes(spec), runtime.shares)
         group, is_spelled = runtime.collectives(store), torch.ones(spec.vocab_size)

@@ -1,11 +1,7 @@
-import re
 from importlib import import_module
 
 import pytest
-import torch
 
-from shardline_shard.devices.static.xla import XlaRuntime
-from tests.support.engines import load
 from tests.support.models import FAMILIES, save_tiny
 from tests.support.served import TEXTS, assert_serves
 from tests.xla.counters import Counters
@@ -43,25 +39,3 @@ def test_a_second_fine_tune_compiles_nothing(serve, cache_dir, tmp_path):
         assert_serves(server, second)
     assert (len(filled - before), counters.times("CompileTime")) == (3, 0)
     assert set(cache_dir.glob("graphs/*/*")) == filled
-
-
-def test_the_exported_graphs_keep_the_neuron_compilers_rules(tmp_path, cache_dir, monkeypatch):
-    texts, compile_ = [], XlaRuntime.compile
-
-    def export(self, graph, bucket):
-        weights, caches = [*graph.store.weights.values()], [*graph.store.caches.values()]
-        inputs = [each.to("xla") for each in graph.inputs(bucket)]
-        with torch.no_grad():
-            results = graph.run(bucket, weights, caches, inputs)
-        texts.append(import_module("torch_xla")._XLAC._get_xla_tensors_hlo(results))
-        return compile_(self, graph, bucket)
-
-    monkeypatch.setattr(XlaRuntime, "compile", export)
-    limits = {"max_batch_size": 2, "max_total_tokens": 128, "cache_dir": str(cache_dir)}
-    load(save_tiny(tmp_path, "mixtral"), device="xla", quantize="int8", **limits)
-    text = "".join(texts)
-    assert len(texts) == 3
-    assert not re.search(r" (sort|topk|while)\(|TopK|\bc(64|128)\[", text)
-    # torch-xla itself widens indices and Python's scalars, and the compiler narrows them again.
-    wide = set(re.findall(r"= [suf]64\[[\d,]*\]\S* ([\w-]+)\(", text))
-    assert wide <= {"parameter", "constant", "convert", "broadcast", "reshape"}, wide

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from shardline_shard.checkpoint.library import one_line, quiet_transformers
@@ -14,9 +15,11 @@ from shardline_shard.devices.backend import Device, Loading
 from shardline_shard.devices.host import free_memory_bytes, usable_cores
 from shardline_shard.devices.legacy.executor import CAPABILITIES, LegacyExecutor
 from shardline_shard.devices.legacy.export import exported, llama_fields
-from shardline_shard.devices.legacy.graphs import GraphCache
 from shardline_shard.devices.legacy.shapes import Shapes, choose_shapes
 from shardline_shard.devices.legacy.support import require_support
+from shardline_shard.devices.static.cache import Entry, cache_root
+from shardline_shard.devices.static.compilers import REPORT_EVERY_S, num_compilers, user_flags
+from shardline_shard.devices.static.workspace import Workspace
 from shardline_shard.errors import Refusal
 from shardline_shard.state import Phase
 
@@ -24,9 +27,8 @@ log = logging.getLogger(__name__)
 
 LEAST_VERSION = (0, 13)
 AMP = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
-# Left alone, the library starts a compiler for every graph at once, whatever the host.
-HOST_BYTES_PER_COMPILER = 16 * 2**30
-REPORT_EVERY_S = 60
+LIBRARY_CACHE = "NEURON_COMPILE_CACHE_URL"
+POLL_S = 1
 
 
 def load(loading: Loading) -> Device:
@@ -42,13 +44,13 @@ def load(loading: Loading) -> Device:
         "n_positions": shapes.buckets,
         "context_length_estimate": shapes.buckets,
     }
-    cache = GraphCache(
-        config.cache_dir,
+    cache = Entry(
+        cache_root(config) / "neuron-legacy",
         {
             "model": fields,
             "options": options | {"int8": config.int8},
             "library": library.__version__,
-            "compiler": [compiler_version, os.environ.get("NEURON_CC_FLAGS", "").split()],
+            "compiler": [compiler_version, user_flags()],
         },
     )
 
@@ -99,22 +101,23 @@ def _import_library() -> tuple[Any, str]:
 def _neuron_config(library: Any, loading: Loading, shapes: Shapes) -> Any:
     config, amp = loading.config, AMP[loading.checkpoint.dtype]
     int8 = library.QuantizationConfig(quant_dtype="s8", dequant_dtype=amp)
-    affordable = free_memory_bytes() // config.replicas // HOST_BYTES_PER_COMPILER
-    workers = min(shapes.num_graphs, usable_cores(len(os.sched_getaffinity(0))), affordable)
+    # Left alone, the library starts a compiler for every graph at once, whatever the host.
+    cores = usable_cores(len(os.sched_getaffinity(0)) * config.replicas) // config.replicas
+    workers = num_compilers(shapes.num_graphs, free_memory_bytes() // config.replicas, cores or 1)
     return library.NeuronConfig(
         continuous_batching=library.ContinuousBatchingConfig(
             batch_size_for_shared_caches=shapes.limits.num_blocks
         ),
         quant=int8 if config.int8 else None,
-        compilation_worker_count=max(1, workers),
+        compilation_worker_count=workers,
     )
 
 
-def _put_on_device(model: Any, cache: GraphCache, loading: Loading, shapes: Shapes) -> None:
+def _put_on_device(model: Any, cache: Entry, loading: Loading, shapes: Shapes) -> None:
     lengths = ", ".join(map(str, shapes.buckets))
     graphs = f"{shapes.num_graphs} graphs (prefill and decode, at {lengths} tokens)"
     if not cache.is_sound():
-        with _compiling(loading, graphs):
+        with _compiling(model, cache, loading, graphs):
             model.to_neuron()
     else:
         loading.enter(Phase.LOADING, f"the weights onto the cores, and {graphs} from the cache")
@@ -126,29 +129,61 @@ def _put_on_device(model: Any, cache: GraphCache, loading: Loading, shapes: Shap
             if "NEFF" not in str(error) and str(cache.folder) not in str(error):
                 raise
         # The weights are in place, and these are the steps that `to_neuron` had left.
-        with _compiling(loading, f"{graphs}, since the cached ones no longer match"):
+        with _compiling(model, cache, loading, f"{graphs}, since the cached ones no longer match"):
             model.compile(model.neuron_config.compilation_worker_count)
             model.setup()
-    cache.store(model.save)
 
 
 @contextmanager
-def _compiling(loading: Loading, detail: str) -> Iterator[None]:
-    """The library compiles in one silent call. Entering the phase again would put off its
-    deadline for ever, so the signs of life go only to the log."""
+def _compiling(model: Any, cache: Entry, loading: Loading, detail: str) -> Iterator[None]:
+    """Keeps the graphs once they are compiled. A fault in that only costs the next start's time."""
     loading.enter(Phase.COMPILING, detail)
-    began_at, done = time.monotonic(), threading.Event()
+    with Workspace(cache.folder.parent) as workspace:
+        workspace.adopt_forks()
+        with _library_cache_in(folder := workspace.scratch / "cache"), _reporting(loading, folder):
+            yield
+        try:
+            cache.store(model.save, workspace.drafts)
+        except OSError as error:
+            log.warning(
+                "The compiled graphs are not kept (%s), so the next start compiles again. "
+                "--cache-dir can move them.",
+                error,
+            )
+
+
+@contextmanager
+def _library_cache_in(folder: Path) -> Iterator[None]:
+    """Its own is under /var/tmp, which may be read-only, and it remembers a failure for ever."""
+    before = os.environ.get(LIBRARY_CACHE, "")
+    os.environ[LIBRARY_CACHE] = before if before.startswith("s3://") else str(folder)
+    try:
+        yield
+    finally:
+        del os.environ[LIBRARY_CACHE]
+        os.environ.update({LIBRARY_CACHE: before} if before else {})
+
+
+@contextmanager
+def _reporting(loading: Loading, folder: Path) -> Iterator[None]:
+    """The library compiles in one silent call, so progress is read from its cache."""
+    done = threading.Event()
 
     def report() -> None:
-        while not done.wait(REPORT_EVERY_S):
-            spent_s, limit_s = time.monotonic() - began_at, loading.config.compile_timeout
-            log.info("Still compiling, after %.0f s of at most %g s", spent_s, limit_s)
+        count, reported_at = 0, time.monotonic()
+        while not done.wait(POLL_S):
+            if (found := len([*folder.glob("*/*/*.neff")])) > count:
+                loading.enter(Phase.COMPILING, f"{(count := found)} graph(s) compiled")
+            if time.monotonic() - reported_at > REPORT_EVERY_S:
+                log.info("Still compiling, with %d graph(s) done", count)
+                reported_at = time.monotonic()
 
-    threading.Thread(target=report, name="compiling", daemon=True).start()
+    (thread := threading.Thread(target=report, name="compiling", daemon=True)).start()
     try:
         yield
     finally:
         done.set()
+        thread.join()
 
 
 @contextmanager

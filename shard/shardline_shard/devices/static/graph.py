@@ -11,6 +11,7 @@ from shardline_shard.devices.plain import Matrix
 from shardline_shard.devices.static import sampling
 from shardline_shard.devices.static.buckets import BLOCK_SIZE, SPARE_BLOCKS, Bucket
 from shardline_shard.devices.static.ops import StaticOps, Step
+from shardline_shard.devices.static.scalars import TypedScalars
 from shardline_shard.devices.static.store import Store
 from shardline_shard.engine.plan import Span
 from shardline_shard.model.decoder import Decoder
@@ -98,7 +99,7 @@ class Graph:
         turns, draws = _unpack(inputs[1], self._float_shapes(bucket))
         step = Step(positions, slots, blocks, turns if self.spec.ropes else None)
         decoder, store = self._decoder, self.store
-        with store.binding(weights, caches):
+        with store.binding(weights, caches), TypedScalars():
             x = decoder.embed(ids, owners == store[self._ranks], positions.flatten())
             logits = decoder.logits(
                 decoder.run_layers(x, step, last if bucket.tokens > 1 else None)

@@ -32,11 +32,15 @@ class Runtime(Protocol):
     shares: Sequence[Share]  # one for each device that this process drives
     memory_bytes: int  # of each
     is_asynchronous: bool  # a run returns before the device has finished
+    least_pool_bytes: int  # on each device: layers share KV tensors of at least this size
 
     def place(self, values: Tensor, split_axis: int | None) -> Tensor: ...
 
     def collectives(self, store: Store) -> Group:
         """Those that are traced into the graphs."""
+
+    def prepare(self, graph: Graph, buckets: Sequence[Bucket]) -> None:
+        """Whatever is best done for all buckets at once, before `compile` is called for each."""
 
     def compile(self, graph: Graph, bucket: Bucket) -> tuple[Compiled, bool]:
         """The result keeps the store's caches up to date. Also says whether it was cached."""
@@ -45,7 +49,8 @@ class Runtime(Protocol):
 def load_static(loading: Loading, runtime: Runtime) -> Device:
     config, spec, group, shares = loading.config, loading.spec, loading.group, runtime.shares
     store = Store(runtime.place)
-    ops = StaticOps(store, loading.reader.dtype, len(shares), len(spec.layers), config.int8)
+    dtype, pool_bytes = loading.reader.dtype, runtime.least_pool_bytes
+    ops = StaticOps(store, dtype, len(shares), len(spec.layers), config.int8, pool_bytes)
 
     # From sizes alone, and not from what is free: the count is part of each graph's shape.
     block_bytes = sum(ops.block_bytes(shares[0].attention(each.attention)) for each in spec.layers)
@@ -65,6 +70,7 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
     inner = runtime.collectives(store)
     graph = Graph(spec, store, ops, weights, shares, inner, limits.num_blocks, is_spelled)
 
+    runtime.prepare(graph, buckets)
     compiled, num_cached = {}, 0
     for count, bucket in enumerate(buckets, 1):
         loading.enter(Phase.COMPILING, f"graph {count} of {len(buckets)}, {bucket}")

@@ -21,15 +21,19 @@ from shardline_shard.model.layout import INT8_GROUP
 from shardline_shard.model.spec import Activation, Attention
 
 UNSEEN = -1e30
-# Layers share tensors of at least this size on each device. The TPU compiler would move a smaller
-# one into the chip's own memory and back, whole, in every step.
-LEAST_POOL_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where a layer keeps its keys, or its values."""
+
+    pool: Tensor  # [slots, devices x kv_heads x head_dim]
+    first_block: int
 
 
 @dataclass(frozen=True)
 class Cache:
-    pool: Tensor  # [slots, devices x kv_heads x head_dim]
-    first_blocks: tuple[int, int]  # where this layer's keys begin in it, and its values
+    regions: tuple[Region, Region]  # of keys, and of values
     attention: Attention
     head_norms: tuple[Norm, Norm] | None
 
@@ -51,10 +55,17 @@ class StaticOps:
     static_shapes = True
 
     def __init__(
-        self, store: Store, dtype: torch.dtype, num_devices: int, num_layers: int, quantise: bool
+        self,
+        store: Store,
+        dtype: torch.dtype,
+        num_devices: int,
+        num_layers: int,
+        quantise: bool,
+        least_pool_bytes: int,
     ) -> None:
-        self._num_layers = num_layers
-        self._unused: list[tuple[Tensor, int]] = []  # layers' places in the newest pool
+        self._num_regions = 2 * num_layers
+        self._least_pool_bytes = least_pool_bytes
+        self._unused: list[Region] = []  # in the newest pool
         self._store = store
         self._dtype = dtype
         self._num_devices = num_devices
@@ -89,16 +100,19 @@ class StaticOps:
     def cache(
         self, attention: Attention, num_blocks: int, head_norms: tuple[Norm, Norm] | None
     ) -> Cache:
+        keys, values = (self._region(attention, num_blocks) for _ in range(2))
+        return Cache((keys, values), attention, head_norms)
+
+    def _region(self, attention: Attention, num_blocks: int) -> Region:
         if not self._unused:
-            layers, size = self._num_layers, num_blocks * self.block_bytes(attention)
-            enough = (n for n in range(1, layers) if n * size >= LEAST_POOL_BYTES)
-            count = next((n for n in enough if layers % n == 0), layers)
+            regions, size = self._num_regions, num_blocks * self.block_bytes(attention) // 2
+            enough = (n for n in range(1, regions) if n * size >= self._least_pool_bytes)
+            count = next((n for n in enough if regions % n == 0), regions)
             width = self._num_devices * attention.kv_heads * attention.head_dim
-            zeros = torch.zeros(count * 2 * num_blocks * BLOCK_SIZE, width, dtype=self._dtype)
+            zeros = torch.zeros(count * num_blocks * BLOCK_SIZE, width, dtype=self._dtype)
             pool = self._store.add_cache(zeros, 1)
-            self._unused = [(pool, index * 2 * num_blocks) for index in range(count)]
-        pool, first = self._unused.pop(0)
-        return Cache(pool, (first, first + num_blocks), attention, head_norms)
+            self._unused = [Region(pool, index * num_blocks) for index in range(count)]
+        return self._unused.pop(0)
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         raise TypeError("A graph gets its step as tensors.")
@@ -136,22 +150,20 @@ class StaticOps:
         if step.rotations is not None:
             query, key = (_rotate(each, step.rotations[spec.rope]) for each in (query, key))
 
-        for first, new in zip(
-            cache.first_blocks, plain.storable(key, value, self._dtype), strict=True
-        ):
+        for region, new in zip(cache.regions, plain.storable(key, value, self._dtype), strict=True):
             rows = new.transpose(0, 1).flatten(1)
-            places = (step.slots + first * BLOCK_SIZE,)
-            self._store[cache.pool] = self._store[cache.pool].index_put(places, rows)
-        keys, values = (self._fetch(cache, step.blocks + first) for first in cache.first_blocks)
+            places = (step.slots + region.first_block * BLOCK_SIZE,)
+            self._store[region.pool] = self._store[region.pool].index_put(places, rows)
+        keys, values = (self._fetch(region, spec, step.blocks) for region in cache.regions)
         out = _attend(spec, (query * spec.scale).to(self._dtype), keys, values, step)
         return out.reshape(*qkv.shape[:-1], -1)
 
-    def _fetch(self, cache: Cache, blocks: Tensor) -> Tensor:
+    def _fetch(self, region: Region, spec: Attention, blocks: Tensor) -> Tensor:
         """[devices, sequences, kv_heads, context, head_dim]
 
         Devices come first in the products, or the compiler would gather every device's KV on each.
         """
-        pool, spec = self._store[cache.pool], cache.attention
+        pool, blocks = self._store[region.pool], blocks + region.first_block
         pages = pool.view(-1, BLOCK_SIZE, pool.shape[1]).index_select(0, blocks.flatten())
         context = pages.view(len(blocks), -1, self._num_devices, spec.kv_heads, spec.head_dim)
         return context.permute(2, 0, 3, 1, 4)

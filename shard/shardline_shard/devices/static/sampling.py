@@ -1,4 +1,7 @@
-"""Greedy choice, and a draw at a temperature, inside the graph, as the host's sampler does them."""
+"""Greedy choice, and a draw at a temperature, inside the graph, as the host's sampler does them.
+
+Sound logits make no infinity here. A NeuronCore transposes by a product, which turns one into NaN.
+"""
 
 import torch
 from torch import Tensor
@@ -8,6 +11,7 @@ from shardline_shard.engine.plan import Choice, Chunk
 from shardline_shard.sampling.sampler import uniform
 
 GREEDY = (1.0, -1.0)
+LOWEST = -3e38
 STRETCH = 256  # a running sum costs the square of its length, so a draw takes two short ones
 
 
@@ -16,7 +20,7 @@ def draw_for(chunk: Chunk) -> tuple[float, float]:
     own, position = chunk.request.sampling, len(chunk.token_ids) - len(chunk.request.prompt_ids)
     if not own.is_random:
         return GREEDY
-    return min(1 / own.temperature, 1e37), uniform(own.seed, position)
+    return min(1 / own.temperature, 1e30), uniform(own.seed, position)
 
 
 def read_choice(chunk: Chunk, row: list[float]) -> Choice | None:
@@ -32,8 +36,8 @@ def choose(logits: Tensor, draws: Tensor, is_spelled: Tensor) -> Tensor:
     Ids are float32 here, which is exact for any vocabulary.
     """
     scale, fraction, is_unspelled = draws[:, :1], draws[:, 1:], is_spelled == 0
-    best = logits.masked_fill(is_unspelled, -torch.inf).amax(1, keepdim=True)
-    scores = ((logits - best) * scale).masked_fill(is_unspelled, -torch.inf)
+    best = logits.masked_fill(is_unspelled, LOWEST).amax(1, keepdim=True)
+    scores = ((logits - best) * scale).masked_fill(is_unspelled, LOWEST)
     is_best = ((logits == best) & ~is_unspelled).float()
     weights = torch.where(fraction < 0, is_best, scores.exp())
 

@@ -18,6 +18,10 @@ class Store:
         self._place = place
         self._bound: dict[Tensor, Tensor] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """A tracer in another process gets only the handles."""
+        return {"weights": dict.fromkeys(self.weights), "caches": dict.fromkeys(self.caches)}
+
     def add_weight(self, values: Tensor, split_axis: int | None = None) -> Tensor:
         self.weights[handle := values.to("meta")] = self._place(values, split_axis)
         return handle

@@ -17,7 +17,7 @@ from shardline_shard.config import ShardConfig
 from shardline_shard.devices.backend import KV_SHARE_OF_HOST_MEMORY, Device, Loading
 from shardline_shard.devices.host import free_memory_bytes
 from shardline_shard.devices.static.buckets import Bucket
-from shardline_shard.devices.static.cache import cache_folder
+from shardline_shard.devices.static.cache import cache_folder, can_keep
 from shardline_shard.devices.static.executor import Compiled
 from shardline_shard.devices.static.graph import Graph, Inputs, StackedGroup
 from shardline_shard.devices.static.load import load_static
@@ -28,25 +28,31 @@ from shardline_shard.ranks.group import Group
 
 # What a program can use of a chip. torch-xla cannot be asked, once a model is split by SPMD.
 TPU_GIB = {"v4": 30, "v5litepod": 15.75, "v5p": 93, "v6e": 31.25}
+# Left to itself, a TPU rounds the operands of every product to bfloat16.
+PRECISIONS = {"bfloat16": "default", "float16": "high", "float32": "highest"}
 
 
 def load(loading: Loading) -> Device:
-    return load_static(loading, XlaRuntime(loading.config))
+    return load_static(loading, XlaRuntime(loading.config, loading.checkpoint.dtype))
 
 
 class XlaRuntime:
     is_asynchronous = True
+    # The TPU compiler would move a smaller one into the chip's own memory and back, in every step.
+    least_pool_bytes = 2**28
 
-    def __init__(self, config: ShardConfig) -> None:
+    def __init__(self, config: ShardConfig, dtype: str) -> None:
         count = config.num_parts
         xla = _import_for(config)
         self._core = xla._XLAC
+        self._core._xla_set_mat_mul_precision(PRECISIONS[dtype])
         if count > 1 and not xla.runtime.is_spmd():
             xla.runtime.use_spmd()
         if not self._core._xla_computation_cache_is_initialized():
-            # torch-xla's own key covers the graph, its shapes and the devices, but not libtpu.
+            # torch-xla's own key has the graph and the devices, but not libtpu or the precision.
             versions = [each.version for each in distributions(name="libtpu")]
-            folder, can_write = cache_folder(config, xla.__version__, versions)
+            folder = cache_folder(config, xla.__version__, versions, PRECISIONS[dtype])
+            can_write = can_keep(folder)
             if folder.is_dir():
                 xla.runtime.initialize_cache(str(folder), readonly=not can_write)
         self._device = xla.device()
@@ -79,6 +85,9 @@ class XlaRuntime:
 
     def collectives(self, store: Store) -> Group:
         return StackedGroup(len(self.shares), self.shard) if self._mesh else Group()
+
+    def prepare(self, graph: Graph, buckets: Sequence[Bucket]) -> None:
+        """XLA compiles in this process, one graph at a time."""
 
     def compile(self, graph: Graph, bucket: Bucket) -> tuple[Compiled, bool]:
         core, caches = self._core, graph.store.caches

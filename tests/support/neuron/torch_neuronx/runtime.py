@@ -1,6 +1,8 @@
 """One NeuronCore: its memory, and its line to the other cores of its group."""
 
+import io
 import os
+import pickle
 import time
 from multiprocessing.connection import Client, Listener
 
@@ -36,6 +38,36 @@ def to(tensor, *args, **options):
             raise RuntimeError("The Neuron runtime has not been initialized")
         return OnCore(tensor.clone())
     return torch._C.TensorBase.to(tensor, *args, **options)
+
+
+class Model:
+    def __init__(self, neff, metaneff):
+        assert neff.startswith(b"NEFF"), "this has not been compiled"
+        self.graph = torch.jit.load(io.BytesIO(neff[4:]))
+        self.signature, self.aliases, self.group_size = pickle.loads(metaneff)
+        self.has_collectives = False
+
+
+def forward(given, model):
+    global in_graph
+    if not all(isinstance(each, OnCore) for each in given):
+        raise RuntimeError("A tensor is on the host, so this call would copy the whole state")
+    if signature(each.values for each in given) != model.signature:
+        raise RuntimeError("The shapes or types differ from those that were traced")
+    if model.group_size > 1 and not model.has_collectives:
+        raise RuntimeError("The graph has collectives, but was loaded without them")
+    in_graph = True
+    with torch.jit.optimized_execution(False):
+        results = [*map(OnCore, model.graph(*(each.values for each in given)))]
+    in_graph = False
+    for result, argument in model.aliases.items():
+        given[argument].values.copy_(results[result].values)
+        results[result] = given[argument]
+    return results
+
+
+def signature(tensors):
+    return [(tuple(each.shape), each.dtype) for each in tensors]
 
 
 class World:

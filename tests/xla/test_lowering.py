@@ -1,0 +1,155 @@
+"""The HLO that real torch-xla makes of our graphs, for the Neuron compiler and for a TPU's."""
+
+import os
+import pickle
+import re
+from collections import defaultdict
+from importlib import import_module
+
+import pytest
+import torch
+
+from shardline_shard.devices.static import tracer
+from shardline_shard.devices.static.neuron import Collectives, NeuronRuntime
+from shardline_shard.devices.static.xla import XlaRuntime
+from shardline_shard.model.split import Share
+from shardline_shard.ranks.group import Group
+from tests.support import engines
+from tests.support.models import FAMILIES, save_tiny
+
+os.environ["XLA_ALWAYS_ALLREDUCE"] = tracer.tracer_environment()["XLA_ALWAYS_ALLREDUCE"]
+INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*)$", re.MULTILINE)
+
+
+class Built(BaseException):
+    """Carries the graph and its buckets out of the loader."""
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """A graph as a Neuron rank builds it, and as the tracer's process receives it."""
+
+    def build(family="llama", num_ranks=1, **settings):
+        def prepare(runtime, graph, buckets):
+            raise Built(pickle.loads(pickle.dumps(graph)), buckets)
+
+        def start(runtime, *args):
+            real_start(runtime, *args)
+            runtime.shares = [share := Share(num_ranks - 1, num_ranks)]
+            runtime.place = lambda values, axis: values
+            runtime.collectives = lambda s: Collectives(share, s) if num_ranks > 1 else Group()
+
+        real_start = XlaRuntime.__init__
+        monkeypatch.setattr(XlaRuntime, "__init__", start)
+        monkeypatch.setattr(XlaRuntime, "prepare", prepare)
+        monkeypatch.setattr(XlaRuntime, "least_pool_bytes", NeuronRuntime.least_pool_bytes)
+        limits = {"max_batch_size": 2, "max_total_tokens": 128, "cache_dir": str(tmp_path / "c")}
+        model = save_tiny(tmp_path / "model", family)
+        with pytest.raises(Built) as built:
+            engines.load(model, device="xla", **limits | settings)
+        return built.value.args
+
+    return build
+
+
+def lower(graph, bucket):
+    """In the steps of torch-neuronx's tracer. Gives the context, the module and the inputs."""
+    xla = import_module("torch_xla")
+    xla.sync()
+    module = tracer.Traceable(graph, bucket).to("xla")
+    inputs = [each.to("xla") for each in graph.inputs(bucket)]
+    context = xla._XLAC.lowering.LoweringContext()
+    context.build(module(*inputs))
+    return context, module, inputs
+
+
+def hlo_of(context):
+    computation = import_module("torch_xla.core.xla_builder").computation_from_module_proto
+    return import_module("torch_xla")._XLAC._xla_computation_text(computation("g", context.hlo()))
+
+
+def assert_kv_is_updated_in_place(hlo, aliases):
+    """Each cache goes through one scatter to its aliased result, and only the new one is read.
+
+    `aliases` gives each result's parameter.
+    """
+    made, users = {}, defaultdict(list)
+    same = {}  # what torch-xla writes for a view that changes nothing
+    for name, shape, opcode, rest in INSTRUCTION.findall(hlo[hlo.index("ENTRY") :]):
+        operands = [same.get(each, each) for each in re.findall(r"%([\w.-]+)", rest)]
+        is_view = opcode == "reshape" or (opcode == "transpose" and "dimensions={0,1}" in rest)
+        if is_view and made[operands[0]][0] == shape:
+            same[name] = operands[0]
+            continue
+        made[name] = shape, opcode, operands, rest
+        for operand in operands:
+            users[operand].append(name)
+    results = made[name][2]
+    for result, number in aliases.items():
+        _, opcode, (source, *_), _ = made[results[result]]
+        assert (opcode, made[source][1]) == ("scatter", "parameter")
+        assert made[source][3].startswith(f"{number})")
+        assert users[source] == [results[result]]
+        assert {made[each][1] for each in users[results[result]]} == {"reshape", "tuple"}
+
+
+CASES = [
+    (family, 1 + index % 2 * 2, {"dtype": "bfloat16"}) for index, family in enumerate(FAMILIES)
+]
+CASES += [("llama", 24, {"dtype": "float32"}), ("llama", 2, {"dtype": "float16"})]
+CASES += [("mixtral", 1, {"quantize": "int8"})]
+
+
+@pytest.mark.parametrize(("family", "num_ranks", "settings"), CASES, ids=str)
+def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, settings):
+    graph, buckets = build(family, num_ranks, **settings)
+    assert len(buckets) == 3
+    for bucket in buckets:
+        context, module, inputs = lower(graph, bucket)
+        hlo = hlo_of(context)
+        assert not re.findall(r".*\b(?:f64|c64|c128)\[.*", hlo)
+        assert not re.search(r" (sort|topk|while|copy|custom-call)\(", hlo)
+        # torch-xla widens a scatter's indices to check their sign. The compiler narrows them.
+        wide = set(re.findall(r"= [su]64\[[\d,]*\]\S* ([\w-]+)\(", hlo))
+        assert wide <= {"constant", "convert", "broadcast"}
+        num_sums = (2 * len(graph.spec.layers) + 2) * (num_ranks > 1)
+        assert hlo.count(" all-reduce(") == num_sums
+
+        number_of = context.tensor_parameter_id
+        assert len(module.aliases) == 2 * len(graph.spec.layers)
+        assert_kv_is_updated_in_place(hlo, {i: number_of(c) for c, i in module.aliases.items()})
+        assert min(map(number_of, inputs)) >= 0  # the tracer would drop one that is not used
+        named = set(map(number_of, [*inputs, *module.parameters()]))
+        others = context.device_parameter_id_tensor_mapping().items()
+        assert {each.ndim for number, each in others if number not in named} == {0}
+    assert import_module("torch_xla.debug.metrics").executed_fallback_ops() == []
+
+
+def test_the_tracer_fetches_a_graphs_scalars_and_no_second_copy_of_its_weights(build, monkeypatch):
+    graph, [bucket, *_] = build()
+    context, _, _ = lower(graph, bucket)
+    fetch = type(context).parameter_id_tensor_mapping
+    monkeypatch.setattr(type(context), "parameter_id_tensor_mapping", fetch)  # to put it back
+    whole = context.parameter_id_tensor_mapping()
+    tracer.fetch_no_weights(graph)
+    spared = context.parameter_id_tensor_mapping()
+
+    def room(tensors):
+        return sum(each.untyped_storage().nbytes() for each in tensors.values())
+
+    assert room(whole) > sum(handle.nbytes for handle in graph.store.weights) > 100 * room(spared)
+    assert whole.keys() == spared.keys()
+    for number, values in whole.items():
+        torch.testing.assert_close(spared[number], values, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [("float32", "highest"), ("float16", "high"), ("bfloat16", None)]
+)
+def test_a_tpu_is_asked_for_products_in_the_whole_dtype(build, dtype, precision):
+    graph, buckets = build("mixtral", dtype=dtype)
+    for bucket in buckets:
+        dots = re.findall(r"= (\w+)\[\S+ dot\((.*)", hlo_of(lower(graph, bucket)[0]))
+        assert {kind for kind, _ in dots} == {dtype.replace("loat", "")}
+        asked = {(re.findall(r"operand_precision=(\S+})", rest) or [None])[0] for _, rest in dots}
+        assert asked == {precision and f"{{{precision},{precision}}}"}

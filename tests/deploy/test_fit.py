@@ -170,6 +170,26 @@ def test_the_hosts_memory_counts_too(check):
     assert "--instance inf2.8xlarge --num-shard 1" in found.would_fit
 
 
+def test_compiling_counts_one_cores_weights_and_kv_and_then_the_compilers(check):
+    taken = check(LLAMA_3_70B, "inf2.48xlarge").footprint
+    needs = taken.compiling
+    assert needs.tracer_bytes == pytest.approx(6.2e9 + 5.4e9 + 1.5e9, rel=0.02)
+    assert (needs.num_compilers, needs.host_bytes) == (15, taken.host_bytes + 15 * 16 * 2**30)
+    assert check(LLAMA_3_8B, "inf2.8xlarge").footprint.compiling.num_compilers == 7
+    flags = "--device neuron-legacy --replicas 2 --quantize int8"
+    legacy = check(LLAMA_3_8B, "inf2.8xlarge", flags).footprint.compiling
+    assert (legacy.tracer_bytes, legacy.num_compilers) == (0, 6)
+    assert check(LLAMA_3_8B, "v5e-8").footprint.compiling is None
+
+
+@pytest.mark.parametrize(("instance", "warnings"), [("inf2.xlarge", 1), ("inf2.8xlarge", 0)])
+def test_a_host_that_can_serve_but_may_not_compile_is_told_so(tmp_path, instance, warnings):
+    (tmp_path / "config.json").write_text(json.dumps(CODE_LLAMA_7B))
+    found = fit(ShardConfig(str(tmp_path)), find_instance(instance), {}, record := Record())
+    assert found.footprint
+    assert sum("too small to compile on" in each.value for each in record) == warnings
+
+
 def test_variables_and_an_exports_settings_count(check):
     assert check(LLAMA_3_8B, "inf2.48xlarge", NEURON_RT_NUM_CORES="4").num_shard == 4
     export = {"batch_size": 2, "sequence_length": 1024, "num_cores": 8, "auto_cast_type": "fp32"}

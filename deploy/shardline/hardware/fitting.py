@@ -7,7 +7,7 @@ from typing import Any
 
 from shardline.arguments import UsageError
 from shardline.hardware.discovery import kind_of
-from shardline.hardware.footprint import Footprint, footprint
+from shardline.hardware.footprint import Compiling, Footprint, footprint
 from shardline.hardware.instances import INSTANCES, Instance
 from shardline.hardware.splitting import describe, group_sizes, split
 from shardline.hardware.visibility import Visible, visible
@@ -75,7 +75,7 @@ def _note(taken: Footprint, config: ShardConfig, instance: Instance, record: Rec
     graphs = "compiled before ready" if config.kind.static_shapes else "captured at each start"
     for topic, value in {
         "each device": f"{weights} of weights and {kv} of KV, of {size_text(taken.device_bytes)}",
-        "host": f"about {size_text(taken.host_bytes)}{of_host}, without the compiler",
+        "host": f"about {size_text(taken.host_bytes)}{of_host}, to serve",
         "KV capacity": (
             f"{taken.kv_tokens} tokens in each shard, for up to {taken.max_batch_size} request(s) "
             f"of up to {taken.max_total_tokens} tokens"
@@ -83,6 +83,25 @@ def _note(taken: Footprint, config: ShardConfig, instance: Instance, record: Rec
         "graphs": f"{taken.num_graphs}, {graphs}",
     }.items():
         record.note(topic, value, instance.name)
+    if taken.compiling:
+        _note_compiling(taken.compiling, instance, record)
+
+
+def _note_compiling(needs: Compiling, instance: Instance, record: Record) -> None:
+    tracing = f"{size_text(needs.tracer_bytes)} to trace, and then " * bool(needs.tracer_bytes)
+    record.note(
+        "compiling",
+        f"about {size_text(needs.host_bytes)} of the host in all: {tracing}"
+        f"{needs.num_compilers} compiler(s) of {size_text(needs.compiler_bytes)}",
+        instance.name,
+    )
+    if needs.host_bytes > (instance.host_bytes or 0):
+        record.note(
+            "warning",
+            "The host may be too small to compile on. Fill --cache-dir with `shardline compile` on "
+            "a larger one with the same accelerator.",
+            instance.name,
+        )
 
 
 def _changes(

@@ -9,7 +9,7 @@ from shardline_shard.checkpoint.record import size_text
 from shardline_shard.config import ShardConfig
 from shardline_shard.devices.gpu import budget
 from shardline_shard.devices.kinds import KV_SHARE_OF_DEVICE_MEMORY
-from shardline_shard.devices.static import buckets
+from shardline_shard.devices.static import buckets, compilers
 from shardline_shard.engine.limits import Limits, derive_limits
 from shardline_shard.errors import Refusal
 from shardline_shard.model.layout import weight_table
@@ -23,6 +23,16 @@ ROUTER_BYTES = 200_000_000
 
 
 @dataclass(frozen=True)
+class Compiling:
+    """What a start on Neuron takes of the host beyond its processes, unless its cache is full."""
+
+    tracer_bytes: int  # given back before the compilers start
+    compiler_bytes: int  # of each
+    num_compilers: int  # at once
+    host_bytes: int  # in all, at the most
+
+
+@dataclass(frozen=True)
 class Footprint:
     device_bytes: int  # that may be used, on each device
     weight_bytes: int  # on each device
@@ -32,6 +42,7 @@ class Footprint:
     max_total_tokens: int
     max_batch_size: int
     num_graphs: int
+    compiling: Compiling | None
 
 
 def footprint(config: ShardConfig, spec: ModelSpec, instance: Instance) -> Footprint:
@@ -61,7 +72,21 @@ def footprint(config: ShardConfig, spec: ModelSpec, instance: Instance) -> Footp
         limits.max_total_tokens,
         min(limits.max_batch_size, limits.num_blocks),
         num_graphs,
+        _compiling(config, instance, host_bytes, weight_bytes + kv_bytes, num_graphs),
     )
+
+
+def _compiling(
+    config: ShardConfig, instance: Instance, host_bytes: int, core_bytes: int, num_graphs: int
+) -> Compiling | None:
+    """`core_bytes` is one core's weights and KV. Neuron hosts have more cores than compilers."""
+    if instance.hardware.kind != "neuron" or instance.host_bytes is None:
+        return None
+    is_legacy, each = config.device == "neuron-legacy", compilers.HOST_BYTES_PER_COMPILER
+    tracer_bytes, builders = (0, config.replicas) if is_legacy else (PROCESS_BYTES + core_bytes, 1)
+    free_bytes = (instance.host_bytes - host_bytes) // builders
+    count = builders * compilers.num_compilers(num_graphs, free_bytes)
+    return Compiling(tracer_bytes, each, count, host_bytes + max(tracer_bytes, count * each))
 
 
 def _paged(

@@ -27,6 +27,7 @@ call is a gRPC status:
     UNAVAILABLE          the shard is still starting, or has failed; the message says which
     NOT_FOUND            no such batch: it was closed, its lease ran out, or the shard restarted
     FAILED_PRECONDITION  Warmup was given limits that the shard cannot meet
+    DEADLINE_EXCEEDED    your message did not arrive in time
     INVALID_ARGUMENT     the call itself is malformed
     RESOURCE_EXHAUSTED   the message is too large, or you hold as much of the shard as you may
 
@@ -142,6 +143,7 @@ class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType
     PHASE_LOADING: _Phase.ValueType  # 3
     PHASE_COMPILING: _Phase.ValueType  # 8
     PHASE_CHECKING: _Phase.ValueType  # 4
+    """Its output at start-up or, with `Status.is_stalled`, whether its device still runs."""
     PHASE_READY: _Phase.ValueType  # 5
     PHASE_DRAINING: _Phase.ValueType  # 6
     """Finishing the requests that it has, and accepting no more."""
@@ -157,6 +159,7 @@ PHASE_DOWNLOADING: Phase.ValueType  # 2
 PHASE_LOADING: Phase.ValueType  # 3
 PHASE_COMPILING: Phase.ValueType  # 8
 PHASE_CHECKING: Phase.ValueType  # 4
+"""Its output at start-up or, with `Status.is_stalled`, whether its device still runs."""
 PHASE_READY: Phase.ValueType  # 5
 PHASE_DRAINING: Phase.ValueType  # 6
 """Finishing the requests that it has, and accepting no more."""
@@ -466,7 +469,10 @@ class Output(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    QUEUE_S_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
+    queue_s: _builtins.float
+    """In a request's first Output: the seconds from its admission until a step first took it."""
     @_builtins.property
     def prompt_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
         """With `prompt_logprobs`: the next stretch of the prompt. All of it precedes the first token."""
@@ -485,13 +491,19 @@ class Output(_message.Message):
         tokens: _abc.Iterable[Global___Token] | None = ...,
         finish: Global___Finish | None = ...,
         error: Global___Error | None = ...,
+        queue_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "error", b"error", "finish", b"finish"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_queue_s", b"_queue_s", "end", b"end", "error", b"error", "finish", b"finish", "queue_s", b"queue_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "error", b"error", "finish", b"finish", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_queue_s", b"_queue_s", "end", b"end", "error", b"error", "finish", b"finish", "prompt_tokens", b"prompt_tokens", "queue_s", b"queue_s", "request_id", b"request_id", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__queue_s: _TypeAlias = _typing.Literal["queue_s"]  # noqa: Y015
+    _WhichOneofArgType__queue_s: _TypeAlias = _typing.Literal["_queue_s", b"_queue_s"]  # noqa: Y015
     _WhichOneofReturnType_end: _TypeAlias = _typing.Literal["finish", "error"]  # noqa: Y015
     _WhichOneofArgType_end: _TypeAlias = _typing.Literal["end", b"end"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__queue_s) -> _WhichOneofReturnType__queue_s | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_end) -> _WhichOneofReturnType_end | None: ...
 
 Global___Output: _TypeAlias = Output  # noqa: Y015
@@ -796,6 +808,7 @@ class DecodeResponse(_message.Message):
     NUM_UNFINISHED_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    WAITING_IDS_FIELD_NUMBER: _builtins.int
     cursor: _builtins.int
     num_unfinished: _builtins.int
     """How many requests of the batch have more to say after this reply."""
@@ -809,6 +822,10 @@ class DecodeResponse(_message.Message):
     def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepTime]:
         """With `steps_after`: oldest first, for all callers together. The shard keeps its last 256."""
 
+    @_builtins.property
+    def waiting_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The batch's requests that no step has taken yet."""
+
     def __init__(
         self,
         *,
@@ -817,10 +834,11 @@ class DecodeResponse(_message.Message):
         num_unfinished: _builtins.int = ...,
         status: Global___Status | None = ...,
         steps: _abc.Iterable[Global___StepTime] | None = ...,
+        waiting_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "num_unfinished", b"num_unfinished", "outputs", b"outputs", "status", b"status", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "num_unfinished", b"num_unfinished", "outputs", b"outputs", "status", b"status", "steps", b"steps", "waiting_ids", b"waiting_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1075,6 +1093,7 @@ class Status(_message.Message):
     KV_TOKENS_USED_FIELD_NUMBER: _builtins.int
     FREE_REQUESTS_FIELD_NUMBER: _builtins.int
     FREE_TOKENS_FIELD_NUMBER: _builtins.int
+    IS_STALLED_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
     """Changes when the shard restarts, which ends every batch."""
     phase: Global___Phase.ValueType
@@ -1087,6 +1106,10 @@ class Status(_message.Message):
     only Prefill's answer counts.
     """
     free_tokens: _builtins.int
+    is_stalled: _builtins.bool
+    """A step is far past its usual time. Until it ends, new requests are told busy, and a shard that
+    was ready says PHASE_CHECKING. It keeps its requests, which you may drop and resume elsewhere.
+    """
     def __init__(
         self,
         *,
@@ -1096,10 +1119,11 @@ class Status(_message.Message):
         kv_tokens_used: _builtins.int = ...,
         free_requests: _builtins.int = ...,
         free_tokens: _builtins.int = ...,
+        is_stalled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "free_requests", b"free_requests", "free_tokens", b"free_tokens", "kv_tokens_used", b"kv_tokens_used", "num_requests", b"num_requests", "phase", b"phase"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "free_requests", b"free_requests", "free_tokens", b"free_tokens", "is_stalled", b"is_stalled", "kv_tokens_used", b"kv_tokens_used", "num_requests", b"num_requests", "phase", b"phase"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1302,7 +1326,9 @@ class Limits(_message.Message):
     block_size: _builtins.int
     """KV memory is held, and prefixes are shared, in blocks of this many tokens."""
     max_outputs_ahead: _builtins.int
-    """A request pauses when this many of its outputs are past your cursor."""
+    """A request pauses when this many of its outputs are past your cursor. If the shard is full, one
+    of which you collect fewer than this in `lease_s` ends with ERROR_CODE_BUSY, and can be resumed.
+    """
     lease_s: _builtins.float
     """A batch that no call names for this long is dropped."""
     max_requests_per_caller: _builtins.int

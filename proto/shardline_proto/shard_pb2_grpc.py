@@ -116,8 +116,9 @@ class ShardServicer:
     def Generate(self, request, context):
         """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
         answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
-        INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining) or INTERNAL. A call that
-        waits counts towards `Limits.max_requests_per_caller`; past that it gets RESOURCE_EXHAUSTED.
+        INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining), RESOURCE_EXHAUSTED (read
+        too slowly) or INTERNAL. A call that waits counts towards `Limits.max_requests_per_caller`;
+        past that it gets RESOURCE_EXHAUSTED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

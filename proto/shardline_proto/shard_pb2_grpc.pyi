@@ -27,6 +27,7 @@ call is a gRPC status:
     UNAVAILABLE          the shard is still starting, or has failed; the message says which
     NOT_FOUND            no such batch: it was closed, its lease ran out, or the shard restarted
     FAILED_PRECONDITION  Warmup was given limits that the shard cannot meet
+    DEADLINE_EXCEEDED    your message did not arrive in time
     INVALID_ARGUMENT     the call itself is malformed
     RESOURCE_EXHAUSTED   the message is too large, or you hold as much of the shard as you may
 
@@ -83,8 +84,9 @@ class ShardStub:
     Generate: _grpc.UnaryStreamMultiCallable[_shard_pb2.Request, _shard_pb2.Output]
     """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
     answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
-    INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining) or INTERNAL. A call that
-    waits counts towards `Limits.max_requests_per_caller`; past that it gets RESOURCE_EXHAUSTED.
+    INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining), RESOURCE_EXHAUSTED (read
+    too slowly) or INTERNAL. A call that waits counts towards `Limits.max_requests_per_caller`;
+    past that it gets RESOURCE_EXHAUSTED.
     """
 
 @_typing.type_check_only
@@ -111,8 +113,9 @@ class ShardAsyncStub(ShardStub):
     Generate: _aio.UnaryStreamMultiCallable[_shard_pb2.Request, _shard_pb2.Output]  # type: ignore[assignment]
     """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
     answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
-    INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining) or INTERNAL. A call that
-    waits counts towards `Limits.max_requests_per_caller`; past that it gets RESOURCE_EXHAUSTED.
+    INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining), RESOURCE_EXHAUSTED (read
+    too slowly) or INTERNAL. A call that waits counts towards `Limits.max_requests_per_caller`;
+    past that it gets RESOURCE_EXHAUSTED.
     """
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
@@ -184,8 +187,9 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.Output], _abc.AsyncIterator[_shard_pb2.Output]]:
         """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
         answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
-        INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining) or INTERNAL. A call that
-        waits counts towards `Limits.max_requests_per_caller`; past that it gets RESOURCE_EXHAUSTED.
+        INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining), RESOURCE_EXHAUSTED (read
+        too slowly) or INTERNAL. A call that waits counts towards `Limits.max_requests_per_caller`;
+        past that it gets RESOURCE_EXHAUSTED.
         """
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -3,16 +3,20 @@
 A router that is given a name runs with a private /etc/hosts, and with no other source of names.
 """
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from shardline_proto.shard_pb2_grpc import ShardStub
+from shardline_router.shards.channel import open_channel
 from tests.support.certificates import Authority
 from tests.support.processes import Http, Process, Shard, wait_until
 from tests.support.streams import ENDLESS, pending_request
@@ -184,3 +188,36 @@ def test_health_speaks_tls_with_and_without_a_client_certificate(shards, authori
     ):
         assert [each.wait_for_exit() for each in (anonymous, known, plain)] == [0, 0, 1]
         assert "give --shard-tls-ca" in plain.log
+
+
+@pytest.mark.slow
+def test_each_end_gives_up_a_connection_whose_peer_has_gone_silent(scripted_shard):
+    """A relay that takes what is sent and passes nothing on, so that TCP itself sees no fault."""
+
+    async def go_silent():
+        is_cut, ends = False, []
+
+        async def carry(reader, writer):
+            with suppress(ConnectionError):
+                while data := await reader.read(2**16):
+                    if not is_cut:
+                        writer.write(data)
+
+        async def relay(near_reader, near_writer):
+            far_reader, far_writer = await asyncio.open_connection(
+                *scripted_shard.address.split(":")
+            )
+            ways = (near_reader, far_writer), (far_reader, near_writer)
+            ends.extend(asyncio.create_task(carry(*way)) for way in ways)
+
+        async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
+            port = server.sockets[0].getsockname()[1]
+            async with open_channel(f"127.0.0.1:{port}", None, None) as channel:
+                watch = HealthStub(channel).Watch(HealthCheckRequest())
+                await watch.read()
+                await asyncio.sleep(2)  # until the pings that measure bandwidth are over
+                is_cut = True
+                return await asyncio.wait(ends, timeout=50)  # gRPC's own default takes over 60
+
+    closed, still_open = asyncio.run(go_silent())
+    assert (len(closed), len(still_open)) == (2, 0)

@@ -1,5 +1,7 @@
 import asyncio
+import time
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -235,3 +237,42 @@ async def test_a_lane_that_is_stopped_as_work_arrives_calls_its_shard_no_more(nu
     using.cancel()
     await settle()
     assert asyncio.all_tasks() == others
+
+
+async def stall(shard, **room):
+    shard.room = replace(shard.room, is_ready=False, is_stalled=True, **room)
+    shard.news.put_nowait(0)
+    await settle()
+
+
+async def test_a_request_that_may_stall_shards_moves_once_and_one_that_only_waited_always(start):
+    _, submit, reports = await start(*(shards := [FakeShard(n) for n in (9, 0, 0)]))
+    await submit(1, 1)
+    for stalled, following in pairwise(shards):
+        following.news.put_nowait(9)
+        await stall(stalled, waiting_ids={1})
+    assert shards[0].calls == [("prefill", [0, 1]), ("filter", [0, 1])]
+    assert shards[1].calls == [("prefill", [0, 1]), ("filter", [1])]
+    assert (shards[2].calls, reports) == ([("prefill", [1])], [])
+
+
+async def test_requests_wait_for_a_lone_stalled_shard_until_it_is_lost(start):
+    dispatcher, submit, reports = await start(shard := FakeShard(free_requests=1))
+    await submit(1, 1)
+    await stall(shard)
+    await asyncio.sleep(0.1)
+    assert (dispatcher.is_ready, reports, shard.calls) == (False, [], [("prefill", [0])])
+    await lose(shard)
+    await asyncio.sleep(0.1)
+    assert [type(report) for report in reports] == [GenerationFailed] * 2
+
+
+async def test_time_in_the_queue_goes_on_after_a_shard_has_said_busy(start):
+    _, submit, _ = await start(shard := FakeShard())
+    shard.refusals = {0: NotNow()}
+    [job] = await submit(1)
+    assert job.started_at is None
+    room_at = time.monotonic()
+    shard.news.put_nowait(9)
+    await settle()
+    assert job.started_at >= room_at

@@ -5,7 +5,7 @@ import math
 import random
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import grpc
@@ -375,7 +375,8 @@ def test_a_wait_for_room_ends_and_costs_the_running_batch_no_lease(tiny_shard):
 
     with ThreadPoolExecutor(1) as pool:
         trying = pool.submit(try_twice)
-        wait_until(lambda: others.peek() and trying.done())
+        while wait([trying], timeout=0.5).not_done:
+            others.decode()
     for code, message in trying.result():
         assert (code, "full for 2 s" in message) == (StatusCode.RESOURCE_EXHAUSTED, True)
     assert router.decode(running).batch.request_ids == [0]

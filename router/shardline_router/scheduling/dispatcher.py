@@ -34,11 +34,12 @@ class Dispatcher:
 
     @property
     def num_queued(self) -> int:
-        return len(self._queue)
+        """Those that no step has taken yet, whether they wait here or on a shard."""
+        return len(self._queue) + sum(len(lane.waiting) for lane in self.lanes)
 
     @property
     def num_running(self) -> int:
-        return sum(len(lane.jobs) for lane in self.lanes)
+        return sum(len(lane.jobs) - len(lane.waiting) for lane in self.lanes)
 
     def submit(
         self,
@@ -87,16 +88,22 @@ class Dispatcher:
         self._place([])
 
     def _place(self, returned: list[Job]) -> None:
+        stalled = [lane for lane in self.lanes if lane.shard.room.is_stalled]
+        for lane in stalled:
+            self._rescue(lane)
+        for job in returned:
+            if not job.has_output:
+                job.started_at = None
         if returned:
             self._queue = dict(sorted((self._queue | {job.id: job for job in returned}).items()))
         while self._queue:
             job = next(iter(self._queue.values()))
             if (lane := choose(self.lanes, job)) is None:
                 break
-            job.started_at = job.started_at or time.monotonic()
             lane.add(self._queue.pop(job.id))
 
-        if self._queue and not self.is_ready:
+        # A stalled shard is worth waiting for, since it soon goes on or fails.
+        if self._queue and not (self.is_ready or stalled):
             loop = asyncio.get_running_loop()
             self._deadline = self._deadline or loop.call_later(
                 self._resume_timeout_s, self._give_up
@@ -104,6 +111,20 @@ class Dispatcher:
         elif self._deadline:
             self._deadline.cancel()
             self._deadline = None
+
+    def _rescue(self, stalled: Lane) -> None:
+        """Move its jobs to where there is room. Any that has run may be what it is stuck on, so
+        that counts as a loss, and a job that has had one stays."""
+        waiting_ids = stalled.shard.room.waiting_ids
+        for job in list(stalled.jobs.values()):
+            is_accepted = job.id not in stalled.unsent and job.id not in stalled.unanswered
+            may_have_run = is_accepted and job.id not in waiting_ids
+            if (may_have_run and job.num_shards_lost) or not (lane := choose(self.lanes, job)):
+                continue
+            job.num_shards_lost += may_have_run
+            stalled.count_resumes([job] if is_accepted else [])
+            stalled.remove(job)
+            lane.add(job)
 
     def _give_up(self) -> None:
         queue, self._queue, self._deadline = self._queue, {}, None

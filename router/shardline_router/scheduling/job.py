@@ -18,7 +18,8 @@ class Job:
     report: Callable[[Event | RouterError], None]
     received_at: float = field(default_factory=time.monotonic)
     queued_at: float = field(default_factory=time.monotonic)
-    started_at: float | None = None  # when it first left the queue
+    placed_at: float = 0  # on its present shard
+    started_at: float | None = None  # when a step first took it; a guess until it has output
     first_token_at: float = 0
     last_token_at: float = 0
     finish: Finish | None = None
@@ -35,6 +36,10 @@ class Job:
 
     def __post_init__(self) -> None:
         self.prefixes = prefixes_of(self.request.prompt_ids, self.request.parameters.adapter)
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.generated_ids or self._num_scored)
 
     @property
     def num_tokens(self) -> int:

@@ -7,10 +7,9 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 
-from shardline_router.errors import RouterError
 from shardline_router.generation import Event
 from shardline_router.scheduling.job import Job
-from shardline_router.scheduling.port import NotNow, ShardPort
+from shardline_router.scheduling.port import News, NotNow, ShardPort, Waited
 from shardline_router.scheduling.prefixes import PrefixMemory, longest_shared
 from shardline_router.telemetry.metrics import Metrics
 
@@ -38,6 +37,7 @@ class Lane:
         self._short_of_room: dict[int, int] = {}  # the free tokens at which it last refused jobs
         self._heard_at = time.monotonic()
         self._leaving: set[int] = set()
+        self._fading: set[int] = set()  # ids that have left, of which a Decode may still bring news
         self._has_changes = asyncio.Event()
         self._has_work = asyncio.Event()
 
@@ -50,11 +50,17 @@ class Lane:
         """Requests on the shard, other callers' among them."""
         return max(len(self.jobs), self.shard.room.num_requests + len(self._joining))
 
+    @property
+    def waiting(self) -> list[Job]:
+        """The jobs that the shard has accepted, and not yet begun."""
+        return [self.jobs[each] for each in self.shard.room.waiting_ids if each in self.jobs]
+
     def has_room_for(self, job: Job) -> bool:
         room = self.shard.room
         return (
             len(self._joining) < room.free_requests
             and self.is_ready
+            and job.id not in self._fading
             and self._joining_tokens + self._num_own_tokens(job) <= room.free_tokens
             and (not self._joining or self._joining_bytes + job.num_bytes <= MAX_PREFILL_BYTES)
             # Shards often die together, so a job that has met a dead one waits for a sign of life.
@@ -64,6 +70,9 @@ class Lane:
     def add(self, job: Job) -> None:
         self._set_joining(job.id, (self._num_own_tokens(job), job.num_bytes))
         self.jobs[job.id] = self.unsent[job.id] = job
+        job.placed_at = time.monotonic()
+        if not job.has_output:
+            job.started_at = job.placed_at
         if self.shard.room.reuses_prefixes:
             self.prefixes.add(job.prefixes)
         self._has_changes.set()
@@ -73,13 +82,16 @@ class Lane:
             self._set_joining(job.id, None)
             if not self.unsent.pop(job.id, None):
                 self._leaving.add(job.id)
+                self._fading.add(job.id)
             self._has_changes.set()
 
     def count_resumes(self, jobs: Iterable[Job]) -> None:
         """The shard had accepted these, and will not finish them."""
+        room = self.shard.room
+        reason = "drained" if room.is_draining else "stalled" if room.is_stalled else "lost"
         for job in jobs:
             job.num_resumes += 1
-            self._metrics.resumes["drained" if self.shard.room.is_draining else "lost"].value += 1
+            self._metrics.resumes[reason].value += 1
 
     async def run(self) -> None:
         """Returns when it has retired. Raises when the shard is lost."""
@@ -116,9 +128,10 @@ class Lane:
         while True:
             await self._has_changes.wait()
             self._has_changes.clear()
-            if leaving := self._leaving:
-                self._leaving, began_at = set(), time.monotonic()
+            if leaving := self._leaving.copy():
+                began_at = time.monotonic()
                 await self.shard.filter(leaving)
+                self._leaving -= leaving
                 self._metrics.filter_s.observe(time.monotonic() - began_at)
             self._on_change(await self._prefill() if self.unsent else [])
 
@@ -144,6 +157,10 @@ class Lane:
             self._has_work.clear()
             news, has_more = await self.shard.decode()
             self._heard_at = time.monotonic()
+            self._fading &= self._leaving  # the next Decode comes after the others' Filter
+            for job in self.waiting:
+                if not job.has_output:
+                    job.started_at = self._heard_at
             self.count_resumes(returned := self._deliver(news))
             self._on_change(returned)
             if not has_more:
@@ -152,13 +169,17 @@ class Lane:
                 await self._has_work.wait()
                 timer.cancel()
 
-    def _deliver(self, news: Iterable[tuple[int, Event | NotNow | RouterError]]) -> list[Job]:
+    def _deliver(self, news: Iterable[tuple[int, News]]) -> list[Job]:
         """Returns the jobs that the shard has handed back."""
         returned, now, observe_gap = [], self._heard_at, self._metrics.between_tokens_s.observe
         for job_id, event in news:
             if (job := self.jobs.get(job_id)) is None:  # its client has left
                 continue
             if not isinstance(event, Event):
+                if isinstance(event, Waited):
+                    if not job.has_output:
+                        job.started_at = min(job.placed_at + event.seconds, now)
+                    continue
                 del self.jobs[job_id]
                 if isinstance(event, NotNow):
                     returned.append(job)

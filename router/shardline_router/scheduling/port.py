@@ -24,11 +24,13 @@ class Room:
     num_requests: int = 0  # of all its callers
     is_draining: bool = False
     reuses_prefixes: bool = False
+    is_stalled: bool = False  # in a step that is far past its usual time, but may yet end
+    waiting_ids: Collection[int] = ()  # of our requests, those that no step has taken yet
 
 
 SHARD_STATES = (
-    "unreachable starting downloading loading compiling checking ready draining failed "
-    "refused duplicate"
+    "unreachable starting downloading loading compiling checking ready stalled draining "
+    "failed refused duplicate"
 ).split()
 
 
@@ -44,6 +46,16 @@ class NotNow:
     """The answer for a request that this shard may take later, or another may take now."""
 
 
+@dataclass(frozen=True, slots=True)
+class Waited:
+    """How long a request was on the shard before a step took it. This precedes its first event."""
+
+    seconds: float
+
+
+News = Event | Waited | NotNow | RouterError
+
+
 class ShardPort(Protocol):
     """One open batch on one shard. Each call may raise ShardLost, and refreshes `room`."""
 
@@ -52,7 +64,7 @@ class ShardPort(Protocol):
     async def prefill(self, requests: Mapping[int, Request]) -> Mapping[int, NotNow | RouterError]:
         """Add requests to the batch, and return those that were not accepted."""
 
-    async def decode(self) -> tuple[list[tuple[int, Event | NotNow | RouterError]], bool]:
+    async def decode(self) -> tuple[list[tuple[int, News]], bool]:
         """Wait for news, by request id. Also says whether any request is still unfinished."""
 
     async def filter(self, request_ids: Collection[int]) -> None:

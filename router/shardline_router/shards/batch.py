@@ -8,8 +8,8 @@ from grpc.aio import AioRpcError
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import RouterError
-from shardline_router.generation import Event, Request
-from shardline_router.scheduling.port import NotNow, Room, ShardLost
+from shardline_router.generation import Request
+from shardline_router.scheduling.port import News, NotNow, Room, ShardLost
 from shardline_router.shards.decoding import Decoding
 from shardline_router.shards.messages import read_error, read_output, request_message
 from shardline_router.telemetry.metrics import Metrics
@@ -36,6 +36,7 @@ class RemoteBatch:
         self._last_step = last_step
         self._batch_id = ""
         self._cursor = 0
+        self._waiting_ids: Collection[int] = ()
         self._decoding = Decoding(stub, CALL_TIMEOUT_S)
         self.room = self._room(warmup.status)
 
@@ -50,7 +51,7 @@ class RemoteBatch:
             if each.HasField("error")
         }
 
-    async def decode(self) -> tuple[list[tuple[int, Event | NotNow | RouterError]], bool]:
+    async def decode(self) -> tuple[list[tuple[int, News]], bool]:
         call = pb.DecodeRequest(
             batch_id=self._batch_id, cursor=self._cursor, steps_after=self._last_step
         )
@@ -80,6 +81,8 @@ class RemoteBatch:
             raise ShardLost(error.details()) from None
         if reply.status.boot_id != self._warmup.status.boot_id:
             raise ShardLost("it has restarted")
+        if isinstance(reply, pb.DecodeResponse):
+            self._waiting_ids = frozenset(reply.waiting_ids)
         self.room = self._room(reply.status)
         return reply
 
@@ -93,4 +96,6 @@ class RemoteBatch:
             num_requests=status.num_requests,
             is_draining=status.phase == pb.PHASE_DRAINING,
             reuses_prefixes=self._warmup.model.capabilities.reuses_prefixes,
+            is_stalled=status.is_stalled,
+            waiting_ids=self._waiting_ids,
         )

@@ -5,15 +5,14 @@ from pathlib import Path
 
 import grpc
 
+from shardline_proto import keepalive
 from shardline_router.config import RouterConfig
 
 _OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.max_receive_message_length", -1),  # a scored prompt's output can be tens of megabytes
-    # After a cut, dial again rather than wait out TCP's back-off.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
+    *keepalive.ROUTER_OPTIONS,  # after a cut, dial again rather than wait out TCP's back-off
     ("grpc.enable_http_proxy", 0),  # a proxy that is set for the Hub is not the way to a shard
 ]
 # gRPC gives every failure to connect one status code, so only its words tell them apart.

@@ -51,7 +51,10 @@ class Link:
     def sighting(self) -> Sighting:
         if self._state != "ready" or self._batch is None:
             return Sighting(self._state)
-        return Sighting("draining" if self._batch.room.is_draining else "ready", self._batch.room)
+        room = self._batch.room
+        return Sighting(
+            "draining" if room.is_draining else "stalled" if room.is_stalled else "ready", room
+        )
 
     def leave(self) -> None:
         """Take no new requests. `run` returns when those that the shard has are over."""
@@ -85,7 +88,8 @@ class Link:
         # Describe is polled, because a Warmup that waits would not notice a shard that freezes.
         described = await stub.Describe(pb.DescribeRequest(), timeout=CALL_TIMEOUT_S)
         if described.status.phase != pb.PHASE_READY:
-            self._state = _STATES.get(described.status.phase, "starting")
+            phase = _STATES.get(described.status.phase, "starting")
+            self._state = "stalled" if described.status.is_stalled else phase
             raise ShardLost(described.detail if described.status.phase == pb.PHASE_FAILED else "")
         if self._batch:  # the shard may only have stalled, and still hold those requests
             await self._batch.close()

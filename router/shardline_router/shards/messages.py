@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import GenerationFailed, Invalid, RouterError
 from shardline_router.generation import Candidate, Event, Finish, FinishReason, Request, Token
-from shardline_router.scheduling.port import NotNow
+from shardline_router.scheduling.port import News, NotNow, Waited
 
 _REASONS = {pb.FinishReason.Value(f"FINISH_REASON_{r.name}"): r for r in FinishReason}
 
@@ -43,7 +43,9 @@ def read_error(error: pb.Error) -> NotNow | RouterError:
     return (Invalid if is_callers_fault else GenerationFailed)(error.message)
 
 
-def read_output(output: pb.Output) -> Iterator[Event | NotNow | RouterError]:
+def read_output(output: pb.Output) -> Iterator[News]:
+    if output.queue_s:
+        yield Waited(output.queue_s)
     if output.prompt_tokens:
         yield Event(prompt_tokens=[_candidate(token) for token in output.prompt_tokens])
     end, last = output.WhichOneof("end"), len(output.tokens) - 1

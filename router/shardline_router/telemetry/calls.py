@@ -72,13 +72,13 @@ class Call:
         if not jobs:
             return {"error": self.failure}
         finishes = [job.finish for job in jobs if job.finish]
-        waits = [job.started_at - job.queued_at for job in jobs if job.started_at]
+        waits = [(job.started_at or time.monotonic()) - job.queued_at for job in jobs]
         firsts = [job.first_token_at - self.began_at for job in jobs if job.first_token_at]
         return {
             "prompt_tokens": sum(len(job.request.prompt_ids) for job in jobs),
             "cached_tokens": sum(finish.cached_tokens for finish in finishes),
             "generated_tokens": sum(len(job.generated_ids) for job in jobs),
-            "queue_s": round(max(waits), 4) if waits else None,
+            "queue_s": round(max(waits), 4),
             "first_token_s": round(min(firsts), 4) if firsts else None,
             "resumes": sum(job.num_resumes for job in jobs) or None,
             "finish_reason": ",".join(sorted({each.reason.value for each in finishes})) or None,

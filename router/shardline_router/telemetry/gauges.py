@@ -14,8 +14,8 @@ def gauges(dispatcher: Dispatcher, shards: Mapping[str, Sighting]) -> Iterator[s
     running = [job.request for lane in dispatcher.lanes for job in lane.jobs.values()]
     most_tokens = sum(len(request.prompt_ids) + request.max_new_tokens for request in running)
     for name, meaning, value in (
-        ("tgi_queue_size", "Requests waiting for a shard", dispatcher.num_queued),
-        ("tgi_batch_current_size", "Requests on a shard", dispatcher.num_running),
+        ("tgi_queue_size", "Requests waiting, here or on a shard", dispatcher.num_queued),
+        ("tgi_batch_current_size", "Requests that a shard has begun", dispatcher.num_running),
         ("tgi_batch_current_max_tokens", "Tokens that those may come to", most_tokens),
         ("shardline_kv_used_tokens", "KV memory that running requests hold", used),
         ("shardline_kv_capacity_tokens", "KV memory of the connected shards", total),

@@ -34,7 +34,7 @@ class Metrics:
         self.prompt_tokens, self.generated_tokens = Number(), Number()
         self.cached_tokens, self.prefix_hits = Number(), Number()
         self.drafted_tokens = Number()
-        self.resumes = {"lost": Number(), "drained": Number()}
+        self.resumes = {"lost": Number(), "drained": Number(), "stalled": Number()}
 
         self.steps, self.good_steps, self.failed_steps = (
             {method: Number() for method in METHODS} for _ in range(3)
@@ -107,7 +107,7 @@ class Metrics:
         plain = {
             "tgi_request_duration": (self.total_s, "Seconds from arrival to the last token"),
             "tgi_request_validation_duration": (self.validation_s, "Seconds to check and tokenise"),
-            "tgi_request_queue_duration": (self.queue_s, "Seconds in the queue"),
+            "tgi_request_queue_duration": (self.queue_s, "Seconds until its first step"),
             "tgi_request_inference_duration": (self.inference_s, "Seconds after the queue"),
             "tgi_request_mean_time_per_token_duration": (self.mean_token_s, "Those, per token"),
             "tgi_request_input_length": (self.input_length, "Tokens in a prompt"),

@@ -19,7 +19,7 @@ from shardline_shard.engine.engine import Engine, StepOutputs
 from shardline_shard.engine.reply import Reply
 from shardline_shard.engine.request import Output
 from shardline_shard.engine.sequence import Sequence
-from shardline_shard.errors import RequestError
+from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.service.messages import output_message
 from shardline_shard.service.spans import Spans
 
@@ -59,6 +59,8 @@ class Batch:
         self.cursor = 0  # of the newest output
         self._engine = engine
         self._routes = routes
+        self._admitted_at: dict[int, float] = {}  # of running requests, until their first output
+        self._paused_at: dict[int, tuple[float, int]] = {}  # when, and at what length
         self._entries: deque[Entry] = deque()
         self._sent = 0  # the newest cursor that has gone out in a reply
         self._news = asyncio.Event()
@@ -68,6 +70,10 @@ class Batch:
     @property
     def idle_s(self) -> float:
         return time.monotonic() - self._last_used
+
+    @property
+    def waiting_ids(self) -> list[int]:
+        return [each for each in self._admitted_at if self.running[each].started_at is None]
 
     def renew(self, after_s: float = 0) -> None:
         self._last_used = time.monotonic() + after_s
@@ -79,7 +85,8 @@ class Batch:
 
     def add(self, message: pb.Request, reply: Reply) -> None:
         """Raises RequestError if the engine does not admit the request."""
-        sequence = self._engine.admit(reply)
+        now, sequence = time.monotonic(), self._engine.admit(reply)
+        self._admitted_at[message.id] = now
         self.members[message.id] = Member(digest_of(message), sequence.request.seed)
         self.running[message.id] = sequence
         self._routes[sequence] = (self, message.id)
@@ -88,7 +95,11 @@ class Batch:
     def append(self, request_id: int, output: Output) -> None:
         is_last = output.end is not None
         self.cursor += 1
-        self._entries.append(Entry(self.cursor, output_message(request_id, output), is_last))
+        message = output_message(request_id, output)
+        if admitted_at := self._admitted_at.pop(request_id, None):
+            started_at = self.running[request_id].started_at or time.monotonic()
+            message.queue_s = started_at - admitted_at
+        self._entries.append(Entry(self.cursor, message, is_last))
         self._spans.note(request_id, output)
         if is_last:
             self._stop(request_id)
@@ -130,7 +141,19 @@ class Batch:
         self._sent = max(self._sent, cursor)
         return outputs, cursor
 
+    def find_laggards(self, lease_s: float) -> list[Sequence]:
+        """Those that have been paused at each call for so long, with little collected meanwhile."""
+        now, most, marks = time.monotonic(), self._engine.limits.max_outputs_ahead, {}
+        for request_id, sequence in self.running.items():
+            if sequence.num_uncollected >= most:
+                mark = self._paused_at.get(request_id)
+                is_behind = mark and sequence.length - mark[1] < most
+                marks[request_id] = mark if mark and is_behind else (now, sequence.length)
+        self._paused_at = marks
+        return [self.running[each] for each, (since, _) in marks.items() if now - since > lease_s]
+
     def _stop(self, request_id: int) -> None:
+        self._admitted_at.pop(request_id, None)
         if sequence := self.running.pop(request_id, None):
             self._engine.cancel(sequence)
             del self._routes[sequence]
@@ -161,6 +184,9 @@ class Batches:
             return None
         batch.renew()
         return batch
+
+    def holds(self, sequence: Sequence) -> bool:
+        return sequence in self._routes
 
     def close(self, batch: Batch) -> None:
         batch.drop(list(batch.members))
@@ -193,3 +219,10 @@ class Batches:
                 if count := batch.num_unfinished():
                     log.warning("Dropped %d request(s) whose caller has gone silent.", count)
                 self.close(batch)
+            # Naming a batch keeps it, but must not keep the places that others could use.
+            slow = [s for b in self._batches.values() for s in b.find_laggards(self._lease_s)]
+            if slow and not self._engine.load().free_requests:
+                log.warning("Ended %d request(s) whose caller collects too slowly.", len(slow))
+                message = "The shard is full, and this request's output is collected too slowly."
+                error = RequestError(ErrorCode.BUSY, f"{message} Resume it when you can keep up.")
+                self.deliver([(sequence, Output(end=error)) for sequence in slow])

@@ -1,8 +1,10 @@
 """Who is calling, and how much each caller may make the shard hold."""
 
 import asyncio
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from grpc.aio import ServicerContext
 
@@ -13,6 +15,9 @@ MAX_HELD_BYTES = 32 * 2**20  # in the messages of one caller's calls in progress
 SMALL_MESSAGE_BYTES = 1024  # these always pass, so that a caller can go on collecting
 MAX_BATCHES = 256
 SPARE_CALLS = 2 * MAX_BATCHES  # beyond a Generate for each request
+REST_FACTOR, MIN_REST_S = 9, 0.001
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -22,7 +27,31 @@ class Caller:
     num_bytes: int = 0
     num_streams: int = 0  # Generate calls, and TGI's requests that have yet to be admitted
     batches: set[Batch] = field(default_factory=set)  # those that Prefill has opened
-    reading: asyncio.Lock = field(default_factory=asyncio.Lock)  # it gets one tokenizer thread
+    streaming: set[Batch] = field(default_factory=set)  # Generate's, which no other call may name
+    line: asyncio.Lock = field(default_factory=asyncio.Lock)  # of its calls that wait for room
+    _thread: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _loop: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def has_running(self) -> bool:
+        return any(batch.running for batch in self.batches | self.streaming)
+
+    async def in_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        """It gets one at a time, even if it hangs up on work that has begun."""
+        await self._thread.acquire()
+        running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+        running.add_done_callback(lambda _: self._thread.release())
+        return await asyncio.shield(running)
+
+    async def on_loop(self, work: Callable[[], T]) -> T:
+        """For bulky work that holds the GIL. A rest follows, to keep its share of time small."""
+        await self._loop.acquire()
+        began_s = time.thread_time()
+        try:
+            return work()
+        finally:
+            rest_s = max(MIN_REST_S, REST_FACTOR * (time.thread_time() - began_s))
+            asyncio.get_running_loop().call_later(rest_s, self._loop.release)
 
     @property
     def max_calls(self) -> int:

@@ -1,6 +1,7 @@
 """Count every call against its caller, from before its message is read until it ends."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
 from functools import partial
@@ -11,8 +12,14 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from grpc.aio import ServicerContext
 
+from shardline_shard.config import ShardConfig
 from shardline_shard.service import callers
 from shardline_shard.service.callers import Caller, Callers
+from shardline_shard.service.wire import has_more_fields, holds_lists
+
+MESSAGE_TIMEOUT_S = 20
+BULKY_BYTES = 2**14  # a smaller message is parsed within a millisecond, whatever it holds
+FIELDS_PER_REQUEST = 20  # one of TGI's has up to 15 that count
 
 CALLER: ContextVar[Caller] = ContextVar("caller")  # of the call that this task serves
 
@@ -20,8 +27,10 @@ CALLER: ContextVar[Caller] = ContextVar("caller")  # of the call that this task 
 class Gate(grpc.aio.ServerInterceptor):
     """Serves each method as one that streams requests, which gRPC starts without a message."""
 
-    def __init__(self, max_requests_per_caller: int) -> None:
-        self._callers = Callers(max_requests_per_caller)
+    def __init__(self, config: ShardConfig) -> None:
+        self._callers = Callers(config.requests_per_caller)
+        self._max_fields = FIELDS_PER_REQUEST * config.most_requests
+        self._stream_timeout_s = max(MESSAGE_TIMEOUT_S, config.batch_lease)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
@@ -38,37 +47,71 @@ class Gate(grpc.aio.ServerInterceptor):
     async def _serve(
         self, handler: Any, messages: Any, context: "ServicerContext[Any, Any]"
     ) -> Any:
-        caller, size = self._callers.find(context), 0
+        caller, size, task = self._callers.find(context), 0, asyncio.current_task()
         if caller is None:
             await refuse(context, f"The shard has {callers.MAX_CALLERS} other callers.")
         if caller.num_calls >= caller.max_calls:
             await refuse(context, f"You have {caller.max_calls} calls in progress, the limit.")
 
-        async def parse(data: bytes) -> Any:
+        async def receive(timeout_s: float) -> Any:
+            """None once the caller has sent its last."""
             nonlocal size
+            if not isinstance(data := await _read(context, timeout_s), bytes):
+                return None
             caller.num_bytes += len(data) - size
             size = len(data)
             if size > callers.SMALL_MESSAGE_BYTES and caller.num_bytes > callers.MAX_HELD_BYTES:
                 limit = callers.MAX_HELD_BYTES
                 await refuse(context, f"Your calls in progress would hold over {limit} bytes.")
             try:
-                return handler.request_deserializer(data)
+                if size <= BULKY_BYTES:
+                    return handler.request_deserializer(data)
+                return await caller.on_loop(partial(self._parse, handler, data))
             except DecodeError as error:
                 await context.abort(StatusCode.INVALID_ARGUMENT, f"Not a valid message: {error}")
 
-        CALLER.set(caller)
-        caller.num_calls += 1
-        try:
-            if handler.request_streaming:
-                request = (await parse(data) async for data in messages)
-            elif isinstance(data := await context.read(), bytes):
-                request = await parse(data)
-            else:
-                await context.abort(StatusCode.INVALID_ARGUMENT, "The call has no message.")
-            return await _answer(handler, request, context)
-        finally:
+        async def stream() -> AsyncIterator[Any]:
+            while (message := await receive(self._stream_timeout_s)) is not None:
+                yield message
+
+        def release(_: object) -> None:
             caller.num_calls -= 1
             caller.num_bytes -= size
+
+        CALLER.set(caller)
+        caller.num_calls += 1
+        assert task is not None
+        task.add_done_callback(release)  # the task goes on until the last reply has been taken
+        request = stream() if handler.request_streaming else await receive(MESSAGE_TIMEOUT_S)
+        if request is None:
+            await context.abort(StatusCode.INVALID_ARGUMENT, "The call has no message.")
+        return await _answer(handler, request, context)
+
+    def _parse(self, handler: Any, data: bytes) -> Any:
+        kind = handler.request_deserializer(b"").DESCRIPTOR
+        if holds_lists(kind) and has_more_fields(data, kind, self._max_fields):
+            raise DecodeError(f"its lists hold over {self._max_fields} fields. Send several calls.")
+        return handler.request_deserializer(data)
+
+
+async def _read(context: "ServicerContext[Any, Any]", timeout_s: float) -> Any:
+    """A timer, since `wait_for` would start a task for every Decode."""
+    task, is_late = asyncio.current_task(), False
+
+    def give_up() -> None:
+        nonlocal is_late
+        is_late = task is not None and task.cancel()
+
+    timer = asyncio.get_running_loop().call_later(timeout_s, give_up)
+    try:
+        return await context.read()
+    except asyncio.CancelledError:
+        if not is_late:
+            raise
+        message = f"No whole message arrived within {timeout_s:g} s."
+        await context.abort(StatusCode.DEADLINE_EXCEEDED, message)
+    finally:
+        timer.cancel()
 
 
 async def refuse(context: "ServicerContext[Any, Any]", cause: str) -> NoReturn:

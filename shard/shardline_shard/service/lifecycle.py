@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardline_shard.config import ShardConfig
+from shardline_shard.engine.engine import Engine
 from shardline_shard.errors import ErrorCode, Refusal, RequestError
 from shardline_shard.ranks.leader import Leader
 from shardline_shard.service.batches import Batches
+from shardline_shard.service.pace import Pace
 from shardline_shard.state import LoadedModel, Phase
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 LAST_COLLECTION_S = 1  # for callers to learn that the drain's deadline ended their requests
+MAX_TICK_S = 1  # a longer gap between two looks at a step means that the host was paused
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,27 @@ class Lifecycle:
         self.boot_id = secrets.token_hex(8)
         self.phase = Phase.STARTING
         self.detail = "importing torch"
+        self.is_stalled = False  # a step is far past its usual time
+        self.changed = asyncio.Event()  # is set, and replaced, when `is_ready` may have changed
         self.serving: Serving | None = None
         self.settled = asyncio.Event()  # start-up is over, one way or another
         self._stop = stop
         self._phase_began_at = time.monotonic()
+        self._pace = Pace()
+        self._watched_step: float | None = None  # by when it began
+        self._step_age_s = 0.0
         self._leader: Leader | None = None
         self._is_closed = False
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[BaseException] = self._loop.create_future()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.phase is Phase.READY and not self.is_stalled
+
+    @property
+    def activity(self) -> str:
+        return "a step is far past its usual time" if self.is_stalled else self.detail
 
     def start(self) -> None:
         self._enter(self.phase, self.detail)
@@ -95,8 +111,12 @@ class Lifecycle:
                 self._leader.declare_ready()
             batches = Batches(model.engine, self.config.batch_lease)
             post(self._become_ready, Serving(model, batches))
+            engine, number = model.engine, 0
             while True:
-                if outputs := model.engine.step(wait=True):
+                if steps := engine.steps_after(number):  # at first, the self-check's
+                    number = steps[-1].number
+                    self._pace.note(engine.last_plan.values(), steps[-1].forward_s)
+                if outputs := engine.step(wait=True):
                     post(batches.deliver, outputs)
         except BaseException as error:  # a native library's panic is no Exception
             post(self._fail, error)
@@ -114,9 +134,35 @@ class Lifecycle:
 
     async def _watch_progress(self) -> None:
         """A disk or a device that hangs leaves the process answering, so only progress tells."""
-        while not (fault := self._overdue(time.monotonic())):  # noqa: ASYNC110
+        while not (fault := self._overdue(now := time.monotonic())):
             await asyncio.sleep(min(0.5, self.config.step_timeout / 4))
+            if self.serving:
+                self._watch_step(self.serving.model.engine, min(time.monotonic() - now, MAX_TICK_S))
         self._fail(Refusal(f"{self._leader.laggards()} {fault}" if self._leader else fault))
+
+    def _watch_step(self, engine: Engine, tick_s: float) -> None:
+        began_at = engine.step_began_at
+        is_same = began_at is not None and began_at == self._watched_step
+        self._watched_step, self._step_age_s = began_at, self._step_age_s + tick_s if is_same else 0
+        is_stalled = is_same and self._step_age_s > self._pace.patience_s(
+            engine.running_plan.values()
+        )
+        if is_stalled == self.is_stalled:
+            return
+        if is_stalled:
+            log.warning(
+                "A step has run for %.0f s, far past its usual time. The shard takes no requests "
+                "until it ends, and fails at --step-timeout.",
+                self._step_age_s,
+            )
+        else:
+            log.info("The stalled step has ended")
+        self.is_stalled = is_stalled
+        self._announce()
+
+    def _announce(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
 
     def _overdue(self, now: float) -> str | None:
         config = self.config
@@ -129,7 +175,7 @@ class Lifecycle:
                     f"{limit_s:g} s. If it is only slow, raise "
                     f"--{'compile' if compiles else 'start'}-timeout."
                 )
-        elif now - (self.serving.model.engine.step_began_at or now) > config.step_timeout:
+        elif self._step_age_s > config.step_timeout:
             return (
                 f"One step has run for over {config.step_timeout:g} s, so the device is taken to "
                 "be stuck. If it is only slow, lower --max-batch-prefill-tokens or raise "
@@ -142,7 +188,8 @@ class Lifecycle:
             return
         if not isinstance(error, Refusal):
             log.error("The engine stopped", exc_info=error)
-        self.phase, self.detail = Phase.FAILED, str(error)
+        self.phase, self.detail, self.is_stalled = Phase.FAILED, str(error), False
+        self._announce()
         self.settled.set()
         self.failure.set_result(error)
 
@@ -150,5 +197,6 @@ class Lifecycle:
         if self.phase not in (Phase.DRAINING, Phase.FAILED):
             self.phase, self.detail, self._phase_began_at = phase, detail, time.monotonic()
             log.info("%s: %s", phase.name.replace("_", " ").capitalize(), detail)
+            self._announce()
         if phase in (Phase.READY, Phase.DRAINING):
             self.settled.set()

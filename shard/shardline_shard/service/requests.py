@@ -5,12 +5,18 @@ import math
 import secrets
 from dataclasses import replace
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.engine.reply import Reply
 from shardline_shard.engine.request import Request, Sampling
 from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.service.callers import Caller
+from shardline_shard.service.lifecycle import Serving
 from shardline_shard.state import LoadedModel
+
+if TYPE_CHECKING:
+    from shardline_shard.sampling.grammar import Guide
 
 DEFAULT_NEW_TOKENS = 128
 MAX_STOPS = 64
@@ -21,9 +27,9 @@ SLICE_CHARACTERS = 16384
 MAX_IDS_ON_LOOP = 2048
 
 
-async def read_request(message: pb.Request, model: LoadedModel, turn: asyncio.Lock) -> Reply:
-    """Raises RequestError, naming the field at fault. Long work waits for `turn` and a thread."""
-    limits = model.engine.limits
+async def read_request(message: pb.Request, serving: Serving, caller: Caller) -> Reply:
+    """Raises RequestError, naming the field at fault. Long work waits for the caller's thread."""
+    model, limits = serving.model, serving.model.engine.limits
     for name, length, limit in (
         ("The prompt", len(message.prompt_ids), limits.max_input_tokens),
         ("generated_ids", len(message.generated_ids), limits.max_total_tokens),
@@ -32,17 +38,20 @@ async def read_request(message: pb.Request, model: LoadedModel, turn: asyncio.Lo
             raise RequestError(
                 ErrorCode.NEVER_FITS, f"{name} has {length} tokens, and the limit is {limit}."
             )
-    if (
-        not message.text
-        and len(message.prompt_ids) <= MAX_IDS_ON_LOOP
-        and not message.generated_ids
-    ):
-        return _read(message, model)
-    async with turn:
-        return await asyncio.to_thread(_read, message, model)
+    guide, reply = None, None
+    if message.HasField("grammar") and (call := asyncio.current_task()):
+        guide = model.grammars.guide(message.grammar, message.generated_ids[:], caller)
+        compiled = guide.compiled
+        # Nothing else would stop the work for a request that this call does not get admitted.
+        call.add_done_callback(
+            lambda _: (reply and serving.batches.holds(reply.sequence)) or compiled.cancel()
+        )
+    if message.text or message.generated_ids or len(message.prompt_ids) > MAX_IDS_ON_LOOP:
+        return (reply := await caller.in_thread(_read, message, model, guide))
+    return (reply := _read(message, model, guide))
 
 
-def _read(message: pb.Request, model: LoadedModel) -> Reply:
+def _read(message: pb.Request, model: LoadedModel, guide: "Guide | None") -> Reply:
     _require(
         bool(message.text) != bool(message.prompt_ids), "Give either text or prompt_ids, not empty."
     )
@@ -79,8 +88,7 @@ def _read(message: pb.Request, model: LoadedModel) -> Reply:
         message.adapter in ("", *model.adapters),
         f"There is no adapter {message.adapter[:100]!r}. This shard has {list(model.adapters)}.",
     )
-    has_grammar = message.HasField("grammar")
-    _require(not (has_grammar and message.ignore_eos), "A grammar cannot go with ignore_eos.")
+    _require(not (guide and message.ignore_eos), "A grammar cannot go with ignore_eos.")
     request = Request(
         prompt_ids=prompt_ids,
         max_new_tokens=max_new_tokens,
@@ -93,12 +101,8 @@ def _read(message: pb.Request, model: LoadedModel) -> Reply:
         prompt_logprobs=message.prompt_logprobs,
         sampler_logprobs=message.logprob_source == pb.LOGPROB_SOURCE_SAMPLER,
         adapter=message.adapter,
+        guide=guide,
     )
-    model.engine.check_fit(request)
-    if has_grammar:
-        request = replace(
-            request, guide=model.grammars.guide(message.grammar, request.generated_ids)
-        )
     return model.engine.prepare(request)
 
 

@@ -14,11 +14,19 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from shardline_proto import shard_pb2, shard_pb2_grpc, tgi_pb2, tgi_v2_pb2_grpc, tgi_v3_pb2_grpc
+from shardline_proto import (
+    keepalive,
+    shard_pb2,
+    shard_pb2_grpc,
+    tgi_pb2,
+    tgi_v2_pb2_grpc,
+    tgi_v3_pb2_grpc,
+)
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
 from shardline_shard.service.callers import SPARE_CALLS
 from shardline_shard.service.gate import Gate
+from shardline_shard.service.health import Health
 from shardline_shard.service.lifecycle import Lifecycle
 from shardline_shard.service.messages import MAX_MESSAGE_BYTES
 from shardline_shard.service.servicer import Servicer
@@ -31,19 +39,25 @@ SERVICE_NAME = shard_pb2.DESCRIPTOR.services_by_name["Shard"].full_name
 TGI_SERVICES = {2: tgi_v2_pb2_grpc, 3: tgi_v3_pb2_grpc}
 CLOSE_GRACE_S = 0.5  # for replies that are on their way
 MAX_CALLS = 16384  # of all callers together; more if one alone could take a quarter
+HANDSHAKE_TIMEOUT_MS = 20_000
+IDLE_TIMEOUT_MS = 60_000  # for a TCP connection that has no call
 OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second shard on the same port would take half the callers
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # admits the router's keepalive
+    ("grpc.server_handshake_timeout_ms", HANDSHAKE_TIMEOUT_MS),
+    *keepalive.SHARD_OPTIONS,
 ]
 
 
 async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asyncio.Event) -> None:
     """Returns after `stop` and a drain. Raises what ended the shard, if anything else did."""
     shard = Lifecycle(config, stop)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
+    # TGI's router retries no call, so its socket is never closed under it.
+    is_unix = config.listen.startswith("unix://")
     server = grpc.aio.server(
-        options=OPTIONS,
-        interceptors=[Gate(config.requests_per_caller)],
+        options=OPTIONS + ([] if is_unix else [("grpc.max_connection_idle_ms", IDLE_TIMEOUT_MS)]),
+        interceptors=[Gate(config)],
         maximum_concurrent_rpcs=min(
             max(MAX_CALLS, 4 * (config.requests_per_caller + SPARE_CALLS)), 2**31 - 1
         ),
@@ -54,28 +68,18 @@ async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asy
     for version, stubs in TGI_SERVICES.items():
         adapter = TgiServicer(shard, version, address, servicer.wait_for_room)
         stubs.add_TextGenerationServiceServicer_to_server(adapter, server)
-    checks = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    health_pb2_grpc.add_HealthServicer_to_server(Health(shard, ("", SERVICE_NAME)), server)
     _enable_reflection(server)
-
-    async def report_health() -> None:
-        states = health_pb2.HealthCheckResponse
-        for name in ("", SERVICE_NAME):
-            ready = shard.phase is Phase.READY
-            await checks.set(name, states.SERVING if ready else states.NOT_SERVING)
 
     async def follow_start() -> None:
         await shard.settled.wait()
-        await report_health()
         if shard.phase is Phase.READY:
             on_ready()
 
     async def drain_when_told() -> None:
         await stop.wait()
-        await checks.enter_graceful_shutdown()
         await shard.drain()
 
-    await report_health()
     log.info("Listening on %s", address)
     await server.start()
     shard.start()
@@ -87,6 +91,11 @@ async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asy
     shard.close()
     if shard.failure.done():
         raise shard.failure.result()
+
+
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback for each reply whose caller leaves before taking it."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
 def _enable_reflection(server: grpc.aio.Server) -> None:

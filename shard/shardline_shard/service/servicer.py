@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Sized
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from grpc import StatusCode
@@ -15,7 +16,7 @@ from shardline_proto.shard_pb2_grpc import ShardServicer
 from shardline_shard.engine.reply import Reply
 from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.service.batches import Batch, digest_of
-from shardline_shard.service.callers import MAX_BATCHES
+from shardline_shard.service.callers import MAX_BATCHES, Caller
 from shardline_shard.service.gate import CALLER, refuse
 from shardline_shard.service.lifecycle import Lifecycle, Serving
 from shardline_shard.service.messages import error_message, limits_message, model_message
@@ -28,12 +29,14 @@ DEFAULT_WAIT_MS = 1000
 MAX_WAIT_MS = 10_000
 BUSY_RETRY_S = 0.05
 READS_PER_TURN = 32  # of the event loop
-PATIENCE_S = 1  # after this, Prefill gives way to the Generate that is first in line
+PATIENCE_S = 1  # after this, others give way to a Generate that waits for room
 WAITING = "An earlier request is waiting for room."
+STALLED = "A step is far past its usual time."
 
 STATUS_CODES = {
     pb.ERROR_CODE_INVALID: StatusCode.INVALID_ARGUMENT,
     pb.ERROR_CODE_NEVER_FITS: StatusCode.OUT_OF_RANGE,
+    pb.ERROR_CODE_BUSY: StatusCode.RESOURCE_EXHAUSTED,
     pb.ERROR_CODE_DRAINING: StatusCode.UNAVAILABLE,
 }
 
@@ -41,8 +44,7 @@ STATUS_CODES = {
 class Servicer(ShardServicer):
     def __init__(self, shard: Lifecycle) -> None:
         self._shard = shard
-        self._line = asyncio.Lock()  # of Generate calls that wait for room, first come first served
-        self._is_room_reserved = False
+        self._overdue: dict[Caller, None] = {}  # those that have long waited for room, in order
         self._at_cap = (
             "You have as many requests here, running or uncollected, as the shard's "
             f"--max-requests-per-caller ({shard.config.requests_per_caller}) allows."
@@ -51,7 +53,7 @@ class Servicer(ShardServicer):
     async def Describe(
         self, request: pb.DescribeRequest, context: "ServicerContext[Any, Any]"
     ) -> pb.DescribeResponse:
-        reply = pb.DescribeResponse(status=self._status(), detail=self._shard.detail)
+        reply = pb.DescribeResponse(status=self._status(), detail=self._shard.activity)
         if serving := self._shard.serving:
             reply.model.CopyFrom(model_message(serving.model))
             reply.limits.CopyFrom(self._limits(serving))
@@ -63,7 +65,8 @@ class Servicer(ShardServicer):
     ) -> AsyncIterator[pb.TokenizerChunk]:
         data = (await self._serving(context)).model.tokenizer_json
         for start in range(0, len(data), TOKENIZER_CHUNK_BYTES):
-            yield pb.TokenizerChunk(data=data[start : start + TOKENIZER_CHUNK_BYTES])
+            piece = data[start : start + TOKENIZER_CHUNK_BYTES]
+            yield await CALLER.get().on_loop(partial(pb.TokenizerChunk, data=piece))
 
     async def Warmup(
         self, request: pb.WarmupRequest, context: "ServicerContext[Any, Any]"
@@ -86,12 +89,12 @@ class Servicer(ShardServicer):
         self, request: pb.PrefillRequest, context: "ServicerContext[Any, Any]"
     ) -> pb.PrefillResponse:
         serving, caller = await self._serving(context), CALLER.get()
-        await _limit(context, "requests", request.requests, self._shard.config.most_requests)
+        await limit_list(context, "requests", request.requests, self._shard.config.most_requests)
         # Reading may wait for the tokenizer. Admitting must not, or the batch could close midway.
         read: list[Reply | RequestError] = []
         for message in request.requests:
             try:
-                read.append(await read_request(message, serving.model, caller.reading))
+                read.append(await read_request(message, serving, caller))
             except RequestError as error:
                 read.append(error.with_traceback(None))  # whose frames hold the prompt's ids
             if len(read) % READS_PER_TURN == 0:
@@ -105,7 +108,7 @@ class Servicer(ShardServicer):
             await refuse(context, f"You have {MAX_BATCHES} open batches, the limit.")
         admissions: list[pb.Admission] = []
         most_members = len(batch.members) + caller.free_requests
-        busy = WAITING if self._is_room_reserved else None
+        busy = WAITING if self._must_give_way(caller) else None
         for message, outcome in zip(request.requests, read, strict=True):
             if len(batch.members) >= most_members:
                 busy = self._at_cap
@@ -136,6 +139,7 @@ class Servicer(ShardServicer):
             num_unfinished=batch.num_unfinished(cursor),
             status=self._status(),
             steps=[pb.StepTime(**step._asdict()) for step in steps],
+            waiting_ids=batch.waiting_ids,
         )
 
     async def DecodeStream(
@@ -148,7 +152,7 @@ class Servicer(ShardServicer):
         self, request: pb.FilterRequest, context: "ServicerContext[Any, Any]"
     ) -> pb.FilterResponse:
         batch = await self._batch(request.batch_id, context)
-        await _limit(context, "drop_ids", request.drop_ids, MAX_DROP_IDS)
+        await limit_list(context, "drop_ids", request.drop_ids, MAX_DROP_IDS)
         batch.drop(request.drop_ids)
         if request.close:
             (await self._serving(context)).batches.close(batch)
@@ -160,20 +164,17 @@ class Servicer(ShardServicer):
         serving, caller = await self._serving(context), CALLER.get()
         if not caller.free_requests:
             await refuse(context, self._at_cap)
-        owned: set[Batch] = set()  # not among the caller's, since no other call may name it
-        batch, cursor = serving.batches.open(owned), 0
+        batch, cursor = serving.batches.open(caller.streaming), 0
         batch.renew(math.inf)
         caller.num_streams += 1
         try:
             try:
-                read = await read_request(request, serving.model, caller.reading)
+                read = await read_request(request, serving, caller)
             except RequestError as error:
                 await _abort(context, error_message(error))
             await self.wait_for_room(batch, request, read, context)
             while True:
-                await self._batch(
-                    batch.id, context, owned
-                )  # one that stops reading loses its lease
+                await self._batch(batch.id, context, caller.streaming)  # its lease may have run out
                 outputs, cursor = await batch.collect(cursor, DEFAULT_WAIT_MS / 1000)
                 for output in outputs:
                     if output.HasField("error"):
@@ -188,16 +189,30 @@ class Servicer(ShardServicer):
     async def wait_for_room(
         self, batch: Batch, message: pb.Request, read: Reply, context: "ServicerContext[Any, Any]"
     ) -> None:
-        async with self._line:
+        """Each caller's calls wait in order, and only its first competes with other callers."""
+        async with (caller := CALLER.get()).line:
             deadline = time.monotonic() + PATIENCE_S
             try:
-                while (admission := self._admit(batch, message, read)).HasField("error"):
+                while True:
+                    busy = WAITING if self._must_give_way(caller, is_first=True) else None
+                    if not (admission := self._admit(batch, message, read, busy)).HasField("error"):
+                        return
                     if admission.error.code != pb.ERROR_CODE_BUSY:
                         await _abort(context, admission.error)
-                    self._is_room_reserved = time.monotonic() > deadline
+                    if time.monotonic() > deadline:
+                        self._overdue[caller] = None
                     await asyncio.sleep(BUSY_RETRY_S)
             finally:
-                self._is_room_reserved = False
+                self._overdue.pop(caller, None)
+
+    def _must_give_way(self, caller: Caller, is_first: bool = False) -> bool:
+        """A caller that has requests running may be waiting for those, so it holds up no other."""
+        for other in self._overdue:
+            if other is caller:
+                return not is_first
+            if not other.has_running:
+                return True
+        return False
 
     def _admit(
         self,
@@ -216,8 +231,8 @@ class Servicer(ShardServicer):
                     )
             elif self._shard.phase is Phase.DRAINING:
                 raise RequestError(ErrorCode.DRAINING, "The shard is shutting down.")
-            elif busy:
-                raise RequestError(ErrorCode.BUSY, busy)
+            elif busy or self._shard.is_stalled:
+                raise RequestError(ErrorCode.BUSY, busy or STALLED)
             else:
                 batch.add(message, read)
         except RequestError as error:
@@ -250,17 +265,25 @@ class Servicer(ShardServicer):
 
     def _status(self) -> pb.Status:
         shard = self._shard
-        status = pb.Status(boot_id=shard.boot_id, phase=pb.Phase.Value(f"PHASE_{shard.phase.name}"))
+        # Not a phase of its own, for which older callers would have no name.
+        phase = Phase.CHECKING if shard.is_stalled and shard.phase is Phase.READY else shard.phase
+        status = pb.Status(
+            boot_id=shard.boot_id,
+            phase=pb.Phase.Value(f"PHASE_{phase.name}"),
+            is_stalled=shard.is_stalled,
+        )
         if shard.serving:
             load = shard.serving.model.engine.load()
             status.num_requests, status.kv_tokens_used = load.num_requests, load.kv_tokens_used
-            if shard.phase is Phase.READY and not self._is_room_reserved:
+            if shard.is_ready and not self._must_give_way(CALLER.get()):
                 status.free_requests = min(load.free_requests, CALLER.get().free_requests)
                 status.free_tokens = load.free_tokens
         return status
 
 
-async def _limit(context: "ServicerContext[Any, Any]", name: str, items: Sized, most: int) -> None:
+async def limit_list(
+    context: "ServicerContext[Any, Any]", name: str, items: Sized, most: int
+) -> None:
     if len(items) > most:
         await context.abort(
             StatusCode.INVALID_ARGUMENT,

@@ -37,7 +37,8 @@ class Spans:
             return
         (span, sequence, began_at), now = self._open.pop(request_id), time.monotonic()
         first_token_at = self._first_token_at.pop(request_id, None)
-        span.add_stage("prefill", began_at, first_token_at or now)
+        if sequence.started_at:
+            span.add_stage("prefill", max(began_at, sequence.started_at), first_token_at or now)
         if first_token_at:
             span.add_stage("decode", first_token_at, now)
         # An error's message may quote the request, so only its code is sent.

@@ -13,6 +13,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.reply import Reply
 from shardline_shard.engine.request import Candidate, Finish, Output, Token
+from shardline_shard.engine.sequence import Sequence
 from shardline_shard.errors import RequestError
 from shardline_shard.service.batches import Batch, Routes
 
@@ -62,6 +63,11 @@ class Lockstep(Batch):
             self._num_holds -= 1
             now = time.monotonic()
             self._last_used = min(now, self._last_used + now - began_at)
+
+    def find_laggards(self, lease_s: float) -> list[Sequence]:
+        if self._num_holds:
+            self._paused_at = {}
+        return super().find_laggards(lease_s)
 
     def num_unfinished(self, cursor: int | None = None) -> int:
         return len(self.streams)

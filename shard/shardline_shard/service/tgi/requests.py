@@ -1,6 +1,5 @@
 """Translate TGI's requests into shardline.v1's, refusing what the shard lacks."""
 
-from collections.abc import Iterable
 from itertools import takewhile
 
 from tokenizers import Tokenizer
@@ -8,27 +7,15 @@ from tokenizers import Tokenizer
 from shardline_proto import shard_pb2 as pb
 from shardline_proto import tgi_pb2 as tgi
 from shardline_shard.errors import ErrorCode, RequestError
-from shardline_shard.service.tgi.lockstep import about
+from shardline_shard.service.requests import MAX_STOPS
 from shardline_shard.state import LoadedModel
 
 TAIL_CHARACTERS = 16384
 MARGIN_TOKENS = 256  # just after a cut, tokens may differ from those of the whole text
 
 
-def translate_all(
-    requests: Iterable[tgi.Request], version: int, model: LoadedModel
-) -> list[pb.Request]:
+def translate(request: tgi.Request, version: int, model: LoadedModel) -> pb.Request:
     """It tokenises, so call it in a thread. Raises RequestError."""
-    translated = []
-    for request in requests:
-        try:
-            translated.append(_translate(request, version, model))
-        except RequestError as error:
-            raise about(request.id, error) from None
-    return translated
-
-
-def _translate(request: tgi.Request, version: int, model: LoadedModel) -> pb.Request:
     choosing, stopping = request.parameters, request.stopping_parameters
     if choosing.watermark:
         raise _invalid("Watermarking is not supported. Leave out `watermark`.")
@@ -46,7 +33,7 @@ def _translate(request: tgi.Request, version: int, model: LoadedModel) -> pb.Req
         prompt_ids=prompt_ids,
         max_new_tokens=room if overflows else stopping.max_new_tokens,
         sampling=_sampling(choosing),
-        stop=stopping.stop_sequences,
+        stop=stopping.stop_sequences[: MAX_STOPS + 1],  # enough to be refused
         keep_stop_text=True,
         ignore_eos=stopping.ignore_eos_token,
         top_n_tokens=request.top_n_tokens,

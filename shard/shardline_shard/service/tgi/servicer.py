@@ -20,10 +20,10 @@ from shardline_shard.service.gate import CALLER, refuse
 from shardline_shard.service.lifecycle import Lifecycle, Serving
 from shardline_shard.service.messages import error_message
 from shardline_shard.service.requests import read_request
-from shardline_shard.service.servicer import READS_PER_TURN, STATUS_CODES
+from shardline_shard.service.servicer import MAX_DROP_IDS, STATUS_CODES, limit_list
 from shardline_shard.service.tgi.lockstep import Lockstep, about
 from shardline_shard.service.tgi.messages import MAX_UINT32, batch_message, generation_message
-from shardline_shard.service.tgi.requests import translate_all
+from shardline_shard.service.tgi.requests import translate
 from shardline_shard.state import Phase
 
 PROBE_ID = 2**64 - 1  # of the batch with which TGI's router asks whether the model still runs
@@ -92,7 +92,7 @@ class TgiServicer(
         )
 
     async def Health(self, request: tgi.HealthRequest, context: Context) -> tgi.HealthResponse:
-        if self._shard.phase is not Phase.READY:
+        if not self._shard.is_ready:
             await self._not_ready(context)
         return tgi.HealthResponse()
 
@@ -154,6 +154,7 @@ class TgiServicer(
         self, request: tgi.FilterBatchRequest, context: Context
     ) -> tgi.FilterBatchResponse:
         serving, batch = await self._serving(context), await self._batch(request.batch_id, context)
+        await limit_list(context, "request_ids", request.request_ids, MAX_DROP_IDS)
         batch.drop(batch.streams.keys() - request.request_ids)
         return tgi.FilterBatchResponse(batch=self._remainder(serving, batch))
 
@@ -197,18 +198,13 @@ class TgiServicer(
     async def _read(
         self, serving: Serving, requests: Sequence[tgi.Request]
     ) -> list[tuple[pb.Request, Reply]]:
-        turn, read = CALLER.get().reading, []
-        async with turn:
-            messages = await asyncio.to_thread(
-                translate_all, requests, self._version, serving.model
-            )
-        for message in messages:
+        caller, read = CALLER.get(), []
+        for request in requests:
             try:
-                read.append((message, await read_request(message, serving.model, turn)))
+                message = await caller.in_thread(translate, request, self._version, serving.model)
+                read.append((message, await read_request(message, serving, caller)))
             except RequestError as error:
-                raise about(message.id, error) from None
-            if len(read) % READS_PER_TURN == 0:
-                await asyncio.sleep(0)
+                raise about(request.id, error) from None
         return read
 
     async def _step(
@@ -279,7 +275,7 @@ class TgiServicer(
         return self._shard.serving
 
     async def _not_ready(self, context: Context) -> NoReturn:
-        phase, detail = self._shard.phase.name.lower(), self._shard.detail
+        phase, detail = self._shard.phase.name.lower(), self._shard.activity
         await context.abort(StatusCode.UNAVAILABLE, f"The shard is not ready ({phase}: {detail})")
 
 

@@ -1,0 +1,44 @@
+"""grpc.health.v1.
+
+The library's servicer keeps every name that was ever watched, and cannot change its answer while
+any watcher does not read.
+"""
+
+from collections.abc import AsyncIterator, Collection
+from typing import Any
+
+from grpc import StatusCode
+from grpc.aio import ServicerContext
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthServicer
+
+from shardline_shard.service.lifecycle import Lifecycle
+
+
+class Health(HealthServicer):
+    def __init__(self, shard: Lifecycle, names: Collection[str]) -> None:
+        self._shard = shard
+        self._names = names
+
+    async def Check(
+        self, request: HealthCheckRequest, context: "ServicerContext[Any, Any]"
+    ) -> HealthCheckResponse:
+        if request.service not in self._names:
+            await context.abort(StatusCode.NOT_FOUND, "No such service. Leave out `service`.")
+        return self._answer(request)
+
+    async def Watch(
+        self, request: HealthCheckRequest, context: "ServicerContext[Any, Any]"
+    ) -> AsyncIterator[HealthCheckResponse]:
+        last = None
+        while True:
+            changed = self._shard.changed
+            if (answer := self._answer(request)) != last:
+                yield (last := answer)
+            await changed.wait()
+
+    def _answer(self, request: HealthCheckRequest) -> HealthCheckResponse:
+        if request.service not in self._names:
+            return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
+        states = HealthCheckResponse
+        return states(status=states.SERVING if self._shard.is_ready else states.NOT_SERVING)

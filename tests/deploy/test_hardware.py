@@ -18,7 +18,13 @@ from shardline.layout import lay_out
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
 from shardline_shard.ranks.variables import rank_variables
-from tests.support.hosts import OLDER_NEURON_IMAGE, fake_host, torch_version_file, write
+from tests.support.hosts import (
+    OLDER_NEURON_IMAGE,
+    fake_host,
+    install_neuron,
+    torch_version_file,
+    write,
+)
 
 
 class Host:
@@ -280,6 +286,63 @@ def test_a_gpu_with_a_cpu_build_of_torch_is_refused(host):
 )
 def test_auto_takes_the_neuron_library_that_the_image_was_made_for(host, installed, expected):
     assert host("inf2.xlarge", installed).lay_out().config.device == expected
+
+
+@pytest.mark.parametrize(
+    ("installed", "driver", "runtime", "way_out"),
+    [
+        (None, "2.29.0.0", "2.29.40.0", "SDK 2.31.*NEURON_BASE"),
+        (None, "2.29.0.0", "2.32.31.0", "SDK 2.31.*NEURON_BASE"),
+        (None, "2.19.64.0", "2.32.31.0", "SDK 2.29 or earlier.*NEURON_BASE"),
+        (None, "2.26.10.0", "2.32.31.0", "SDK 2.29 or earlier.*NEURON_BASE"),
+        (
+            OLDER_NEURON_IMAGE,
+            "2.29.0.0",
+            "2.27.23.0",
+            "driver 2.28 or earlier, .* `neuron` image",
+        ),
+    ],
+)
+def test_a_neuron_runtime_that_rejects_the_driver_is_refused(
+    host, installed, driver, runtime, way_out
+):
+    inf2 = host("inf2.48xlarge", installed)
+    install_neuron(inf2.root, driver, runtime)
+    with pytest.raises(Refusal, match=f"runtime {runtime} .* driver {driver}.*{way_out}"):
+        inf2.lay_out()
+    assert inf2.lay_out("--device cpu").config.device == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("driver", "runtime", "is_doubtful"),
+    [
+        ("2.19.64.0", "2.31.24.0", False),
+        ("2.27.4.0", "2.32.31.0", False),
+        ("2.28.0.0", "2.27.23.0", False),
+        ("2.29.0.0", "2.33.10.0", False),
+        ("2.30.2.0", "2.33.10.0", False),
+        ("", "2.32.31.0", False),
+        ("2.29.0.0", "unknown", False),
+        ("2.30.2.0", "2.29.40.0", True),
+        ("2.19.64.0", "2.33.10.0", True),
+        ("2.10.11.0", "2.29.40.0", True),
+    ],
+)
+def test_any_other_pair_is_tried_with_a_warning_if_it_is_in_doubt(
+    host, caplog, driver, runtime, is_doubtful
+):
+    inf2 = host("inf2.xlarge")
+    install_neuron(inf2.root, driver, runtime)
+    assert inf2.lay_out().config.device == "neuron"
+    assert (f"runtime {runtime} may not work" in caplog.text) == is_doubtful
+
+
+def test_the_runtime_that_counts_is_the_one_that_would_be_loaded(host):
+    inf2 = host("inf2.xlarge")
+    install_neuron(inf2.root, "2.29.0.0", "2.33.10.0", "home/newer")
+    assert inf2.lay_out(LD_LIBRARY_PATH="/none:/home/newer:").config.device == "neuron"
+    with pytest.raises(Refusal, match=r"runtime 2\.29\.40"):
+        inf2.lay_out()
 
 
 @pytest.mark.parametrize(

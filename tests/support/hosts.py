@@ -35,6 +35,8 @@ def fake_host(folder, name, libraries=None, path=()):
             write(root / file, text)
     if kind in ("cuda", "xpu"):
         write(torch_version_file(root), f"{kind} = '1.0'\n")
+    if kind == "neuron":
+        install_neuron(root, driver="2.19.64.0", runtime="2.29.40.0")  # as on SageMaker
     records.mkdir(parents=True)
     for package, version in (LIBRARIES.get(kind, {}) if libraries is None else libraries).items():
         record = records / f"{package.replace('-', '_')}-{version}.dist-info" / "METADATA"
@@ -59,6 +61,14 @@ def gpu_host(folder, machine, count):
     variables = fake_gpu.variables(replace(machine, count=count))
     name = f"{count}xXPU" if machine.kind == "xpu" else f"{count}xA100"  # /dev names no model
     return variables | fake_host(folder, name, path=variables["PYTHONPATH"].split(os.pathsep)[:2])
+
+
+def install_neuron(root, driver, runtime, folder="opt/aws/neuron/lib"):
+    """As aws-neuronx-dkms and aws-neuronx-runtime-lib do."""
+    write(root / "sys/module/neuron/version", f"{driver}\n")
+    write(library := root / folder / f"libnrt.so.{runtime}")
+    (link := library.with_name("libnrt.so.1")).unlink(missing_ok=True)
+    link.symlink_to(library.name)
 
 
 def torch_version_file(root):

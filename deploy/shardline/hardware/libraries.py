@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shardline.hardware.discovery import Hardware
+from shardline.hardware.neuron_driver import check_neuron_driver
 from shardline_shard.errors import Refusal
 
 # PyPI's packages of these names are placeholders, which install but cannot be imported.
@@ -33,6 +34,8 @@ def choose_device(
         choices.insert(0 if is_old else 1, "neuron-legacy")
     faults = {device: _fault(device, root, environment) for device in choices}
     if usable := [device for device, fault in faults.items() if fault is None]:
+        if hardware.kind == "neuron":
+            check_neuron_driver(usable[0], root, environment)
         return usable[0]
     raise Refusal(
         f"This host has {hardware}, but {faults[choices[0]]}. {REMEDIES[choices[0]]}, or give "

@@ -5,4 +5,7 @@ rules:
       resources:
         overrides:
           namespace: {resource: namespace}
-      metricsQuery: sum(avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
+      # Only the fleet's routers count: TGI and our other layouts use the same names. The sum comes
+      # before the average, or a router and the one that replaced it would both count in full.
+      metricsQuery: >-
+        avg_over_time(sum(<<.Series>>{<<.LabelMatchers>>,pod=~".*shardline-router-.*"})[1m:5s])

@@ -42,10 +42,28 @@ def read_yaml(name):
     return yaml.safe_load((FOLDER / name).read_text())
 
 
+def router_pod(index):
+    (name,) = (n for kind, n in build("fleet/routers") if kind == "Deployment")
+    return f"{name}-5d9c7-{index}"
+
+
+def adapters_query(name, matchers):
+    (rule,) = read_yaml("adapter.yaml")["rules"]["external"]
+    return rule["metricsQuery"].replace("<<.Series>>", name).replace("<<.LabelMatchers>>", matchers)
+
+
+def promtool_test(folder, rule_files, tests):
+    (file := folder / "tests.yaml").write_text(
+        json.dumps({"rule_files": rule_files, "tests": tests})
+    )
+    subprocess.run([deploy_tool("promtool"), "test", "rules", file], check=True)
+
+
 @pytest.fixture(scope="module")
 def query(scripted, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
-    job = {"job_name": "ours", "static_configs": [{"targets": [scripted.url[len("http://") :]]}]}
+    target = {"targets": [scripted.url[len("http://") :]], "labels": {"pod": router_pod(0)}}
+    job = {"job_name": "ours", "static_configs": [target]}
     config = {"global": {"scrape_interval": "200ms"}, "scrape_configs": [job]}
     (folder / "prometheus.yml").write_text(json.dumps(config))
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
@@ -84,8 +102,26 @@ def test_the_adapter_offers_each_metric_of_the_autoscaler(query):
     names = {metric["external"]["metric"]["name"] for metric in metrics}
     assert {series["metric"]["__name__"] for series in query(rule["seriesQuery"])} == names
     for name in names:
-        text = rule["metricsQuery"].replace("<<.Series>>", name)
-        assert query(text.replace("<<.LabelMatchers>>", 'job="ours"'))
+        wait_until(lambda name=name: query(adapters_query(name, 'job="ours"')))
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {router_pod(1): "6x20", "shardline-7f6b8-0": "50x20", "tgi-0": "50x20"},
+        {router_pod(1): "6x16 stale", router_pod(2): "_x17 6x3"},
+    ],
+    ids=["other servers in the namespace", "a router that was replaced"],
+)
+def test_the_autoscaler_counts_each_of_the_fleets_requests_once(tmp_path, others):
+    series = [
+        {"series": f'tgi_queue_size{{namespace="n",pod="{pod}"}}', "values": values}
+        for pod, values in {router_pod(0): "4x20", **others}.items()
+    ]
+    asked = {"expr": adapters_query("tgi_queue_size", 'namespace="n"'), "eval_time": "200s"}
+    asked["exp_samples"] = [{"labels": "{}", "value": 10}]
+    test = {"interval": "10s", "input_series": series, "promql_expr_test": [asked]}
+    promtool_test(tmp_path, [], [test])
 
 
 def test_promtool_accepts_the_rules_and_each_fires_on_its_fault(tmp_path):
@@ -105,7 +141,6 @@ def test_promtool_accepts_the_rules_and_each_fires_on_its_fault(tmp_path):
         }
         for name, series in FAULTS.items()
     ]
-    alerts, file = str(FOLDER / "alerts.yaml"), tmp_path / "tests.yaml"
-    file.write_text(json.dumps({"rule_files": [alerts], "tests": tests}))
+    alerts = str(FOLDER / "alerts.yaml")
     subprocess.run([deploy_tool("promtool"), "check", "rules", alerts], check=True)
-    subprocess.run([deploy_tool("promtool"), "test", "rules", file], check=True)
+    promtool_test(tmp_path, [alerts], tests)

@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import re
 import sys
+from pathlib import PurePosixPath
 from typing import Any
 
 import boto3
@@ -10,12 +12,23 @@ from botocore.exceptions import BotoCoreError, ClientError, WaiterError
 
 START_TIMEOUT_S = 3600  # SageMaker's most; its default of 8 minutes is too short to compile in
 POLL_S = 30
+MODEL_FOLDER = PurePosixPath("/opt/ml/model")  # read-only, and the image's default model
+# By instance type. The default hosts' drivers are too old for our Neuron runtime and for CUDA 13,
+# which has dropped the GPUs of p2 and p3.
+AMI_VERSIONS = {
+    r"ml\.(inf2|trn)": "al2-ami-sagemaker-inference-neuron-2",
+    r"ml\.(g\d|p[4-9])": "al2023-ami-sagemaker-inference-gpu-4-1",
+}
 
 
 def create(sagemaker: Any, options: argparse.Namespace) -> None:
     name, environment = options.name, dict(options.env)
     container: dict[str, Any] = {"Image": options.image, "Environment": environment}
-    if options.model.startswith("s3://"):  # it appears as /opt/ml/model, the image's default
+    if options.cache:
+        if not options.model.startswith("s3://"):
+            sys.exit("--cache is a folder inside the model, so --model must be in S3.")
+        environment["SHARDLINE_CACHE_DIR"] = str(MODEL_FOLDER / options.cache)
+    if options.model.startswith("s3://"):
         is_archive = options.model.endswith(".tar.gz")
         container["ModelDataSource"] = {
             "S3DataSource": {
@@ -36,8 +49,9 @@ def create(sagemaker: Any, options: argparse.Namespace) -> None:
     }
     if options.instance.startswith("ml.inf2."):  # these have no disk of their own
         variant["VolumeSizeInGB"] = 512
-    if options.ami_version:
-        variant["InferenceAmiVersion"] = options.ami_version
+    suited = (ami for types, ami in AMI_VERSIONS.items() if re.match(types, options.instance))
+    if ami_version := options.ami_version or next(suited, None):
+        variant["InferenceAmiVersion"] = ami_version
 
     sagemaker.create_model(
         ModelName=name, ExecutionRoleArn=options.role, PrimaryContainer=container
@@ -79,6 +93,13 @@ def variable(text: str) -> tuple[str, str]:
     return name, value if has_value else os.environ[name]
 
 
+def inner_folder(text: str) -> PurePosixPath:
+    folder = PurePosixPath(text)
+    if folder.is_absolute() or ".." in folder.parts or "://" in text:
+        raise argparse.ArgumentTypeError(f"{text} is not a path inside the model, such as `cache`.")
+    return folder
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -90,7 +111,10 @@ def main() -> None:
     new.add_argument("--role", required=True, help="The ARN of a SageMaker execution role")
     new.add_argument("--model", required=True, help="A Hub id, or an s3:// folder or .tar.gz")
     new.add_argument("--instance", required=True, help="Such as ml.inf2.48xlarge")
-    new.add_argument("--ami-version", help="An InferenceAmiVersion, for a newer GPU driver")
+    new.add_argument("--ami-version", help="An InferenceAmiVersion; by default, one that suits")
+    new.add_argument(
+        "--cache", type=inner_folder, help="The folder in the model that `shardline compile` filled"
+    )
     new.add_argument(
         "--env",
         type=variable,

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import runpy
+import shutil
 import subprocess
 import sys
 from argparse import Namespace
@@ -10,6 +12,8 @@ from argparse import Namespace
 import pytest
 
 from tests.support.containers import LONG, Container
+from tests.support.deployments import save_llama
+from tests.support.hosts import inferentia_host
 from tests.support.streams import events
 from tests.support.tools import ROOT
 
@@ -98,15 +102,15 @@ def test_the_container_that_the_script_asks_for_keeps_the_contract(
         assert "shut down" in json.dumps(events(cut)[-1])
 
 
-def test_inf2_gets_a_disk_and_a_failed_start_gives_its_reason(aws):
-    """Moto knows no inf2 endpoint and no failure, so these answers are botocore's stubs."""
+def asked_of_aws(aws, instance, **options):
+    """Moto knows few instance types and no failure, so these answers are botocore's stubs."""
     from botocore.stub import Stubber
 
     create, sent = runpy.run_path(str(ROOT / "deploy/sagemaker/endpoint.py"))["create"], {}
     aws.meta.events.register("provide-client-params.*.*", lambda params, **_: sent.update(params))
     arn = "arn:aws:iam::123456789012:role/serve"
-    options = Namespace(name="chat", image="i", role=arn, env=[], ami_version=None)
-    options.model, options.instance = "s3://models/chat.tar.gz", "ml.inf2.48xlarge"
+    given = {"name": "chat", "image": "i", "role": arn, "env": [], "instance": instance}
+    given |= {"model": "s3://models/chat.tar.gz", "ami_version": None, "cache": None}
     failed = {"EndpointName": "chat", "EndpointArn": arn, "EndpointStatus": "Failed"}
     failed |= {"CreationTime": 0, "LastModifiedTime": 0, "FailureReason": "No capacity."}
     with Stubber(aws) as stubs:
@@ -115,6 +119,69 @@ def test_inf2_gets_a_disk_and_a_failed_start_gives_its_reason(aws):
         stubs.add_response("create_endpoint", {"EndpointArn": arn})
         stubs.add_response("describe_endpoint", failed)
         with pytest.raises(SystemExit, match="chat did not start: No capacity"):
-            create(aws, options)
-    assert sent["ProductionVariants"][0]["VolumeSizeInGB"] == 512
-    assert sent["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]["CompressionType"] == "Gzip"
+            create(aws, Namespace(**given | options))
+    return sent["PrimaryContainer"], sent["ProductionVariants"][0]
+
+
+def test_inf2_gets_a_disk_and_a_failed_start_gives_its_reason(aws):
+    container, variant = asked_of_aws(aws, "ml.inf2.48xlarge")
+    assert variant["VolumeSizeInGB"] == 512
+    assert container["ModelDataSource"]["S3DataSource"]["CompressionType"] == "Gzip"
+
+
+def test_each_instance_gets_the_host_whose_driver_our_images_need(aws):
+    """botocore checks no enum, so its model is read here, with what it says of each host."""
+    field = aws.meta.service_model.shape_for("ProductionVariant").members["InferenceAmiVersion"]
+    hosts = dict(re.findall(r"<dt>(.*?)</dt>(.*?)</dd>", field.documentation))
+    for needed, families in {
+        "Neuron driver version: 2.19": "inf2 trn1 trn1n",
+        "CUDA version: 13": "g4dn g5 g6e p4d p5en",
+    }.items():
+        for family in families.split():
+            asked = asked_of_aws(aws, f"ml.{family}.48xlarge")[1]["InferenceAmiVersion"]
+            assert asked in field.enum
+            assert needed in hosts[asked]
+    for family in "c5", "m6g", "inf1", "p3":
+        assert "InferenceAmiVersion" not in asked_of_aws(aws, f"ml.{family}.2xlarge")[1]
+    own = asked_of_aws(aws, "ml.g5.xlarge", ami_version=field.enum[0])[1]
+    assert own["InferenceAmiVersion"] == field.enum[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model team/model --cache cache", "--model must be in S3"),
+        ("--model s3://models/chat --cache s3://models/cache", "not a path inside the model"),
+        ("--model s3://models/chat --cache ../cache", "not a path inside the model"),
+    ],
+)
+def test_a_cache_that_the_container_could_not_see_is_refused(aws, flags, message):
+    done = script(f"{CREATE} --instance ml.c5.xlarge {flags}")
+    assert done.returncode
+    assert message in done.stderr
+    assert not aws.list_models()["Models"]
+
+
+def test_a_cache_in_the_models_archive_spares_the_endpoint_its_compiling(aws, host, tmp_path):
+    env = inferentia_host(tmp_path / "host", "inf2.xlarge", "neuron-legacy")
+    env |= {"MAX_BATCH_SIZE": "1", "MAX_TOTAL_TOKENS": "64"}
+    save_llama(tmp_path / "made", 4, 4, hidden_size=16)
+    (tmp_path / "tmp").mkdir()
+    mounts = {"/tmp": tmp_path / "tmp", str(tmp_path / "host"): tmp_path / "host"}
+    words = "compile --model-id /model --cache-dir /model/cache".split()
+    made = {"/model": tmp_path / "made"}
+    with Container(host, "neuron-legacy", words, env, mounts | made) as job:
+        assert job.wait_for_exit() == 0
+    archive = shutil.make_archive(tmp_path / "model", "gztar", tmp_path / "made")
+    subprocess.run(
+        ["tar", "--extract", "--one-top-level", "--file", archive], cwd=tmp_path, check=True
+    )
+
+    env |= asked_of_aws(aws, "ml.inf2.xlarge", cache="cache")[0]["Environment"]
+    mounts["/opt/ml/model"] = tmp_path / "model"
+    with Container(host, "neuron-legacy", ["serve"], env, mounts) as server:
+        server.wait_for(lambda: server.status(8080, "/ping") == 200)
+        body = {"inputs": "x", "parameters": {"max_new_tokens": 2}}
+        assert server.call(8080, "/invocations", body).status_code == 200
+        assert "from the cache" in server.log
+        assert "compiling" not in server.log.lower()

@@ -5,8 +5,18 @@ import pytest
 from shardline.arguments import make_config, parse
 from shardline.entrypoint import translate
 from shardline_router.config import RouterConfig
+from shardline_shard.config import ShardConfig
+from tests.shipped.sizes import fit_on_inf2
 from tests.support.images import IMAGES
-from tests.support.pods import build, containers, environment, expand, templates
+from tests.support.pods import (
+    build,
+    containers,
+    customised,
+    environment,
+    expand,
+    manuals_kustomizations,
+    templates,
+)
 from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.deploy
@@ -14,7 +24,7 @@ pytestmark = pytest.mark.deploy
 TOP = ROOT / "deploy/kubernetes"
 FOLDERS = sorted(
     {str(file.parent.relative_to(TOP)) for file in TOP.rglob("kustomization.yaml")}
-    - {"fleet/routers"}
+    - {"fleet/routers", "components/compiled-graphs"}
 )
 LWS = {"LWS_GROUP_SIZE": "2", "LWS_WORKER_INDEX": "1", "LWS_LEADER_ADDRESS": "leader"}
 
@@ -55,7 +65,14 @@ def test_containers_are_locked_down_and_given_the_time_to_drain(folder):
             assert template["spec"]["terminationGracePeriodSeconds"] > 5 + drain_s + 2
 
 
-@pytest.mark.parametrize("folder", [f for f in FOLDERS if f.startswith(("base", "overlays"))])
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_no_pod_has_two_containers_of_shards(folder):
+    """Either one's restart would take the other out of service."""
+    for template in templates(folder).values():
+        assert sum(each["args"][0] != "router" for each in containers(template).values()) <= 1
+
+
+@pytest.mark.parametrize("folder", ["base", "overlays/cpu", "overlays/gpu", "overlays/gke-tpu"])
 def test_a_router_dials_each_native_sidecar_and_no_other(folder):
     spec = templates(folder)["server"]["spec"]
     (router,), shards = spec["containers"], spec["initContainers"]
@@ -86,10 +103,40 @@ def test_the_policy_admits_routers_to_the_port_of_the_shards(folder):
 
 
 def test_the_manuals_kustomization_sets_the_images_and_the_model(tmp_path):
-    text = (ROOT / "docs/deploying.md").read_text().split("```yaml\n")[1].partition("```")[0]
-    (tmp_path / "deploy").symlink_to(ROOT / "deploy")
-    (mine := tmp_path / "mine").mkdir()
-    (mine / "kustomization.yaml").write_text(text)
+    mine = customised(tmp_path, text := manuals_kustomizations()[0])
     built = containers(templates(mine)["server"])
     assert all(each["image"].startswith("registry.example.com/") for each in built.values())
     assert f"MODEL_ID={settings(mine, built['shard'])['model_id']}" in text
+
+
+def test_the_70b_overlay_has_the_memory_the_disks_and_the_time_for_its_model(tmp_path):
+    folder = "overlays/eks-inferentia-70b"
+    deployment = build(folder)["Deployment", "shardline"]["spec"]
+    (server,) = containers(deployment["template"]).values()
+    fit = fit_on_inf2(tmp_path, environment(folder, server))
+    assert (fit["replicas"], fit["num_shard"]) == (1, 24)
+    assert server["resources"]["limits"] == {"aws.amazon.com/neuron": 12}
+
+    def size(quantity):
+        return int(quantity.removesuffix("Gi")) * 2**30
+
+    assert fit["footprint"]["host_bytes"] < size(server["resources"]["requests"]["memory"])
+    named = {each["name"]: each for each in deployment["template"]["spec"]["volumes"]}
+    mounted = {each["mountPath"]: named[each["name"]] for each in server["volumeMounts"]}
+    assert mounted["/dev/shm"]["emptyDir"] == {"medium": "Memory"}
+    assert "emptyDir" not in mounted["/data"] | mounted["/tmp"]
+    data = build(folder)[
+        "PersistentVolumeClaim", mounted["/data"]["persistentVolumeClaim"]["claimName"]
+    ]
+    for claim in data, mounted["/tmp"]["ephemeral"]["volumeClaimTemplate"]:
+        assert size(claim["spec"]["resources"]["requests"]["storage"]) > 1.2 * 141e9
+
+    config = make_config(ShardConfig, settings(folder, server))
+    assert config.start_timeout * 20e6 > 141e9
+    assert (
+        deployment["progressDeadlineSeconds"] >= 3 * config.start_timeout + config.compile_timeout
+    )
+    # Neither probe that can end the container waits for the model.
+    assert {server[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness")} == {
+        "/live"
+    }

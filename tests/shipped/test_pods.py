@@ -1,16 +1,20 @@
 """The Kubernetes layouts, as real processes started from the built manifests."""
 
+import re
+
 import pytest
 
 from tests.support.containers import LONG
-from tests.support.pods import Pod, build
+from tests.support.hosts import inferentia_host
+from tests.support.pods import Pod, build, customised, manuals_kustomizations
 from tests.support.streams import events
 
 pytestmark = pytest.mark.deploy
 
 
 def assert_sigterm_to_all_loses_no_stream(pod, *others):
-    router, port = pod.running["router"], pod.port("router")
+    name = "router" if "router" in pod.running else "server"
+    router, port = pod.running[name], pod.port(name)
     router.assert_answers(port)
     streams = [router.call(port, "/generate_stream", LONG, stream=True) for _ in range(3)]
     router.wait_for(lambda: "\ntgi_queue_size 0" in router.call(port, "/metrics").text)
@@ -23,17 +27,10 @@ def assert_sigterm_to_all_loses_no_stream(pod, *others):
     assert "generated_tokens=1500" in router.log.partition("Draining")[2]
 
 
-@pytest.mark.parametrize(
-    ("folder", "order"),
-    [
-        ("overlays/cpu", "shard router"),
-        ("overlays/cpu", "router shard"),
-        ("overlays/eks-inferentia", "shard-2 router shard shard-1"),
-    ],
-)
-def test_sidecars_start_in_any_order_and_stop_together(stack, host, scripted_model, folder, order):
+@pytest.mark.parametrize("order", ["shard router", "router shard"])
+def test_sidecars_start_in_any_order_and_stop_together(stack, host, scripted_model, order):
     env = {"SHARDLINE_SKIP_SELF_CHECK": str(order != "shard router")}
-    pod = Pod(stack, host, folder, "server", scripted_model, env)
+    pod = Pod(stack, host, "overlays/cpu", "server", scripted_model, env)
     for name in order.split():
         pod.start(name)
         pod.wait_for(name, "startup")
@@ -45,6 +42,52 @@ def test_sidecars_start_in_any_order_and_stop_together(stack, host, scripted_mod
         pod.running[name].wait_for_log("Ready: ")
     assert_sigterm_to_all_loses_no_stream(pod)
     assert not any(map(pod.termination_message, pod.running))
+
+
+def test_a_pod_of_several_shards_stays_in_service_while_one_is_down(stack, host, scripted_model):
+    env = {"SHARDLINE_REPLICAS": "2"}  # each needs a CPU
+    pod = Pod(stack, host, "overlays/eks-inferentia", "server", scripted_model, env)
+    server, port = pod.start("server"), pod.port("server")
+
+    def num_ready():
+        return server.call(port, "/metrics").text.count('state="ready"} 1')
+
+    pod.wait_for("server", "startup")
+    server.wait_for(lambda: num_ready() == 2)
+    server.children()["shard-1"].kill()
+    server.wait_for(lambda: num_ready() == 1)
+
+    def has_served_until_it_is_back():
+        assert pod.is_in_service()
+        assert pod.passes("server", "liveness")
+        server.assert_answers(port)
+        return num_ready() == 2
+
+    server.wait_for(has_served_until_it_is_back)
+    assert_sigterm_to_all_loses_no_stream(pod)
+
+
+def test_a_pods_graphs_outlive_it_and_serve_others_from_a_read_only_claim(
+    stack, host, scripted_model, tmp_path
+):
+    env = inferentia_host(tmp_path / "host", "inf2.xlarge")
+    env |= {"NUM_SHARD": "1", "MAX_BATCH_SIZE": "1", "MAX_TOTAL_TOKENS": "64"}
+    mounts = {str(tmp_path / "host"): tmp_path / "host"}
+
+    def graphs_compiled(folder, claims):
+        claims["shardline-data"].mkdir()
+        pod = Pod(stack, host, folder, "server", scripted_model, env, mounts, claims)
+        server = pod.start("server")
+        server.wait_for(pod.is_in_service)
+        server.assert_answers(pod.port("server"))
+        server.terminate()
+        assert server.wait_for_exit() == 0
+        return int(re.search(r"Compiled (\d+) graphs", server.log)[1])
+
+    assert graphs_compiled("overlays/eks-inferentia-70b", {"shardline-data": tmp_path / "first"})
+    mine = customised(tmp_path, manuals_kustomizations()[1])
+    claims = {"shardline-data": tmp_path / "new", "shardline-graphs": tmp_path / "first/shardline"}
+    assert graphs_compiled(mine, claims) == 0
 
 
 def test_the_termination_message_is_the_cause_and_nothing_else(stack, host, folder):

@@ -1,6 +1,5 @@
 """The systemd unit, and the recipes for inf2.48xlarge."""
 
-import json
 import re
 import subprocess
 import sys
@@ -8,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import Http, Process, have_ended
+from tests.shipped.sizes import fit_on_inf2
+from tests.support.processes import Http, have_ended
 from tests.support.tools import ROOT, deploy_tool
 
 pytestmark = pytest.mark.deploy
@@ -16,12 +16,6 @@ pytestmark = pytest.mark.deploy
 FOLDER = ROOT / "deploy/systemd"
 UNIT = (FOLDER / "shardline.service").read_text()
 UNIT = UNIT.replace("/opt/shardline/bin", str(Path(sys.executable).parent))
-SIZES = "num_hidden_layers hidden_size num_attention_heads intermediate_size".split()
-SHAPES = {
-    "meta-llama/Llama-3.3-70B-Instruct": (80, 8192, 64, 28672),
-    "meta-llama/Llama-3.1-8B-Instruct": (32, 4096, 32, 14336),
-    "meta-llama/Llama-3.2-3B-Instruct": (28, 3072, 24, 8192),
-}
 
 
 def said(key, text=UNIT):
@@ -55,12 +49,5 @@ def test_the_unit_serves_stops_and_is_not_restarted_for_a_bad_setting(scripted_m
 
 @pytest.mark.parametrize("name", ["1x24", "3x8", "24x1"])
 def test_a_recipe_gives_its_layout_and_its_model_fits(name, tmp_path):
-    env = recipe(name)
-    config = dict(zip(SIZES, SHAPES[env.pop("MODEL_ID")], strict=True))
-    config |= {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256}
-    config |= {"max_position_embeddings": 131072, "torch_dtype": "bfloat16"}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with Process("check", tmp_path, "--instance", "inf2.48xlarge", "--json", env=env) as check:
-        assert check.wait_for_exit() == 0
-        fit = json.loads(check.log[check.log.index("{\n") :])["fit"]
+    fit = fit_on_inf2(tmp_path, recipe(name))
     assert f"{fit['replicas']}x{fit['num_shard']}" == name

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tests.support.tools import ROOT
 
@@ -19,6 +20,9 @@ class Image:
     user: int = 0
     workdir: str = "/"
     entrypoint: tuple = ()
+    # Only of one that was built: its files, and its whole record.
+    root: Path | None = None
+    config: dict = field(default_factory=dict)
 
 
 def read_image(name, stage=""):
@@ -37,17 +41,18 @@ def read_image(name, stage=""):
     image = Image()
     for word, rest in stages[stage]:
         if word in ("ARG", "ENV"):
-            pairs = dict(pair.split("=", 1) for pair in shlex.split(rest))
+            pairs = dict(pair.partition("=")[::2] for pair in shlex.split(rest))
             (image.env if word == "ENV" else image.arguments).update(pairs)
+            image.arguments |= {key: pairs[key] for key in pairs if key.startswith("IMAGE_")}
         elif word == "RUN":
             image.steps.append(re.sub(r"^--mount=\S+\s+", "", rest))
         elif word == "USER":
             variable, default = re.fullmatch(r"\$\{(\w+):-(.*)\}", rest).groups()
-            image.user = int(image.arguments.get(variable, default).partition(":")[0])
+            image.user = int(image.env.get(variable, default).partition(":")[0])
         elif word == "WORKDIR":
             image.workdir = rest
         elif word == "ENTRYPOINT":
             image.entrypoint = json.loads(rest)
         else:
-            assert word == "COPY", f"{word} is not read here"
+            assert word in ("COPY", "LABEL", "HEALTHCHECK", "CMD"), f"{word} is not read here"
     return image

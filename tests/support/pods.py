@@ -22,6 +22,18 @@ def build(folder):
     return {(each["kind"], each["metadata"]["name"]): each for each in resources}
 
 
+def manuals_kustomizations():
+    return re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)
+
+
+def customised(folder, text):
+    """A user's own kustomization, in a folder beside deploy/."""
+    (folder / "deploy").symlink_to(ROOT / "deploy")
+    (mine := folder / "mine").mkdir()
+    (mine / "kustomization.yaml").write_text(text)
+    return mine
+
+
 def templates(folder):
     """Every pod template, by its component label."""
     found = []
@@ -51,13 +63,17 @@ def expand(words, env):
 
 
 class Pod:
-    def __init__(self, stack, host, folder, component, model, env=(), mounts=()):
+    def __init__(self, stack, host, folder, component, model, env=(), mounts=(), claims=()):
+        """`claims` gives the folder of each claim. Any other volume ends with the pod."""
         self._stack, self._host, self._folder = stack, host, folder
         self._env, self._mounts = dict(env), {MODEL: model, **dict(mounts)}
         self._template = templates(folder)[component]
         self._volumes = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for volume in self._template["spec"].get("volumes", []):
-            (self._volumes / volume["name"]).mkdir()
+            if claim := volume.get("persistentVolumeClaim"):
+                (self._volumes / volume["name"]).symlink_to(claims[claim["claimName"]])
+            else:
+                (self._volumes / volume["name"]).mkdir()
         self.specs, self.running = containers(self._template), {}
 
     def start(self, name):
@@ -69,7 +85,9 @@ class Pod:
         env |= {"MODEL_ID": MODEL} if "MODEL_ID" in env else {}
         env |= self._env
         user = self._template["spec"]["securityContext"]["runAsUser"]
-        started = Container(self._host, spec["image"], expand(spec["args"], env), env, mounts, user)
+        read_only = [m["mountPath"] for m in spec.get("volumeMounts", []) if m.get("readOnly")]
+        args = expand(spec["args"], env)
+        started = Container(self._host, spec["image"], args, env, mounts, user, read_only)
         self.running[name] = self._stack.enter_context(started)
         return started
 
@@ -92,6 +110,15 @@ class Pod:
                 address = f"{self._host.address}:{port}"
                 return container.passes(["python", "-c", GRPC_PROBE, address])
         raise AssertionError(f"{kind}Probe is not read here")
+
+    def is_in_service(self):
+        """Every container must be running, sidecars too, and pass any readiness probe it has."""
+        return all(
+            name in self.running
+            and self.running[name].popen.poll() is None
+            and ("readinessProbe" not in spec or self.passes(name, "readiness"))
+            for name, spec in self.specs.items()
+        )
 
     def wait_for(self, name, kind):
         self.running[name].wait_for(lambda: self.passes(name, kind))

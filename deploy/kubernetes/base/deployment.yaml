@@ -37,7 +37,7 @@ spec:
               valueFrom:
                 secretKeyRef: {name: shardline, key: HF_TOKEN, optional: true}
           # The next container starts once this passes, so it does not wait for the model. There is
-          # no readiness probe, or one shard's restart would take the others out of service.
+          # no readiness probe, since the router's tells whether the shard is ready.
           startupProbe:
             exec: &answers
               command: [shardline, health, --live, $(SHARDLINE_LISTEN)]

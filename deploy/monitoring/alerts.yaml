@@ -19,7 +19,7 @@ groups:
       - alert: ShardlineShardUnusable
         expr: >-
           max by (namespace, job, shard, state)
-          (shardline_shard_state{state=~"unreachable|failed|refused"}) == 1
+          (shardline_shard_state{state=~"unreachable|stalled|failed|refused"}) == 1
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Put kubectl, docker-compose, bubblewrap and Prometheus into .tools, for `make test-deploy`. A test
-# whose tool cannot be had is skipped, and fails in CI.
+# Put kubectl, docker-compose, bubblewrap and Prometheus into .tools, for `make test-deploy`. With
+# the argument `images`, also install buildah and debootstrap, which need root. A test whose tool
+# cannot be had is skipped, and fails in CI.
 set -u
 mkdir -p .tools
 
@@ -17,4 +18,9 @@ if [ ! -x .tools/usr/bin/promtool ]; then
       { apt-get download prometheus || { apt-get update && apt-get download prometheus; }; } &&
       dpkg --extract prometheus_*.deb .
   ) || echo "Could not install promtool." >&2
+fi
+
+if [ "${1:-}" = images ] && ! { command -v buildah && command -v debootstrap; } >/dev/null; then
+  { apt-get update && apt-get install --yes --no-install-recommends buildah debootstrap; } ||
+    echo "Could not install buildah and debootstrap." >&2
 fi

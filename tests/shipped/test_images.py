@@ -35,7 +35,7 @@ def test_only_the_router_is_not_root_and_each_other_image_has_an_extra():
     project = (ROOT / "pyproject.toml").read_text()
     for name in IMAGES:
         image = read_image(name)
-        extra = image.arguments.get("EXTRAS", "").strip("[]")
+        extra = image.env.get("IMAGE_EXTRAS", "").strip("[]")
         assert (image.user != 0) == (not extra) == (name == "router")
         assert not extra or f"\n{extra} = [" in project
 

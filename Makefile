@@ -6,11 +6,12 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 XLA := .tools/xla
 TPU := .tools/tpu
+FLOORS := .tools/floors
 KERNELS := $(wildcard shard/shardline_shard/devices/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-slow test-install test-deploy test-images test-deployments test-clients test-xla test-tpu trial lint format proto bench bench-models test-tools clean
+.PHONY: serve test test-slow test-install test-floors test-deploy test-images test-deployments test-clients test-xla test-tpu trial lint format proto bench bench-models test-tools clean
 
 serve: $(INSTALLED)
 	exec $(BIN)/shardline serve --model-id "$(MODEL)" --hostname 127.0.0.1 --port $(PORT) $(ARGS)
@@ -25,6 +26,11 @@ test-slow: $(INSTALLED)
 # Builds the wheel, and installs it and the git checkout into new environments.
 test-install: $(INSTALLED)
 	$(PYTEST) -m install $(ARGS)
+
+# What speaks gRPC, on the oldest grpcio, protobuf and OpenTelemetry that pyproject.toml allows.
+test-floors: $(FLOORS)/installed test-tools
+	PYTHONPATH="$(CURDIR)/$(FLOORS)" $(PYTEST) tests/floors/at_the_floors.py \
+	  tests/shard/test_protocol.py tests/shard/test_tgi_protocol.py $(ARGS)
 
 # Five reported deployments and the large layouts, on stand-ins for the vendors' runtimes.
 test-deployments: $(INSTALLED)
@@ -108,6 +114,13 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(KERNELS)
 .venv/clients: $(INSTALLED)
 	$(BIN)/pip install --constraint constraints.txt --editable ".[clients]"
 	$(BIN)/pip install --no-deps text-generation==0.7.0
+	touch $@
+
+# They shadow the versions in .venv, so torch need not be installed again.
+$(FLOORS)/installed: $(INSTALLED)
+	rm -rf $(FLOORS)
+	$(BIN)/pip install --no-warn-conflicts --target $(FLOORS) \
+	  $$(sed -nE 's/^ +"((grpcio|opentelemetry|protobuf).*)>=(.*)",/\1==\3/p' pyproject.toml)
 	touch $@
 
 # PyPI's torch 2.9 needs gigabytes of CUDA libraries, and conda-forge's does not.

@@ -11,15 +11,11 @@ from tests.support.models import Reference, edit_json, save_tiny
 PROMPT, OTHER = random_prompts([6, 9])
 
 
-@pytest.fixture(autouse=True)
-def room_for_the_compiler(tmp_path, monkeypatch):
-    monkeypatch.setenv("NEURON_COMPILE_CACHE_URL", str(tmp_path / "library-cache"))
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture(scope="module", autouse=True)
-def _library():
-    with legacy_device.installed():
+def _library(tmp_path_factory):
+    with legacy_device.installed(), pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("compiler"))
+        patch.setenv("NEURON_COMPILE_CACHE_URL", str(folder))
         yield
 
 

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from contextvars import ContextVar
+from types import FrameType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -25,9 +26,16 @@ NUM_THREADS = 64  # nearly all are resting, since they take turns
 
 PACE: ContextVar["Pace"] = ContextVar("pace")
 
-# The collector runs other code's finalisers in any thread, and those must be left alone.
-_collector = {"phase": "stop"}
-gc.callbacks.append(lambda phase, _: _collector.update(phase=phase))
+_is_collecting = False
+
+
+def _follow_collector(phase: str, _: object) -> None:
+    """It runs other code's finalisers in any thread, and those must be left alone."""
+    global _is_collecting
+    _is_collecting = phase == "start"
+
+
+gc.callbacks.append(_follow_collector)
 
 
 class Pacer:
@@ -69,7 +77,7 @@ class Pace:
     """What one call has had of the router's time."""
 
     def __init__(self, pacer: Pacer) -> None:
-        self.is_costly = False  # its body has so many parts that a loop over them is long
+        self.is_costly = False  # its body may have so many parts that a loop over them is long
         self._pacer = pacer
         self._used_s = 0.0
         self._left_s = TURN_S
@@ -98,9 +106,11 @@ class Pace:
             self._spend(used_s)
             await self._take_turn()
 
-        def on_call(*_: object) -> None:
+        def on_call(frame: FrameType, *_: object) -> None:
             nonlocal began, due_at
-            if time.monotonic() < due_at or _collector["phase"] != "stop":  # the cheaper clock
+            if time.monotonic() < due_at:  # the cheaper clock
+                return
+            if _is_collecting or frame.f_code is _follow_collector.__code__:
                 return
             if not is_wanted:
                 raise GeneratorExit  # which is silent even in a generator that is being closed

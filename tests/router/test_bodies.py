@@ -228,6 +228,14 @@ def test_there_is_room_for_as_many_numbers_as_prompts_can_have_ids(tiny):
     assert f"over {most} values" in tiny.post("/v1/completions", {"prompt": [1] * (most + 1)}).text
 
 
+def test_a_whole_reply_that_is_written_in_turns_is_complete(scripted):
+    body = {"prompt": "x", "max_tokens": 70, "n": 8, "temperature": 0, "logprobs": 1}
+    choices = scripted.post("/v1/completions", body).json()["choices"]
+    assert [(c["index"], c["logprobs"]["tokens"]) for c in choices] == [
+        (index, ["x"] * 70) for index in range(8)
+    ]
+
+
 def test_a_long_chat_is_written_whole(scripted):
     messages = [{"role": "user", "content": str(number)} for number in range(3000)]
     text = scripted.post("/chat_tokenize", {"messages": messages}).json()["templated_text"]

@@ -185,6 +185,21 @@ async def test_requests_sent_far_ahead_are_not_kept(scripted_shard):
         await within(writer.drain())
 
 
+async def test_a_body_with_many_parts_counts_for_what_it_takes_when_decoded(small_room):
+    async with serving(app_for()) as client, connected(client, CHUNKED) as (stalled, _):
+        await asyncio.sleep(0.05)
+        await client.post("/generate", json={"inputs": "a", "unknown": [[]] * 20_000})
+        assert await status(stalled) == 429
+
+
+async def test_a_client_that_was_told_to_continue_still_gets_its_refusal():
+    head = CHUNKED[:-2] + b"Expect: 100-continue\r\n\r\n"
+    async with serving(app_for()) as client, connected(client, head) as (reader, writer):
+        assert await status(reader) == 100
+        writer.write(b"1\r\n{\r\n0\r\n\r\n")
+        assert await status(reader) == 400
+
+
 async def test_malformed_chunks_are_refused_at_once():
     async with serving(app_for()) as client, connected(client, CHUNKED + b"1\r\n{\r\n") as (r, w):
         await asyncio.sleep(0.05)

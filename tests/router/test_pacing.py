@@ -1,6 +1,7 @@
 """Costly work takes turns. How well that serves others is for `make bench-soak` to show."""
 
 import asyncio
+import gc
 import threading
 import time
 
@@ -54,3 +55,30 @@ async def test_work_that_nobody_waits_for_is_abandoned():
     task.cancel()
     await until(lambda: ends)
     assert ends == [GeneratorExit]
+
+
+async def test_a_finaliser_that_runs_in_abandoned_work_is_not_interrupted():
+    has_begun, is_abandoned, ends = threading.Event(), threading.Lock(), []
+
+    class Cycle:
+        def __del__(self):
+            ends.append("finalised")
+
+    def work():
+        has_begun.set()
+        is_abandoned.acquire()
+        time.sleep(0.01)
+        cycle = Cycle()
+        cycle.itself = cycle
+        del cycle
+        gc.collect(0)
+        ends.append("went on")
+
+    is_abandoned.acquire()
+    task = asyncio.create_task(Pace(Pacer(lambda: False)).in_thread(work))
+    await until(has_begun.is_set)
+    task.cancel()
+    await asyncio.wait([task])
+    is_abandoned.release()
+    await until(lambda: "went on" in ends)
+    assert ends == ["finalised", "went on"]

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 BODY_S = 25  # of waiting for the caller
 COSTLY_OBJECTS = 2000  # a template takes a few milliseconds over so many
+COSTLY_BYTES = 2**16  # a string can hold JSON too: a schema, or a call's arguments
 
 
 async def read_body(request: web.Request, kind: type[T]) -> T:
@@ -41,7 +42,8 @@ async def read_json(request: web.Request) -> bytes:
     census = Census(config.payload_limit, num_ids)
     for at in range(0, len(data), PIECE_BYTES):
         await pace.step(census.add, data[at : at + PIECE_BYTES])
-    pace.is_costly = census.num_objects > COSTLY_OBJECTS
+    pace.is_costly = census.num_objects > COSTLY_OBJECTS or len(data) > COSTLY_BYTES
+    Connection.of(request).hold(census.decoded_bytes)
     return data
 
 

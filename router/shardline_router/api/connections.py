@@ -37,7 +37,7 @@ class Connection(web.RequestHandler):
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             keepalive_timeout=IDLE_S,
             read_bufsize=2**14,
             auto_decompress=False,  # it would inflate even a body that nobody reads

@@ -25,8 +25,9 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 def to_utf8(data: bytearray, content_type: str) -> bytes:
     """The same JSON in UTF-8 with no BOM."""
+    encoding: str = json.detect_encoding(data)
     try:
-        text = data.decode(encoding := json.detect_encoding(data))
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         # Only now is the label believed, since clients also put it on bodies that are UTF-8.
         if not (label := OLD_CHARSET.search(content_type)):
@@ -62,6 +63,11 @@ class Census:
     def num_objects(self) -> int:
         """Strings, keys included, and arrays and objects."""
         return self._num_quotes // 2 + self._num_openers
+
+    @property
+    def decoded_bytes(self) -> int:
+        """Roughly what Python takes for the parts and a chat's copies of them, less their text."""
+        return 200 * self.num_objects + 32 * self._num_commas
 
     def add(self, piece: bytes) -> None:
         piece = (self._escape + piece).replace(b"\\\\", b"")

@@ -45,7 +45,9 @@ async def chat_tokenize(request: web.Request) -> web.StreamResponse:
         model = pipeline.model()
         text, _ = await pace.in_thread(write_chat, model, prompt)
         del prompt  # a slow reader holds only what the room has counted
-        before = b'{"templated_text":%b,"tokenize_response":' % msgspec.json.encode(text)
+        before = b'{"templated_text":%b,"tokenize_response":' % await pace.step(
+            msgspec.json.encode, text
+        )
         return await send_located(
             request, model.encoder, text, is_raw=False, before=before, after=b"}"
         )

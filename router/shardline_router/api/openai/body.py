@@ -51,10 +51,6 @@ class CommonBody(Struct, kw_only=True):
     response_format: GrammarField | None = None
 
     @property
-    def has_logprobs(self) -> bool:
-        raise NotImplementedError
-
-    @property
     def length(self) -> int | None:
         if len(given := {self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise Invalid("give `max_tokens` or `max_completion_tokens`, not both.")

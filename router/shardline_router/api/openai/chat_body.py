@@ -123,10 +123,6 @@ class ChatBody(CommonBody):
     reasoning_effort: str | None = None
     functions: list[Json] | None = None
 
-    @property
-    def has_logprobs(self) -> bool:
-        return bool(self.logprobs)
-
     def translate(self, model: ServedModel) -> Parameters:
         if self.top_logprobs and not self.logprobs:
             raise Invalid("`top_logprobs` needs `logprobs` to be true.")

@@ -57,7 +57,7 @@ async def answer_chat(request: web.Request, body: ChatBody) -> web.StreamRespons
 class ChatWriter:
     def __init__(self, index: int, body: ChatBody, layout: Layout, repeats_role: bool) -> None:
         self._index = index
-        self._is_streamed, self._has_logprobs = bool(body.stream), bool(body.logprobs)
+        self._is_streamed, self.has_logprobs = bool(body.stream), bool(body.logprobs)
         self._role: str | None = "assistant"
         self._later_role = self._role if repeats_role else None
         self._reader = ReplyReader(layout)
@@ -66,7 +66,7 @@ class ChatWriter:
     def write(
         self, scored: Sequence[Candidate], tokens: Sequence[Token], finish: Finish | None
     ) -> object:
-        logprobs = {"content": [*map(_logprob, tokens)]} if self._has_logprobs else None
+        logprobs = {"content": [*map(_logprob, tokens)]} if self.has_logprobs else None
         reason = finish_reason(finish) if finish else None
         if self._is_plain:
             delta = Delta(self._later_role, tokens[0].text)

@@ -81,7 +81,7 @@ async def answer_completion(request: web.Request, body: CompletionBody) -> web.S
 
 class TextWriter:
     def __init__(self, index: int, echo: str, has_logprobs: bool) -> None:
-        self._index, self._echo, self._has_logprobs = index, echo, has_logprobs
+        self._index, self._echo, self.has_logprobs = index, echo, has_logprobs
         self._offset = self._num_sent = len(echo)
 
     def write(
@@ -89,7 +89,7 @@ class TextWriter:
     ) -> TextChoice:
         echo, self._echo = self._echo, ""
         logprobs = None
-        if self._has_logprobs:
+        if self.has_logprobs:
             listed: list[Candidate | Token] = [*scored, *tokens]
             logprobs = {
                 "tokens": [token.piece for token in listed],

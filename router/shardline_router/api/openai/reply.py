@@ -34,6 +34,8 @@ class Envelope(Struct, gc=False):
 class Writer(Protocol):
     """Writes one choice: all at once, or a token at a time."""
 
+    has_logprobs: bool
+
     def write(
         self, scored: Sequence[Candidate], tokens: Sequence[Token], finish: Finish | None
     ) -> object:
@@ -87,7 +89,7 @@ async def send_reply(
             for writer, d in zip(writers, done, strict=True)
         ]
 
-    is_costly = body.has_logprobs or len(done) > 1
+    is_costly = writers[0].has_logprobs or len(done) > 1
     envelope.choices = await for_each_token(done, choices) if is_costly else choices()
     envelope.usage = _usage([each.finish for each in done], body.n or 1)
     return json_reply(envelope, headers=headers)

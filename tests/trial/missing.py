@@ -2,7 +2,8 @@
 
 What the loader really calls has a plain spare in spares/, which is last on the path, so that the
 real library wins wherever it is installed. Any other import that fails at the top of one of the
-shard's modules gives a placeholder, which raises if it is ever called.
+shard's modules gives a placeholder. That can be called and kept, as setting up grammars does, but
+it is no value: code that depends on an answer from it fails.
 """
 
 import builtins
@@ -24,9 +25,13 @@ class _Placeholder:
         return self
 
     def __call__(self, *args, **kwargs):
-        if sys._getframe(1).f_code.co_name == "<module>":  # a constant is being made
-            return self
+        return self
+
+    def __bool__(self):
         raise ImportError(f"This needs {self._name}, which cannot be imported.") from self._cause
+
+    def __repr__(self):
+        return f"<{self._name}, which cannot be imported>"
 
     def __or__(self, other):  # in an annotation
         return self

@@ -90,7 +90,8 @@ class Trials:
     async def check(self, source: str, caller: Hashable) -> bool:
         """Whether it is costly. Raises ValueError with its fault, or TooManyCostly."""
         key = hashlib.sha256(source.encode()).digest()
-        fault, is_costly = self._verdicts.pop(key, None) or await self._join(key, source, caller)
+        known = self._verdicts.pop(key, None)
+        fault, is_costly = known or await self._join(key, source, caller)
         self._verdicts[key] = fault, is_costly
         while len(self._verdicts) > MAX_VERDICTS:
             del self._verdicts[next(iter(self._verdicts))]

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -47,6 +48,9 @@ def counts(router):
 
 
 def test_a_lone_shard_is_not_ready_while_stalled_and_its_requests_wait_visibly(shard, hold):
+    narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1)]
+    deaf_channel = grpc.insecure_channel(shard.address, narrow)
+    unread = health_pb2_grpc.HealthStub(deaf_channel).Watch(health_pb2.HealthCheckRequest())
     watch = health_pb2_grpc.HealthStub(shard.channel).Watch(health_pb2.HealthCheckRequest())
     assert next(watch).status == States.SERVING
     with (
@@ -79,6 +83,7 @@ def test_a_lone_shard_is_not_ready_while_stalled_and_its_requests_wait_visibly(s
         wait_until(lambda: router.log.count("queue_s=") == 2)
         assert router.gauges()["tgi_request_queue_duration_sum"] >= held_s
     watch.cancel()
+    unread.cancel()
 
 
 def test_a_stalled_shards_streams_go_on_elsewhere(shard, hold, scripted_shard):

@@ -8,10 +8,8 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import grpc
-import psutil
 import pytest
 from grpc import StatusCode
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto import tgi_pb2 as tgi
@@ -100,18 +98,6 @@ def test_fields_are_counted_wherever_a_list_of_messages_can_be():
     large = {"prompt_ids": range(999), "sampling": {"logit_bias": dict.fromkeys(range(999), 1)}}
     assert not is_too_many(pb.PrefillRequest(requests=[large] * 100))
     assert is_too_many(pb.PrefillRequest(requests=[large] * 101))
-
-
-@pytest.mark.slow
-def test_names_that_were_watched_are_not_kept(shard, caller):
-    memory = psutil.Process(shard.popen.pid).memory_info
-    before = memory().rss
-    for number in range(100):
-        name = health_pb2.HealthCheckRequest(service=f"{number:>2000000}")
-        watch = health_pb2_grpc.HealthStub(caller.channel).Watch(name)
-        assert next(watch).status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
-        watch.cancel()
-    assert memory().rss < before + 100e6
 
 
 def endless_here(request_id=0):

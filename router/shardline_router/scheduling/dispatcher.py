@@ -89,8 +89,8 @@ class Dispatcher:
 
     def _place(self, returned: list[Job]) -> None:
         stalled = [lane for lane in self.lanes if lane.shard.room.is_stalled]
-        for lane in stalled:
-            self._rescue(lane)
+        for each in stalled:
+            self._rescue(each)
         for job in returned:
             if not job.has_output:
                 job.started_at = None

@@ -1,8 +1,4 @@
-"""grpc.health.v1.
-
-The library's servicer keeps every name that was ever watched, and cannot change its answer while
-any watcher does not read.
-"""
+"""grpc.health.v1. The library's servicer cannot change its answer while a watcher does not read."""
 
 from collections.abc import AsyncIterator, Collection
 from typing import Any

@@ -72,7 +72,8 @@ class Neffs:
 
         workspace.drafts.mkdir()
         command_for = import_module("torch_neuronx.xla_impl.trace").get_compile_command
-        jobs, folders = {}, {}
+        jobs: dict[Job, Bucket] = {}
+        folders: dict[Bucket, Path] = {}
         for bucket in sorted(buckets, key=lambda each: each.tokens):  # the slow level first
             folders[bucket] = folder = workspace.scratch / str(len(folders))
             folder.mkdir()

@@ -67,7 +67,7 @@ def generate_hlo(
     named = dict(func.named_parameters())
     names = {parameter: name for name, parameter in named.items()}
     states = [names[parameter] for parameter in input_output_aliases]
-    held = {name: torch.ones(each.shape, dtype=each.dtype) for name, each in named.items()}
+    held = {name: _harmless(each) for name, each in named.items()}
     _require_one_copy(func, held, return_weights or preserve_parameters)
 
     def call(parameters, inputs):
@@ -102,6 +102,11 @@ def generate_hlo(
         metaneff=SimpleNamespace(SerializeToString=lambda: interface),
         weight_name_to_idx={name.replace(".", "->"): count + order.index(name) for name in weights},
     )
+
+
+def _harmless(like):
+    """Values that no dtype overflows on, so that any infinity is the graph's own doing."""
+    return torch.full(like.shape, 0.01 if like.is_floating_point() else 1, dtype=like.dtype)
 
 
 def _require_one_copy(module, held, keeps_another):

@@ -2,11 +2,13 @@
 
 import random
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 
+from shardline_shard.devices import int8
 from shardline_shard.devices.cpu.library import library_path, load_library, supported_sets
 from shardline_shard.devices.cpu.ops import CpuOps
 from shardline_shard.devices.ops import Norm
@@ -142,6 +144,146 @@ def test_packing_hides_no_fault(make_ops, fault):
     is_finite = ops.linear(torch.randn(3, 70), packed(ops, weight)).isfinite()
     assert is_finite.tolist() == [[False] * 70 + [True]] * 3
     assert not read_back(ops, weight).diagonal().isfinite().any()
+
+
+def test_the_bound_on_a_weights_error_is_reached(make_ops):
+    """Large weights fill the group, so its length sets the scale, and the last is half a step."""
+    weight = torch.ones(32, INT8_GROUP)
+    weight[0, -1] = 2**-13
+    assert (read_back(make_ops(torch.bfloat16), weight) - weight).abs().max() == 2**-13
+
+
+def spread_out(rows, spread):
+    """[rows, 3 groups], a tenth of them zeros."""
+    shape = (rows, 3 * INT8_GROUP)
+    return torch.randn(shape) * (torch.randn(shape) * spread).exp() * (torch.rand(shape) > 0.1)
+
+
+def assert_within_a_512th_of_the_median(got, values):
+    error, sizes = (t.abs().unflatten(1, (-1, INT8_GROUP)) for t in (got - values, values))
+    median = sizes.masked_fill(sizes == 0, torch.nan).nanmedian(2, keepdim=True).values
+    assert (error <= 2**-9 * median).all()
+    return error, sizes
+
+
+@pytest.mark.parametrize("spread", [0, 0.5, 1, 2, 8])
+def test_weights_stay_within_their_stated_bounds(make_ops, spread):
+    weight = spread_out(700, spread).bfloat16().float()
+    weight[::100, 5] *= 2**20
+    got = read_back(make_ops(torch.bfloat16), weight)
+    error, sizes = assert_within_a_512th_of_the_median(got, weight)
+    largest = sizes.amax(2, keepdim=True)
+    assert (error <= 2**-13 * largest).all()
+    assert not error[sizes >= largest / 32].any()
+
+
+@pytest.mark.parametrize("spread", [0, 1, 2, 8])
+def test_x_stays_within_its_stated_bound(make_ops, spread):
+    """int8 keeps no weight apart, so its identity matrix shows x as it was rounded."""
+    ops, x = make_ops(torch.bfloat16, quantise=True), spread_out(700, spread)
+    x[::100, 5] *= 2**20
+    got = ops.linear(x, packed(ops, 127 * torch.eye(x.shape[1]))) / 127
+    is_exact = torch.isclose(got, x, rtol=2**-22, atol=0)  # but for float32's own rounding
+    assert_within_a_512th_of_the_median(torch.where(is_exact, x, got), x)
+
+
+def places(rows, count, inputs):
+    """`count` inputs of each group, drawn anew for each row."""
+    draws = torch.rand(rows, -(-inputs // INT8_GROUP), INT8_GROUP)
+    return (draws.argsort(2) < count).flatten(1)[:, :inputs]
+
+
+def with_outliers(kind, size, count, rows=20, outputs=70, inputs=180):
+    """Against a zero or a tiny value, an outlier adds too little to hide the others' error."""
+    x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
+    channels = places(1, count, inputs)
+    others = channels.roll(1) & ~channels
+    x_factors, weight_factors = {
+        "x": ([(places(rows, count, inputs), size)], []),
+        "weights": ([], [(places(outputs, count, inputs), size)]),
+        "both": ([(channels, size)], [(channels, size)]),
+        "x, on zeros": ([(channels, size)], [(channels, 0)]),
+        "x, on small weights": ([(channels, size)], [(channels, 1 / 40)]),
+        "x, on tiny weights": ([(channels, size)], [(channels, 1 / size)]),
+        "weights, on zeros": ([(channels, 0)], [(channels, size)]),
+        "weights, on tiny x": ([(channels, 1 / size)], [(channels, size)]),
+        "a few weights, on zeros": (
+            [(channels, 0)],
+            [(channels & (torch.arange(outputs) % 9 == 0)[:, None], size)],
+        ),
+        "each, where the other is tiny": (
+            [(channels, size), (others, 1 / size)],
+            [(channels, 1 / size), (others, size)],
+        ),
+    }[kind]
+    for values, factors in ((x, x_factors), (weight, weight_factors)):
+        for where, factor in factors:
+            values *= torch.where(where, factor, 1.0)
+    return x, weight.bfloat16()
+
+
+def assert_no_worse_than_bfloat16(got, x, weight):
+    """Which is granted exact sums, and a result that is not rounded."""
+    exact = x.double() @ weight.double().T
+    rounded = x.bfloat16().double() @ weight.double().T
+    assert (got - exact).norm() < (rounded - exact).norm()
+
+
+OUTLIERS = [
+    *("x", "weights", "both", "x, on zeros", "x, on small weights", "x, on tiny weights"),
+    *("weights, on zeros", "weights, on tiny x", "a few weights, on zeros"),
+    "each, where the other is tiny",
+]
+
+
+@pytest.mark.parametrize("kind", OUTLIERS)
+def test_outliers_leave_a_product_no_worse_than_bfloat16(make_ops, kind):
+    ops = make_ops(torch.bfloat16)
+    # In a column of its own, what fills most of a group is no outlier.
+    counts = [1, 4, 20] if kind.startswith("a few") else [1, 4, 20, 32, 60]
+    for size, count in product([1e2, 1e3, 1e4, 1e6], counts):
+        x, weight = with_outliers(kind, size, count)
+        assert_no_worse_than_bfloat16(ops.linear(x, packed(ops, weight)), x, weight)
+
+
+@pytest.mark.parametrize("kind", ["x", "x, on zeros", "x, on tiny weights"])
+def test_outliers_in_x_add_no_more_than_bfloat16_to_the_error_of_int8(make_ops, kind):
+    ops = make_ops(torch.bfloat16, quantise=True)
+    for size, count in product([1e2, 1e3, 1e4, 1e6], [1, 4, 20]):
+        x, weight = with_outliers(kind, size, count)
+        held = int8.widen(*int8.quantise(weight))
+        assert_no_worse_than_bfloat16(ops.linear(x, packed(ops, weight)), x, held)
+
+
+@whole_weights
+@pytest.mark.parametrize("count", [1, 30])
+def test_outliers_give_the_same_bits_in_any_company(make_ops, quantise, count):
+    x, weight = with_outliers("each, where the other is tiny", 1e4, count, 140, inputs=1610)
+    x[::3] = torch.randn(47, 1610)
+    bias, ops = torch.randn(70), make_ops(torch.bfloat16, quantise=quantise)
+    whole = ops.linear(x, ops.matrix([weight], weight.shape, bias))
+    for rows in (*range(1, 11), 49):
+        other = make_ops(torch.bfloat16, threads=1 + rows % 3, quantise=quantise)
+        in_parts = other.matrix(weight.split(rows), weight.shape, bias)
+        assert torch.equal(other.linear(x[9 : 9 + rows], in_parts), whole[9 : 9 + rows])
+
+
+@whole_weights
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
+def test_outliers_hide_no_fault(make_ops, quantise, fault):
+    ops = make_ops(torch.bfloat16, quantise=quantise)
+    x, weight = with_outliers("each, where the other is tiny", 1e4, 9, 70, 71, 70)
+    assert not ops.linear(x.clone().fill_diagonal_(fault), packed(ops, weight)).isfinite().any()
+    is_finite = ops.linear(x, packed(ops, weight.fill_diagonal_(fault))).isfinite()
+    assert is_finite.tolist() == [[False] * 70 + [True]] * 70
+
+
+@pytest.mark.parametrize(("spread", "count", "most_bits"), [(0, 1, 12.7), (8, 32, 30.4)])
+def test_outliers_take_a_bounded_amount_of_memory(make_ops, spread, count, most_bits):
+    weight = with_outliers("both", 1e4, count, outputs=256, inputs=1024)[1]
+    weight = weight * (torch.randn(weight.shape) * spread).exp()
+    memory = packed(make_ops(torch.bfloat16), weight).memory
+    assert 8 * sum(t.nbytes for t in memory if t is not None) < most_bits * weight.numel()
 
 
 @pytest.mark.parametrize("shape", [(1, 3), (5, 50), (40, 576)])

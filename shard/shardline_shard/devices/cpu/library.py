@@ -28,7 +28,9 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class MatrixStruct(Structure):
-    _fields_ = _fields(c_void_p, "panels scales bias") + _fields(c_int64, "dtype depth columns")
+    _fields_ = _fields(c_void_p, "panels scales bias kept kept_inputs kept_starts") + _fields(
+        c_int64, "dtype depth columns"
+    )
 
 
 class StepStruct(Structure):
@@ -79,5 +81,5 @@ def load_library(path: str) -> ctypes.CDLL:
     # threads. Two pools spinning on the same cores would slow both.
     library = ctypes.CDLL(path)
     library.run.argtypes, library.run.restype = [c_void_p, c_int64, c_int64], None
-    library.pack.argtypes, library.pack.restype = [c_void_p] * 2 + [c_int64] * 3, None
+    library.pack_panels.argtypes, library.pack_panels.restype = [c_void_p] * 3 + [c_int64] * 3, None
     return library

@@ -1,7 +1,7 @@
 """Store a matrix in panels, as kernels/panel.h and kernels/matrix.h lay them out."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -84,23 +84,54 @@ class Store:
             values.write(start, part)
             start += len(part)
         memory = values.memory, scales.memory if scales else None, bias
-        struct = MatrixStruct(*map(address, memory), DTYPE_CODES[dtype], inputs, outputs)
+        struct = MatrixStruct(*map(address, memory), 0, 0, 0, DTYPE_CODES[dtype], inputs, outputs)
         return Matrix(struct, memory)
 
     def _packed(
         self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None
     ) -> Matrix:
         """As in kernels/packing.h."""
-        outputs, inputs = shape
-        columns = outputs + -outputs % self._library.panel_width()
+        (outputs, inputs), width = shape, self._library.panel_width()
+        columns = outputs + -outputs % width
         column_bytes = (inputs + -inputs % (2 * UNIT_ROWS)) * 3 // 2
         values = self._arena.zeros((columns, column_bytes), torch.uint8)
-        memory = values, self._arena.zeros((columns, num_groups(inputs)), torch.bfloat16), bias
-        struct, start = MatrixStruct(*map(address, memory), PACKED, inputs, outputs), 0
-        for part in parts:
-            assert part.shape[1] == inputs
-            assert start + len(part) <= outputs
-            rows = part.bfloat16().contiguous()
-            self._library.pack(ctypes.byref(struct), address(rows), start, len(rows), self._threads)
-            start += len(rows)
-        return Matrix(struct, memory)
+        scales = self._arena.zeros((columns, num_groups(inputs)), torch.bfloat16)
+        struct = MatrixStruct(
+            *map(address, (values, scales, bias)), 0, 0, 0, PACKED, inputs, outputs
+        )
+        kept, kept_inputs, counts, first = [], [], [torch.zeros(1, dtype=torch.long)], 0
+        for panels in _whole_panels(parts, width):
+            assert panels.shape[2] == inputs
+            assert (first + len(panels)) * width <= columns
+            is_left_out = torch.zeros(len(panels), inputs, dtype=torch.bool)
+            addresses = ctypes.byref(struct), address(panels), address(is_left_out)
+            self._library.pack_panels(*addresses, first, len(panels), self._threads)
+            panel, own_inputs = is_left_out.nonzero(as_tuple=True)
+            kept.append(panels[panel, :, own_inputs])
+            kept_inputs.append(own_inputs.int())
+            counts.append(panel.bincount(minlength=len(panels)))
+            first += len(panels)
+        assert first * width == columns
+        # In a row of a bfloat16 panel, the columns of its two halves alternate.
+        rows = torch.cat(kept).unflatten(1, (2, width // 2)).transpose(1, 2).contiguous()
+        apart = rows, torch.cat(kept_inputs), torch.cat(counts).cumsum(0)
+        struct.kept, struct.kept_inputs, struct.kept_starts = map(address, apart)
+        return Matrix(struct, (values, scales, bias, *apart))
+
+
+def _whole_panels(parts: Iterable[Tensor], width: int) -> Iterator[Tensor]:
+    """The rows as bfloat16 [panels, width, inputs], with zeros after the last."""
+    waiting = torch.empty(0, dtype=torch.bfloat16)
+    for part in parts:
+        rows = part.bfloat16().contiguous()
+        if len(waiting):
+            missing = width - len(waiting)
+            waiting, rows = torch.cat([waiting, rows[:missing]]), rows[missing:]
+            if len(waiting) < width:
+                continue
+            yield waiting[None]
+        count = len(rows) // width
+        yield rows[: count * width].unflatten(0, (count, width))
+        waiting = rows[count * width :].clone()
+    if len(waiting):
+        yield F.pad(waiting, (0, 0, 0, width - len(waiting)))[None]

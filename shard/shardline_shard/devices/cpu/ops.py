@@ -145,8 +145,11 @@ class CpuOps:
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         struct, rounded = matrix.struct, None
         assert x.shape[1] == struct.depth
-        if struct.scales:  # room for x as int16, and for a scale in each group
-            rounded = self._caller.empty(len(x), num_groups(struct.depth) * (INT8_GROUP // 2 + 1))
+        if (
+            struct.scales
+        ):  # room for x as int16, with its scales and outliers: see kernels/integers.h
+            width = num_groups(struct.depth) * (INT8_GROUP // 2 + 1 + 3) + 2
+            rounded = self._caller.empty(len(x), width)
         return self._caller.call(Kernel.LINEAR, struct, x, struct.columns, address(rounded))
 
     def add_norm(

@@ -4,7 +4,7 @@
 
 #include <omp.h>
 
-#include "integers.h"
+#include "outliers.h"
 
 #define FEW_ROWS (LANES / 2)  // whose sums take half the registers
 #define STREAMS 9             // panels that a thread reads side by side
@@ -70,9 +70,11 @@ INLINE void stream(int dtype, int rows, const Matrix *w, Input x, float *out, in
             }
         }
     }
-    for (int64_t p = 0; p < panels; p++)
+    for (int64_t p = 0; p < panels; p++) {
+        add_outliers(dtype, rows, w, x, 0, first + p * spacing, totals + p * rows, 1);
         for (int r = 0; r < rows; r++)
             write_out(w, out + r * w->columns, first + p * spacing, totals[p * rows + r]);
+    }
 }
 
 // A thread's share is cut into runs of `spacing` panels, which it reads side by side.

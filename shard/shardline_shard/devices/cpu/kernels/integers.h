@@ -1,33 +1,68 @@
 // Against whole weights, x is rounded to int16 in the same groups, so a group's sum is exact in int32.
-// That errs over ten times less than rounding x to bfloat16.
+// Outliers are not rounded, and any other value errs by at most 2^-9 of its group's median. A usual
+// row errs over ten times less than it would as bfloat16.
 #pragma once
 
 #include "matrix.h"
 
 #define MAX_X_LENGTH 32700  // of a group as a vector; see packing.h
+#define MAX_X_MEDIANS 125
+
+// Of one row: the groups that have any, in order.
+typedef struct {
+    int32_t plain_rows;  // how many rows have none, from this one on
+    int32_t count;
+    struct __attribute__((packed)) {
+        int32_t group;
+        uint64_t bits;
+    } of[];
+} Outliers;
+
+INLINE Outliers *outliers_of(Input x, int64_t row) {
+    return (Outliers *)(x.outliers + row * x.stride);
+}
 
 // `values` are whole groups of int16 pairs, with one of `scales` for each.
-static void round_row(const float *x, int64_t depth, float *values, float *scales) {
+static void round_row(const float *x, int64_t depth, float *values, float *scales,
+                      Outliers *outliers) {
+    outliers->count = 0;
     for (int64_t at = 0; at < depth; at += GROUP) {
-        vec group[GROUP / LANES], peaks = vec_splat(1e-30f), squares = vec_splat(0);
-        UNROLLED for (int i = 0; i < GROUP / LANES; i++) {
-            int64_t left = depth - at - i * LANES;
-            group[i] = left > 0 ? vec_load_upto(x + at + i * LANES, left) : vec_splat(0);
-            peaks = vec_max(peaks, vec_max(group[i], -group[i]));
+        float padded[GROUP];
+        const float *from = x + at;
+        if (depth - at < GROUP)
+            from = memcpy(memset(padded, 0, sizeof padded), from, (depth - at) * sizeof *x);
+        vec group[GROUP_VECS];
+        EACH_VEC group[i] = vec_load(from + i * LANES);
+
+        Extent rest = take_outliers(group, MAX_X_MEDIANS);
+        if (rest.outliers) {
+            outliers->of[outliers->count].group = at / GROUP;
+            outliers->of[outliers->count++].bits = rest.outliers;
         }
-        float peak = vec_largest(peaks);
-        UNROLLED for (int i = 0; i < GROUP / LANES; i++) {
-            group[i] *= 1 / peak;
-            squares = vec_fma(group[i], group[i], squares);
-        }
-        float length = sqrtf(MAX(1, vec_sum(squares)));  // NaN if any input is not finite
-        scales[at / GROUP] = peak / MAX_X_LENGTH * length;
-        UNROLLED for (int i = 0; i < GROUP / LANES; i++) {
-            vec shifted = group[i] * (MAX_X_LENGTH / length) + ROUNDING_SHIFT;
+        scales[at / GROUP] = rest.peak / MAX_X_LENGTH * rest.length;
+        float factor = MAX_X_LENGTH / rest.length / rest.peak;
+        EACH_VEC {
+            vec shifted = vec_fma(group[i], vec_splat(factor), vec_splat(ROUNDING_SHIFT));
             vec_shorts whole = __builtin_convertvector((vec_bits)shifted, vec_shorts);
             memcpy(values + (at + i * LANES) / 2, &whole, sizeof whole);
         }
     }
+}
+
+// `scratch` has room for each row's pairs, then its scales, then its outliers, as in ops.py.
+static Input round_rows(const float *x, int64_t rows, int64_t depth, float *scratch, int64_t threads) {
+    int64_t groups = CEIL_DIV(depth, GROUP), stride = groups * (GROUP_ROWS + 1 + 3) + 2;
+    float *scales = scratch + groups * GROUP_ROWS;
+    Input rounded = {scratch, scales, scales + groups, stride, x};
+#pragma omp parallel for num_threads(threads) if (rows * depth >= PARALLEL_VALUES)
+    for (int64_t r = 0; r < rows; r++)
+        round_row(x + r * depth, depth, scratch + r * stride, scales + r * stride,
+                  outliers_of(rounded, r));
+    for (int64_t r = rows - 1, plain_rows = 0; r >= 0; r--) {
+        Outliers *own = outliers_of(rounded, r);
+        own->plain_rows = plain_rows = own->count ? 0 : plain_rows + 1;
+    }
+    return rounded;
 }
 
 // The lanes of `a` and `b` are pairs of int16.

@@ -13,19 +13,11 @@ INLINE void any_rows(int dtype, const Matrix *w, Input x, float *out, int64_t ro
     }
 }
 
-// For whole weights, `scratch` has room for each row's pairs and then its scales, as in ops.py.
+// Only whole weights need `scratch`.
 static void linear(const Matrix *w, const float *values, float *scratch, float *out, int64_t rows,
                    int64_t threads) {
-    Input x = {values, values, w->depth};
-    if (IS_WHOLE(w->dtype)) {
-        int64_t groups = CEIL_DIV(w->depth, GROUP);
-        int64_t pairs = groups * GROUP_ROWS, width = pairs + groups;
-#pragma omp parallel for num_threads(threads) if (rows * w->depth >= PARALLEL_VALUES)
-        for (int64_t r = 0; r < rows; r++)
-            round_row(values + r * w->depth, w->depth, scratch + r * width,
-                      scratch + r * width + pairs);
-        x = (Input){scratch, scratch + pairs, width};
-    }
+    Input x = {values, values, NULL, w->depth, values};
+    if (IS_WHOLE(w->dtype)) x = round_rows(values, rows, w->depth, scratch, threads);
     int has_vnni = LANES == 16 && __builtin_cpu_supports("avx512vnni");
 #pragma omp parallel num_threads(threads)
     switch (w->dtype + (IS_WHOLE(w->dtype) && has_vnni) * VNNI) {

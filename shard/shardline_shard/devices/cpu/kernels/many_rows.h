@@ -4,7 +4,7 @@
 
 #include <omp.h>
 
-#include "integers.h"
+#include "outliers.h"
 
 #define BLOCK_ROWS 132  // rows of x that stay in cache while all the panels pass
 
@@ -78,6 +78,7 @@ INLINE void multiply_block(int dtype, int panels, const Matrix *w, Input x, floa
                            int64_t rows, int64_t first) {
     Sums totals[BLOCK_ROWS];
     Stretch *s = &own_stretch;
+    __asm__("" : "+r"(s));  // or GCC makes a call to find it again, in every tile
     int64_t depth = panel_rows(dtype, w), tiles = CEIL_DIV(rows, TILE_ROWS);
     int64_t most = rows > SHORT_BLOCK_ROWS ? LONG_STRETCH : SHORT_STRETCH;
     Fetch fetch = {unit_at(dtype, w, first + panels, 0),
@@ -98,8 +99,10 @@ INLINE void multiply_block(int dtype, int panels, const Matrix *w, Input x, floa
                     __builtin_prefetch(own_out + r * w->columns + first * PANEL + i, 1);
 
             Sums *kept = s->count == depth ? totals : totals + row;
-            Input own_x = {x.values + at, x.scales + at, x.stride};
+            Input own_x = {.values = x.values + at, .scales = x.scales + at, .stride = x.stride};
             SPECIALISE_ROWS(multiply_tile, dtype, height, TILE_ROWS, panels, s, own_x, kept, fetch);
+            for (int p = 0; finished && p < panels; p++)
+                add_outliers(dtype, height, w, x, top + row, first + p, &kept[0][p], TILE_PANELS);
             for (int64_t r = 0; r < finished; r++)
                 for (int p = 0; p < panels; p++)
                     write_out(w, own_out + r * w->columns, first + p, kept[r][p]);

@@ -7,6 +7,10 @@ typedef struct {
     char *panels;       // padded with zeros to whole panels and units
     char *scales;       // for whole numbers: panels whose depth is the number of groups
     const float *bias;  // padded to whole panels, or NULL
+    // If PACKED, the weights that are kept apart, panel after panel:
+    const char *kept;            // rows of a bfloat16 panel
+    const int32_t *kept_inputs;  // the input that each row belongs to
+    const int64_t *kept_starts;  // each panel's first row, and then the number of rows
     int64_t dtype, depth, columns;
 } Matrix;  // as in library.py
 
@@ -30,13 +34,13 @@ INLINE char *unit_at(int dtype, const Matrix *w, int64_t panel, int64_t k) {
     return w->panels + panel * panel_bytes(dtype, w) + k * (unit_bytes(dtype) / UNIT_ROWS);
 }
 
+INLINE void read_row(int dtype, const char *unit, unsigned row, vec halves[2]) {
+    if (IS_PACKED(dtype)) unpack(unit + row / 2 * PACKED_BYTES, row % 2, halves);
+    else panel_load(dtype, unit + row * panel_row_bytes(dtype), halves);
+}
+
 INLINE void read_unit(int dtype, const char *stored, Unit unit) {
-    if (IS_PACKED(dtype)) {
-        UNROLLED for (int i = 0; i < UNIT_ROWS; i += 2) unpack(stored + i / 2 * PACKED_BYTES, unit + i);
-    } else {
-        UNROLLED for (int i = 0; i < UNIT_ROWS; i++)
-            panel_load(dtype, stored + i * panel_row_bytes(dtype), unit[i]);
-    }
+    UNROLLED for (int i = 0; i < UNIT_ROWS; i++) read_row(dtype, stored, i, unit[i]);
 }
 
 #define SCALE_TYPE(dtype) (IS_PACKED(dtype) ? BFLOAT16 : FLOAT32)
@@ -52,32 +56,41 @@ INLINE void read_scales(int dtype, const Matrix *w, int64_t panel, int64_t group
     panel_load(SCALE_TYPE(dtype), scales_at(dtype, w, panel, group), scales);
 }
 
-// Fill some columns of a zeroed, PACKED matrix from bfloat16 weights[count][depth].
-void pack(const Matrix *w, const uint16_t *weights, int64_t first, int64_t count, int64_t threads) {
-#pragma omp parallel for num_threads(threads)
-    for (int64_t column = first; column < first + count; column++) {
-        for (int64_t at = 0, panel = column / PANEL; at < w->depth; at += GROUP) {
-            float scale = pack_group(weights + (column - first) * w->depth + at,
-                                     MIN(GROUP, w->depth - at),
-                                     (uint8_t *)unit_at(PACKED, w, panel, at / 2), column % PANEL);
-            panel_store(BFLOAT16, scales_at(PACKED, w, panel, at / GROUP), column % PANEL, scale);
+// Fill `count` panels of a zeroed, PACKED matrix from bfloat16 weights[count * PANEL][depth]. The
+// inputs that the caller must keep apart are marked in a zeroed is_left_out[count][depth].
+void pack_panels(const Matrix *w, const uint16_t *weights, uint8_t *is_left_out, int64_t first,
+                 int64_t count, int64_t threads) {
+#pragma omp parallel for collapse(2) num_threads(threads)
+    for (int64_t p = 0; p < count; p++) {
+        for (int64_t at = 0; at < w->depth; at += GROUP) {
+            Rounded rounded;
+            int inputs = MIN(GROUP, w->depth - at);
+            round_weights(weights + p * PANEL * w->depth + at, w->depth, inputs, &rounded);
+            for (int i = 0; i < inputs; i += 4)
+                pack_rows(&rounded, i, unit_at(PACKED, w, first + p, (at + i) / 2));
+            char *scales = scales_at(PACKED, w, first + p, at / GROUP);
+            for (int c = 0; c < PANEL; c++) panel_store(BFLOAT16, scales, c, rounded.scales[c]);
+            for (uint64_t left = rounded.left_out; left; left &= left - 1)
+                is_left_out[p * w->depth + at + __builtin_ctzll(left)] = 1;
         }
     }
 }
 
 // The rows that a matrix multiplies. For whole weights, see integers.h.
 typedef struct {
-    const float *values, *scales;
-    int64_t stride;  // between rows, of both
+    const float *values, *scales, *outliers;
+    int64_t stride;      // between rows, of those three
+    const float *exact;  // [rows][depth], as they came
 } Input;
 
 // Finish one panel's part of a row of the product.
 INLINE void write_out(const Matrix *w, float *row, int64_t panel, const vec totals[2]) {
-    UNROLLED for (int half = 0; half < 2; half++) {
-        int64_t column = panel * PANEL + half * LANES;
-        vec bias = w->bias ? vec_load(w->bias + column) : vec_splat(0);
-        vec_store_upto(row + column, totals[half] + bias, w->columns - column);
-    }
+    int64_t left = w->columns - panel * PANEL;
+    const float *bias = w->bias;
+    vec out[2] = {totals[0], totals[1]};
+    if (bias) UNROLLED for (int h = 0; h < 2; h++) out[h] += vec_load(bias + panel * PANEL + h * LANES);
+    UNROLLED for (int h = 0; h < 2; h++)
+        vec_store_upto(row + panel * PANEL + h * LANES, out[h], left - h * LANES);
 }
 
 // out[rows][depth] = the weights of the columns that `ids` name.
@@ -99,6 +112,11 @@ static void embed(const Matrix *w, const int64_t *ids, float *out, int64_t rows,
             float scale = scales[column / LANES][column % LANES];
             out[row * w->depth + i] =
                 IS_WHOLE(dtype) ? wide.pairs[own][column][i % 2] * scale : wide.floats[own][column];
+        }
+        if (!IS_PACKED(dtype)) continue;
+        for (int64_t i = w->kept_starts[panel]; i < w->kept_starts[panel + 1]; i++) {
+            panel_load(BFLOAT16, w->kept + i * panel_row_bytes(BFLOAT16), wide.unit[0]);
+            out[row * w->depth + w->kept_inputs[i]] += wide.floats[0][column];
         }
     }
 }

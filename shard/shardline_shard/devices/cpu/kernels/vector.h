@@ -49,6 +49,8 @@ INLINE void vec_store_upto(float *to, vec v, int64_t left) {
     }
 }
 
+INLINE vec vec_abs(vec v) { return (vec)((vec_bits)v & 0x7fffffff); }
+
 INLINE vec swap_lanes(vec v, int gap) {
     vec swapped = v;
     _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ gap];

@@ -33,7 +33,14 @@ LLAMA_1B = {
 }
 PRECISIONS = {name: {"dtype": name} for name in ("float32", "float16", "bfloat16")}
 PRECISIONS["int8"] = {"dtype": "bfloat16", "quantize": "int8"}
-FAULTS = [faults.crossed_kv_slots, faults.transposed_weight, faults.corrupt_scales]
+FAULTS = [
+    faults.crossed_kv_slots,
+    faults.transposed_weight,
+    faults.corrupt_scales,
+    faults.adjacent_blocks,
+    faults.lost_end_of_chunk,
+    faults.wrong_cached_block,
+]
 NUM_SEEDS = 10
 
 

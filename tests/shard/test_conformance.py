@@ -84,12 +84,14 @@ def test_every_token_of_a_draft_is_counted(scripted_model):
 
 
 def wrong_choice():
-    """As a device's own sampler might be: wrong only for requests that do not see their logits."""
+    """As a device's own sampler might be: wrong only at a high temperature."""
     choose = sampler.choose
     return patch.object(
         sampler,
         "choose",
-        lambda row, request, *rest: choose(row if request.on_logits else -row, request, *rest),
+        lambda row, request, *rest: choose(
+            -row if request.sampling.temperature > 1 else row, request, *rest
+        ),
     )
 
 

@@ -1,10 +1,15 @@
 """The check before ready: each fault blocks it, and no healthy model does."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from shardline_shard.engine.request import Request
 from shardline_shard.errors import Refusal
+from shardline_shard.sampling import sampler
 from shardline_shard.selfcheck import reference, verdict
+from shardline_shard.selfcheck.texts import SENTENCES
 from tests.support import faults
 from tests.support.engines import load
 from tests.support.models import FAMILIES, SMOLLM2, edit_json, edit_tensors, save_tiny
@@ -40,6 +45,10 @@ def test_every_healthy_family_is_verified_in_every_precision(start, tmp_path, fa
     [
         (faults.wrong_rope_base, {}, r"rope differs from transformers' .* frequency 1 is"),
         (faults.crossed_kv_slots, {}, r"in slot [12] of a batch differs .* Alone, all agree"),
+        (faults.adjacent_blocks, {}, r"scattered blocks\) differs .* Short ones agree"),
+        (faults.second_block_unread, {}, r"scattered blocks\) differs .* Short ones agree"),
+        (faults.lost_end_of_chunk, {}, r"in chunks .* differs .* Short ones agree"),
+        (faults.wrong_cached_block, {}, r"from the prefix cache differs .* Uncached, all agree"),
         (faults.transposed_weight, {}, r"probe .* differs from transformers by a mean KL"),
         (
             faults.corrupt_scales,
@@ -95,8 +104,31 @@ def test_without_a_reference_a_batch_must_still_agree_with_its_probes_alone(
 ):
     monkeypatch.setattr(verdict, "Reference", None)
     assert start(tiny_model).self_check.value == "consistent"
-    with faults.crossed_kv_slots(), pytest.raises(Refusal, match="differs from the same alone"):
+    for fault in (faults.crossed_kv_slots, faults.lost_end_of_chunk, faults.wrong_cached_block):
+        with fault(), pytest.raises(Refusal, match="differs from the same alone"):
+            start(tiny_model)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "message"),
+    [
+        ("_draw", lambda real, scores, at: real(scores, at / 2), "do not lead to"),
+        ("_keep_top_k", lambda real, scores, k: real(scores, 10 * k), "do not lead to"),
+        ("_log_softmax", lambda real, scores: real(scores / 2), "with logprob"),
+    ],
+)
+def test_a_wrong_sampler_blocks_readiness(start, tiny_model, monkeypatch, name, wrong, message):
+    monkeypatch.setattr(sampler, name, partial(wrong, getattr(sampler, name)))
+    with pytest.raises(Refusal, match=f"the sampler is wrong: probe .*{message}"):
         start(tiny_model)
+
+
+def test_the_probes_leave_nothing_behind(start, tiny_model):
+    engine = start(tiny_model, max_batch_prefill_tokens=100).engine
+    engine.submit(Request(tuple(engine.vocabulary.tokenizer.encode(SENTENCES[0] * 2).ids), 1))
+    engine.step()
+    [chunk] = engine.last_plan.values()
+    assert (chunk.start, chunk.end, chunk.blocks[:3]) == (0, 100, [0, 1, 2])
 
 
 def test_a_reference_that_gives_nan_verifies_nothing(start, tiny_model, monkeypatch):

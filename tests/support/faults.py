@@ -7,6 +7,8 @@ import torch
 
 from shardline_shard.devices import int8
 from shardline_shard.devices.executor import DecoderExecutor
+from shardline_shard.engine.blocks import BlockPool
+from shardline_shard.engine.scheduler import Scheduler
 from shardline_shard.model import rope, weights
 
 
@@ -71,3 +73,55 @@ def wrong_input(is_hit):
         return run(self, [spoil(c) if is_hit(row, c) else c for row, c in enumerate(plan)])
 
     return patch.object(DecoderExecutor, "run", spoiled)
+
+
+def _with_chunks(change):
+    run = DecoderExecutor.run
+    return patch.object(DecoderExecutor, "run", lambda self, plan: run(self, [*map(change, plan)]))
+
+
+def adjacent_blocks():
+    """The block table is read as if each block followed the first."""
+
+    def wrong(chunk):
+        first = chunk.blocks[0]
+        if len(chunk.blocks) < 3 or first > max(chunk.blocks[1:]) - len(chunk.blocks):
+            return chunk  # which keeps it within the pool
+        return replace(chunk, blocks=range(first, first + len(chunk.blocks)))
+
+    return _with_chunks(wrong)
+
+
+def second_block_unread():
+    """Once a request is decoding in its third block, it reads the first in place of the second."""
+    return _with_chunks(
+        lambda c: (
+            replace(c, blocks=[c.blocks[0], c.blocks[0], *c.blocks[2:]])
+            if len(c.blocks) > 2 and c.start >= len(c.request.prompt_ids)
+            else c
+        )
+    )
+
+
+def lost_end_of_chunk():
+    """A chunk that is not a prompt's last leaves out what is past its last whole block."""
+    advance = Scheduler._advance
+
+    def wrong(self, sequence, count):
+        chunk = advance(self, sequence, count)
+        whole = chunk.end - chunk.end % self._limits.block_size
+        return chunk if chunk.samples or whole <= chunk.start else replace(chunk, end=whole)
+
+    return patch.object(Scheduler, "_advance", wrong)
+
+
+def wrong_cached_block():
+    """A hit of several blocks gives another prompt's block in place of its last."""
+    find = BlockPool.find
+
+    def wrong(self, keys):
+        blocks = find(self, keys)
+        others = [block for block in self._idle if block not in blocks]
+        return [*blocks[:-1], others[-2]] if len(blocks) > 1 and others[1:] else blocks
+
+    return patch.object(BlockPool, "find", wrong)

@@ -10,11 +10,13 @@ from shardline_shard.conformance.shapes import Shape, shapes_of, shapes_run
 from shardline_shard.conformance.traffic import Client, Failed, play
 from shardline_shard.engine.request import Sampling
 from shardline_shard.errors import Refusal
-from shardline_shard.selfcheck.probes import NEW_TOKENS, TEXTS, tokens_to_overlap
+from shardline_shard.selfcheck.choices import wrong_choice
+from shardline_shard.selfcheck.probes import DRAWING, NEW_TOKENS, tokens_to_overlap
+from shardline_shard.selfcheck.texts import TEXTS
 from shardline_shard.selfcheck.verdict import Subject, check
 
 NUM_SHORT_PROMPTS = 7  # a prime, so that slots a power of two apart never hold the same
-LOGPROB_TOLERANCE = 0.05
+SAMPLINGS = (*(Sampling(temperature=each) for each in (0, 0.1, 1, 2)), DRAWING)
 SPEED_PROMPT_TOKENS, SPEED_NEW_TOKENS, SPEED_CLIENTS = 512, 32, 32
 
 
@@ -59,31 +61,16 @@ class Checks:
         return f"{verdict.level.value}: {verdict.detail}"
 
     def _sampling(self) -> str:
-        """A device may choose tokens itself, but never for a request that is shown its logits."""
-        for index in range(NUM_SHORT_PROMPTS):
-            on_host = Client(f"prompt {index + 1}", self._short(index), sampling=Sampling())
-            usual = Client(
-                on_host.label, on_host.prompt_ids, sampling=Sampling(), sees_logits=False
-            )
-            for client in (on_host, usual):
-                play(self._engine, [client])
-            for logprobs, best, got, reported in zip(
-                on_host.logprobs,
-                on_host.generated_ids,
-                usual.generated_ids,
-                usual.reported,
-                strict=True,
-            ):
-                expected = logprobs[best].item()
-                errors = logprobs[got].item() - expected, reported - expected
-                if not all(abs(error) <= LOGPROB_TOLERANCE for error in errors):
-                    raise Failed(
-                        f"{usual.label} was given token {got} with logprob {reported:.3f}, where "
-                        f"its logits give token {best} with {expected:.3f}"
-                    )
-                if got != best:  # a tie
-                    break
-        return "greedy tokens and their logprobs agree with the logits"
+        """A device may choose some of a batch's tokens itself, and leave others to the host."""
+        most = self._limits.max_input_tokens
+        clients = [
+            Client(f"request {i + 1}", self._short(i)[:most], replace(sampling, seed=i))
+            for i, sampling in enumerate(SAMPLINGS * 2)
+        ]
+        play(self._engine, clients)
+        if fault := wrong_choice(self._engine, clients):
+            raise Failed(fault)
+        return "greedy and drawn tokens, and their logprobs, agree with the logits"
 
     def _slots(self) -> str:
         clients = [Client(f"slot {i + 1}", self._short(i)) for i in range(self._num_slots)]

@@ -1,11 +1,11 @@
 """Play a script of requests through the engine, and keep what each was given."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 
 from shardline_shard.engine.engine import Engine
-from shardline_shard.engine.request import Request, Sampling
+from shardline_shard.engine.request import Request
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.selfcheck.probes import NEW_TOKENS, Probe
@@ -20,13 +20,11 @@ class Client(Probe):
     """A probe, and how its caller behaves."""
 
     num_tokens: int = NEW_TOKENS
-    sampling: Sampling | None = None  # by default, as the self-check's probes
-    sees_logits: bool = True  # which makes the host choose its tokens
+    sees_logits: bool = True
     joins_at: int = 0  # a step
     leaves_after: int | None = None  # so many tokens
     stalls: bool = False  # it collects nothing while anybody else can run
     num_given: int | None = None  # of `prompt_ids`, before those that count as resumed output
-    reported: list[float] = field(default_factory=list)  # the logprobs of its tokens
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ def _admit(engine: Engine, client: Client) -> Sequence | None:
         ids[:given],
         min(len(ids) + client.num_tokens, limits.max_total_tokens) - given,
         generated_ids=ids[given:],
-        sampling=client.sampling or Sampling(temperature=1.0, top_k=20, seed=len(ids)),
+        sampling=client.sampling,
         ignore_eos=True,
         on_logits=client.keep if client.sees_logits else None,
     )

@@ -75,6 +75,11 @@ class BlockPool:
                 del self._idle[block]
                 self._blank.append(block)
 
+    def scatter(self) -> None:
+        """Hand out a new pool's last blocks first, so that none follows its neighbour."""
+        first = (self.num_blocks - offset for offset in (8, 5, 2, 7, 4, 1, 6, 3))
+        self._blank = self._blank[8:] + [block for block in first if block >= 0][::-1]
+
     def _take_free(self) -> int:
         if not self._blank:
             self.withdraw([next(iter(self._idle))])

@@ -11,8 +11,9 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -147,6 +148,20 @@ class Engine:
             seconds = ran_at - flight.began_at, time.monotonic() - recording_at
             self._step_times.append(StepTime(self._num_steps, has_prompts, *seconds))
             return outputs
+
+    @contextmanager
+    def rehearsing(self, step_tokens: int) -> Iterator[None]:
+        """For the self-check, while idle: take prompts in short chunks, into scattered blocks.
+
+        The prefix cache is empty at the start, and at the end.
+        """
+        limits = replace(self.limits, max_batch_prefill_tokens=step_tokens)
+        self._scheduler = Scheduler(limits, self.capabilities)
+        self._scheduler.pool.scatter()
+        try:
+            yield
+        finally:
+            self._scheduler = Scheduler(self.limits, self.capabilities)
 
     def steps_after(self, number: int) -> list[StepTime]:
         with self._changed:

@@ -52,7 +52,7 @@ class Request:
     sampler_logprobs: bool = False
     guide: "Guide | None" = None  # its grammar
     adapter: str = ""
-    # Shown the logits behind each generated token, on the engine's thread. For the self-check.
+    # Shown the logits behind each generated token, whichever sampler chose it. For the self-check.
     on_logits: Callable[[Any], None] | None = None
 
     @property

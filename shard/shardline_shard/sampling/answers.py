@@ -23,7 +23,7 @@ def is_simple(chunk: Chunk) -> bool:
     request, own = chunk.request, chunk.request.sampling
     is_filtered = own.is_random and (own.top_k or own.top_p < 1 or own.typical_p < 1)
     is_steered = is_filtered or own.is_penalised or request.guide
-    needs_logits = chunk.scored or chunk.num_drafted or request.top_n_tokens or request.on_logits
+    needs_logits = chunk.scored or chunk.num_drafted or request.top_n_tokens
     return chunk.samples and not (is_steered or needs_logits)
 
 

@@ -75,12 +75,15 @@ class Reference:
         # Padding on the right needs no mask: no token sees what follows it.
         longest = max(map(len, sequences))
         batch = torch.tensor([[*ids, *[0] * (longest - len(ids))] for ids in sequences])
-        logits = self._model(input_ids=batch, use_cache=False).logits
+        self._model.lm_head.wanted = wanted = torch.zeros(batch.shape, dtype=torch.bool)
+        for row, ids, count in zip(wanted, sequences, counts, strict=True):
+            row[len(ids) - count - 1 : len(ids) - 1] = True
+        logits = self._model(input_ids=batch, use_cache=False).logits[0]
         if not logits.isfinite().all():
             raise FloatingPointError("its logits are not finite")
         scored = []
-        for own, ids, count in zip(logits, sequences, counts, strict=True):
-            logprobs = own[len(ids) - count - 1 : len(ids) - 1].log_softmax(dim=1)
+        for own in logits.split(list(counts)):
+            logprobs = own.log_softmax(dim=1)
             top = logprobs.topk(min(TOP_TOKENS, logprobs.shape[1]), dim=1)
             scored.append(Distributions(top.indices.tolist(), top.values.tolist()))
         self._reader.close()
@@ -119,11 +122,14 @@ class Reference:
 
 
 class _Head(nn.Module):
+    wanted: Tensor  # [sequences, tokens]: the positions that get logits, as one sequence
+
     def __init__(self, reader: Reader) -> None:
         super().__init__()
         self._reader = reader
 
     def forward(self, states: Tensor) -> Tensor:
+        states = states[self.wanted][None]
         # Filled in place: small results among large temporaries would fragment the heap.
         size, end = self._reader.tensors["lm_head.weight"].shape[0], 0
         logits = torch.empty(*states.shape[:-1], size)

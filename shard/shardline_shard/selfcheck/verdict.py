@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import chain
 from operator import itemgetter
 
 from shardline_shard.checkpoint.inspection import Checkpoint
@@ -18,8 +19,16 @@ from shardline_shard.engine.plan import Span
 from shardline_shard.errors import Refusal
 from shardline_shard.model.rope import rotations
 from shardline_shard.model.spec import ModelSpec
+from shardline_shard.selfcheck.choices import wrong_choice
 from shardline_shard.selfcheck.divergence import Yardstick
-from shardline_shard.selfcheck.probes import Probe, generate, probe_prompts, run_probes
+from shardline_shard.selfcheck.probes import (
+    Probe,
+    generate,
+    run_long,
+    run_plainly,
+    run_together,
+    short_probes,
+)
 from shardline_shard.selfcheck.reference import Answers, Reference, Turn, turn_of
 from shardline_shard.state import SelfCheck
 from shardline_shard.store import Store
@@ -27,6 +36,7 @@ from shardline_shard.store import Store
 log = logging.getLogger(__name__)
 
 ROPE_TOLERANCE = 1e-3  # relative
+NOTES = ("", ". Alone, all agree", ". Short ones agree", ". Uncached, all agree")  # for each stage
 REMEDY = (
     "The shard would serve wrong text. Try --disable-custom-kernels or another --dtype{}; "
     "--skip-self-check starts it regardless."
@@ -67,19 +77,22 @@ class Subject:
 def check(subject: Subject) -> Verdict:
     """Raises Refusal, saying what differed."""
     engine, config = subject.engine, subject.config
-    prompts = probe_prompts(engine, subject.checkpoint.vocab_size)
+    alone = short_probes(engine, vocab_size := subject.checkpoint.vocab_size, subject.adapter)
     if config.skip_self_check:
-        generate(engine, [Probe("its first token", prompts[0], adapter=subject.adapter)], 1)
+        generate(engine, [alone[0].again("its first token")], 1)
         return Verdict(SelfCheck.SKIPPED, "only one token was generated")
 
-    alone, together = run_probes(
-        engine, prompts, subject.adapter, in_every_slot=config.kind.static_shapes
-    )
-    yardstick = subject.yardstick
+    for probe in alone:
+        generate(engine, [probe])
+    together = run_together(engine, alone, in_every_slot=config.kind.static_shapes)
+    long, cached = run_long(engine, vocab_size, subject.adapter)
+    stages, yardstick = [alone, together, long, [cached]], subject.yardstick
+    if fault := wrong_choice(engine, chain(*stages)):
+        raise _refusal(f"the sampler is wrong: {fault}", config)
     why_not = "transformers itself runs this model"
     try:
         if isinstance(spec := subject.checkpoint.model, ModelSpec):
-            return _verify(subject, spec, [*alone, *together], yardstick)
+            return _verify(subject, spec, stages, yardstick)
     except _Differs as difference:
         raise _refusal(str(difference), config) from None
     except Refusal:
@@ -88,13 +101,17 @@ def check(subject: Subject) -> Verdict:
         why_not = f"transformers could not run as the reference ({one_line(error)})"
         log.warning("The self-check has no reference: %s.", why_not)
 
-    twins = {probe.prompt_ids: probe for probe in alone}
-    drifts = {p.label: yardstick.against_twin(p, twins[p.prompt_ids]) for p in together}
-    label, worst = max(drifts.items(), key=itemgetter(1))
-    if worst > yardstick.limit:
-        raise _refusal(
-            f"{label} differs from the same alone by {yardstick.describe(worst)}", config
-        )
+    plain = [*alone, *(run_plainly(engine, probe) for probe in (*long, cached))]
+    twins = {(probe.prompt_ids, probe.sampling): probe for probe in plain}
+    for stage in stages[1:]:
+        drifts = {
+            p.label: yardstick.against_twin(p, twins[p.prompt_ids, p.sampling]) for p in stage
+        }
+        label, worst = max(drifts.items(), key=itemgetter(1))
+        if worst > yardstick.limit:
+            raise _refusal(
+                f"{label} differs from the same alone by {yardstick.describe(worst)}", config
+            )
     return Verdict(SelfCheck.CONSISTENT, f"a batch agrees with its probes alone; {why_not}")
 
 
@@ -103,10 +120,11 @@ class _Differs(Exception):
 
 
 def _verify(
-    subject: Subject, spec: ModelSpec, probes: list[Probe], yardstick: Yardstick
+    subject: Subject, spec: ModelSpec, stages: list[list[Probe]], yardstick: Yardstick
 ) -> Verdict:
+    """`stages` are simplest first, so that the first to differ says most about the cause."""
     longest = subject.engine.limits.max_total_tokens
-    counts = {probe.token_ids: len(probe.generated_ids) for probe in probes}
+    counts = {probe.token_ids: len(probe.generated_ids) for probe in chain(*stages)}
     # Rope is the same in all layers of one kind, and may change for long sequences.
     kinds = {(each.attention.rope, each.attention.window): i for i, each in enumerate(spec.layers)}
     places = [(layer, n) for n in (2, longest) for layer in kinds.values() if spec.ropes]
@@ -118,16 +136,14 @@ def _verify(
                     f"rope differs from transformers' in layer {layer}, at length {length}: {fault}"
                 )
         scores = dict(zip(counts, answers.scores, strict=True))
-        results = {p.label: yardstick.against_reference(p, scores[p.token_ids]) for p in probes}
-        label, worst = max(results.items(), key=itemgetter(1))
-        if worst > yardstick.limit:
-            alone_agree = all(
-                d <= yardstick.limit for name, d in results.items() if "alone" in name
-            )
-            note = ". Alone, all agree" if alone_agree else ""
-            raise _Differs(
-                f"{label} differs from transformers by {yardstick.describe(worst)}{note}"
-            )
+        worst = 0.0
+        for stage, note in zip(stages, NOTES, strict=True):
+            results = {p.label: yardstick.against_reference(p, scores[p.token_ids]) for p in stage}
+            label, own = max(results.items(), key=itemgetter(1))
+            if (worst := max(worst, own)) > yardstick.limit:
+                raise _Differs(
+                    f"{label} differs from transformers by {yardstick.describe(worst)}{note}"
+                )
         return Verdict(
             SelfCheck.VERIFIED, f"against transformers ({source}), {yardstick.describe(worst)}"
         )

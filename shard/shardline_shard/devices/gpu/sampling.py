@@ -61,6 +61,9 @@ class GpuSampler:
             if alike:
                 choices = self._choose(logits[[*alike]].float(), [*alike.values()], is_random)
                 chosen |= {r: c for r, c in zip(alike, choices, strict=True) if isfinite(c.logprob)}
+        for row in chosen:
+            if (chunk := chunks[row]) and chunk.request.on_logits:
+                chunk.request.on_logits(logits[row].float().cpu().numpy())
         rest = [row for row in range(len(chunks)) if row not in chosen]
         on_host = iter(logits[rest].float().cpu().numpy() if rest else ())
         return (chosen.get(row) or next(on_host) for row in range(len(chunks)))

@@ -110,6 +110,8 @@ class StaticExecutor:
         if is_simple(chunk):
             [(results, row)] = rows
             if choice := sampling.read_choice(chunk, results.choices[row]):
+                if chunk.request.on_logits:
+                    chunk.request.on_logits(results.logits[row])
                 return ChunkResult(choice=choice)
         return self._answerer.answer(chunk, (results.logits[row] for results, row in rows))
 

@@ -17,7 +17,7 @@ NEW_TOKENS = 12
 # Where a batch has no fixed slots, this many stand for all: more than a kernel's tile of rows.
 MAX_TOGETHER = 8
 MAX_BLOCK_TOKENS = 64  # a larger block holds a whole sequence
-CUE_TOKENS = 6  # of a passage, after which a model goes on quoting it
+CUE_TOKENS = 6  # repeated from earlier in a prompt, to draw attention there
 # Greedy text soon repeats itself, and a model that is sure of the next token hides a fault.
 DRAWING = Sampling(temperature=1.0, top_k=20)
 
@@ -76,8 +76,8 @@ def run_together(engine: Engine, alone: list[Probe], *, in_every_slot: bool) -> 
 def run_long(engine: Engine, vocab_size: int, adapter: str) -> tuple[list[Probe], Probe]:
     """Two prompts of three blocks side by side, and then one that begins with two cached blocks.
 
-    Each ends by quoting its second block, so its answer is wrong if that block is. Chunks end
-    inside blocks, and answers run into a fourth.
+    Each ends by quoting its second block, so that its answer depends on that. Chunks end inside
+    blocks, and answers run into a fourth.
     """
     limits, size = engine.limits, min(engine.limits.block_size, MAX_BLOCK_TOKENS)
     length = min(3 * size - 5, limits.max_input_tokens, limits.max_total_tokens - NEW_TOKENS)

@@ -6,7 +6,7 @@ TEXTS = (
     ('def area(width, height):\n    """The area of a rectangle."""\n    return', 14),
     ("Three things to bring on a long walk:", 7),
 )
-# Ordinary prose that cannot be guessed, so a model that quotes it must be reading its KV.
+# Ordinary prose that cannot be guessed, and is long enough for three of the largest blocks.
 SENTENCES = (
     "On Tuesday the ferry brought eleven crates of pears, a green piano and two sleepy goats.",
     "The harbour master wrote them in her book and sent a boy named Ivo to find the baker.",

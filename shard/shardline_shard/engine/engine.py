@@ -105,7 +105,7 @@ class Engine:
             self._replies[sequence] = reply
             self._changed.notify()
         if guide := sequence.request.guide:
-            guide.compiled.add_done_callback(lambda _: self._wake())
+            guide.follow(self._wake)
         return sequence
 
     def confirm(self, sequence: Sequence) -> None:
@@ -136,6 +136,12 @@ class Engine:
         with self._changed:
             for (sequence, chunk), result in results:
                 self._scheduler.commit(sequence, chunk, result)
+        for (sequence, _), result in results:
+            if (guide := sequence.request.guide) and not isinstance(result, RequestError):
+                guide.look_ahead(sequence.token_ids, len(sequence.request.prompt_ids))
+                if sequence.is_compiling and sequence in ahead:
+                    with self._changed:
+                        self._scheduler.take_back_last(sequence, ahead)
         self._flight = self._launch(ahead)
 
         recording_at, outputs = time.monotonic(), []

@@ -98,6 +98,15 @@ class Scheduler:
             sequence.length += len(result.confirmed)
             sequence.num_computed += len(result.confirmed)
 
+    def take_back_last(self, sequence: Sequence, plan: dict[Sequence, Chunk]) -> None:
+        """Keep a plan that has not begun from choosing a token for this sequence."""
+        if (chunk := plan[sequence]).samples:
+            chunk.end -= 1
+            sequence.num_computed -= 1
+            sequence.length -= 1
+            if chunk.start == chunk.end:
+                del plan[sequence]
+
     def _draft(self, sequence: Sequence, spare_rows: int) -> list[int]:
         """Only as many tokens as fit without setting anyone aside, or changing the variant."""
         assert sequence.drafter is not None

@@ -13,7 +13,7 @@ from shardline_shard.engine.blocks import block_key
 from shardline_shard.engine.plan import ChunkResult
 from shardline_shard.engine.scheduler import Scheduler
 from shardline_shard.engine.sequence import Sequence
-from shardline_shard.sampling import sampler
+from shardline_shard.sampling import masks, sampler
 from shardline_shard.sampling.answers import Answerer, predicting_positions
 from tests.support.adapters import save_adapters
 from tests.support.engines import load
@@ -71,6 +71,11 @@ def test_nor_with_a_window_and_rope_that_changes_in_mid_reply(tmp_path):
         60, 80
     )
     assert run(SEEDS[::4], model)["partly right"]
+
+
+def test_nor_when_grammars_masks_are_left_to_a_thread(model, monkeypatch):
+    monkeypatch.setattr(masks, "MAX_DEBT_S", 0)
+    assert run(SEEDS[1::4], model)["sat out"]
 
 
 @pytest.mark.parametrize("num_ranks", [2, 3])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from shardline_shard.config import ShardConfig
 from shardline_shard.devices.static import sampling, xla
 from shardline_shard.devices.static.buckets import BLOCK_SIZE, buckets_for, static_limits
-from shardline_shard.devices.static.graph import StackedGroup
+from shardline_shard.devices.static.graph import Graph, StackedGroup
 from shardline_shard.engine.plan import Chunk
 from shardline_shard.engine.request import Request, Sampling
 from shardline_shard.errors import ErrorCode, Refusal
@@ -189,3 +189,23 @@ def test_the_default_buckets_are_those_that_the_docs_list():
     shapes = "decode 1", "prefill 128", "prefill 512", "decode 4", "decode 16"
     expected = [f"{shape} x {context}" for shape in shapes for context in (512, 2048, 8192)]
     assert [*map(str, buckets_for(limits))] == expected
+
+
+def test_the_check_before_ready_goes_through_the_graphs_sampler_and_block_tables(
+    tiny_model, tmp_path, monkeypatch
+):
+    settings = {"skip_self_check": False, "cache_dir": str(tmp_path)}
+    load(tiny_model, **settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(sampling, "uniform", lambda seed, position: 0.5)
+        with pytest.raises(Refusal, match="the sampler is wrong: probe 3 alone"):
+            load(tiny_model, **settings)
+
+    inputs = Graph.inputs
+
+    def sorted_tables(self, bucket, spans=(), draws=()):
+        return inputs(self, bucket, [replace(s, blocks=sorted(s.blocks)) for s in spans], draws)
+
+    monkeypatch.setattr(Graph, "inputs", sorted_tables)
+    with pytest.raises(Refusal, match="scattered blocks"):
+        load(tiny_model, **settings)

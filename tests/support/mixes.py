@@ -5,6 +5,7 @@ a request, and must mean the same in any company, is drawn in `draw_request`.
 """
 
 import random
+import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -137,6 +138,9 @@ def play(rng, model, engine, cases, seen):
                 if error.code is not ErrorCode.BUSY:
                     raise
         outputs = engine.step()
+        if any(sequence.is_compiling for sequence in running):
+            seen["sat out"] += 1
+            time.sleep(0 if outputs else 0.0005)
         for sequence, output in outputs:
             running[sequence].outputs.append(output)
             unconfirmed.append(sequence)

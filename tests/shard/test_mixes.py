@@ -34,7 +34,7 @@ def save(folder, family="llama", **config):
 
     def weaken_attention(tensors):
         for name, tensor in tensors.items():
-            tensor *= 0.03 if "o_proj" in name else 1
+            tensor *= 0.01 if "o_proj" in name else 1
 
     model = save_tiny(folder / "base", family, **config)
     edit_tensors(model / "model.safetensors", weaken_attention)

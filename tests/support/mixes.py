@@ -72,7 +72,7 @@ def draw_request(rng, model, openings):
         return value if rng.random() < chance else otherwise
 
     # The bias keeps the text to a few words, and now and then lets it end.
-    bias = [(word, 6.0) for word in rng.sample(WORDS, 5)] + sometimes([(tokenizers.EOS, 4.0)], [])
+    bias = [(word, 6.0) for word in rng.sample(WORDS, 5)] + sometimes([(tokenizers.EOS, 5.5)], [], 0.5)
     sampling = Sampling(
         repetition_penalty=sometimes(1.1, 1.0),
         frequency_penalty=sometimes(0.3, 0.0),
@@ -88,7 +88,7 @@ def draw_request(rng, model, openings):
     grammar = sometimes(rng.choice(GRAMMARS), None)
     request = Request(
         opening + cue,
-        rng.randint(12, 32),
+        rng.randint(20, 32),
         sampling=sampling,
         top_n_tokens=sometimes(3, 0),
         prompt_logprobs=sometimes(True, False, 0.15),
@@ -110,7 +110,7 @@ def draw_engine(rng, engine, requests):
     size = engine.limits.block_size
     longest = max(blocks_for(len(r.prompt_ids) + r.max_new_tokens, size) for r in requests)
     limits = {
-        "max_draft_tokens": rng.choice([0, 2, 8, 8]),
+        "max_draft_tokens": rng.choice([0, 0, 3, 8, 8, 8]),
         "max_batch_prefill_tokens": rng.choice([5, size, 37, 256]),
         "max_outputs_ahead": rng.choice([2, 32]),
         "num_blocks": rng.choice([longest, longest + 2, 2 * longest, engine.limits.num_blocks]),

@@ -4,8 +4,9 @@ import asyncio
 import secrets
 from array import array
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from shardline_router.config import RouterConfig
 from shardline_router.errors import Invalid
 from shardline_router.generation import ChatPrompt, IdsPrompt, Parameters, Prompt, Request
 from shardline_router.model import ServedModel
+from shardline_router.pacing import PACE
 from shardline_router.prompt.conversation import write_chat
 from shardline_router.prompt.encoder import Stretch
 from shardline_router.prompt.formats import Layout
@@ -85,13 +87,23 @@ class Preparer:
         return Request(array("I", ids), min(wanted, room), parameters, layout=layout)
 
     async def in_worker(self, work: Callable[..., T], *arguments: object) -> T:
+        if (pace := PACE.get(None)) and pace.is_costly:
+            return await pace.in_thread(work, *arguments)
         return await asyncio.get_running_loop().run_in_executor(self._workers, work, *arguments)
 
     async def stretches(self, model: ServedModel, text: str) -> AsyncIterator[Stretch]:
-        """One task for each, so that a long text takes turns with others, and can be abandoned."""
-        loop, stretches = asyncio.get_running_loop(), model.encoder.stretches(text)
-        while stretch := await loop.run_in_executor(self._workers, next, stretches, None):
+        """One task for each, so that a long text takes turns with others, and can be abandoned.
+
+        Tokens past what the model can take, which `truncate` allows, are costly work.
+        """
+        run: Callable[..., Awaitable[Stretch | None]]
+        run = partial(asyncio.get_running_loop().run_in_executor, self._workers)
+        stretches, pace = model.encoder.stretches(text), PACE.get(None)
+        left = model.max_input_tokens
+        while stretch := await run(next, stretches, None):
             yield stretch
+            if (left := left - len(stretch.ids)) < 0 and pace:
+                run = pace.in_thread
 
     async def _encode(
         self,

@@ -26,6 +26,7 @@ DISCARD_BYTES_PER_S = 50e6
 MAX_EARLY_BYTES = 2**16  # of requests that are sent before the last has been answered
 MAX_KEPT_BYTES = 2**14  # of headers, on a connection that stays open
 MAX_UNSENT_BYTES = 2**17  # in the kernel, which would take megabytes for each slow reader
+TCP_NOTSENT_LOWAT = 25  # Linux's; a Python built on old headers, as conda's are, lacks the name
 MEASURE_S = 1
 CLOSE_GRACE_S = 0.5  # the drain is over by then; this is for clients that have stopped reading
 
@@ -102,7 +103,7 @@ class Connection(web.RequestHandler):
             own = transport.get_extra_info("socket")
             # The kernel can tell a client that has stopped reading from one that is only slow.
             own.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_S * 1000)
-            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT_BYTES)
+            own.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, MAX_UNSENT_BYTES)
         self._room.enter(self)
         self._await_head()
 

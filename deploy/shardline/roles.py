@@ -17,6 +17,7 @@ from shardline.report import log_effective
 from shardline_proto.telemetry.tracing import start_tracing, stop_tracing
 from shardline_router.config import RouterConfig
 from shardline_router.errors import CannotStart
+from shardline_shard.checkpoint import partials
 from shardline_shard.config import ShardConfig
 from shardline_shard.errors import Refusal
 
@@ -102,5 +103,6 @@ def _entry_point(
 
 def _exit(status: int) -> NoReturn:
     # A normal exit would wait for a download in progress, or free memory under a running kernel.
+    partials.remove_own()
     logging.shutdown()
     os._exit(status)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from tests.support.hub import TOKEN, Hub, sha_of
 from tests.support.models import SMOLLM2, edit_json, save_tiny
-from tests.support.processes import Http, Process, Shard
+from tests.support.processes import Http, Process, Shard, wait_until
 
 COMMAND = (sys.executable, "-m", "shardline")
 # Root may write anywhere, unless it gives up that power.
@@ -162,3 +162,13 @@ def test_a_read_only_model_folder_serves(folder):
     subprocess.run(["chmod", "-R", "a-w", folder], check=True)
     with Shard(folder, "--cache-dir", folder, command=UNPRIVILEGED, self_check=True) as shard:
         assert shard.ready().describe().model.decisions[-1].value.startswith("verified")
+
+
+def test_sigterm_during_a_download_leaves_no_partial_file(hub, env, tmp_path):
+    hub.flowing.clear()
+    with Http("serve", "--model-id", "team/open", env=env) as server:
+        server.wait_for_log("Downloading model.safetensors")
+        wait_until(lambda: list(tmp_path.rglob("*.incomplete")))
+        server.popen.terminate()
+        assert server.wait_for_exit() == 0
+    assert list(tmp_path.rglob("*.incomplete")) == []

@@ -1,6 +1,7 @@
 """Spans, sent to a collector over OTLP/gRPC by a thread of their own."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -66,8 +67,10 @@ class _Sender(OTLPSpanExporter):
     """Logs one line for each outage."""
 
     def __init__(self, endpoint: str) -> None:
-        # A proxy that is set for the Hub is not the way to a collector.
-        super().__init__(endpoint, channel_options=(("grpc.enable_http_proxy", 0),))  # type: ignore[arg-type]
+        # A proxy that is set for the Hub is not the way to a collector. Exporters before 1.35
+        # take no options for their channel, and gRPC reads this ahead of https_proxy.
+        os.environ["grpc_proxy"] = ""  # noqa: SIM112
+        super().__init__(endpoint)
         self._url = endpoint
         self._is_failing = False
 

@@ -13,7 +13,8 @@ from shardline.sources import variable
 PORT = "80"
 SAGEMAKER_PORT = "8080"
 SAGEMAKER_MODEL = "/opt/ml/model"
-VOLUME = "/data"  # the images' HF_HOME
+SAGEMAKER_DISK = Path("/tmp")  # where it mounts the instance's large disk
+VOLUME = "/data"  # where the images keep models and compiled graphs
 TERMINATION_LOG = Path("/dev/termination-log")  # Kubernetes mounts it, and shows what it holds
 
 
@@ -25,8 +26,10 @@ def translate(
         variables = {"PORT": SAGEMAKER_PORT}  # SageMaker calls no other, whatever PORT says
         if not any(variable(environment, name) for name in ("HF_MODEL_ID", "MODEL_ID")):
             variables["MODEL_ID"] = SAGEMAKER_MODEL
-        if environment.get("HF_HOME") == VOLUME and not Path(VOLUME).exists():
-            variables["HF_HOME"] = "/tmp"  # where SageMaker mounts the instance's large disk
+        for name in ("HF_HOME", "SHARDLINE_CACHE_DIR"):
+            folder = Path(environment.get(name, ""))
+            if folder.is_relative_to(VOLUME) and not Path(VOLUME).exists():
+                variables[name] = str(SAGEMAKER_DISK / folder.relative_to(VOLUME))
         return ["serve"], variables
     has_command = bool(argv) and not argv[0].startswith("-")
     if has_command and argv[0] != "serve":

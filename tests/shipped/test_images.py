@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from unittest.mock import patch
 
 import pytest
 
@@ -29,6 +30,16 @@ from tests.support.tools import ROOT, deploy_tool
 )
 def test_the_entry_point_takes_each_form(words, env, command, variables):
     assert translate(words.split(), env) == (command.split(), variables)
+
+
+def test_on_sagemaker_what_the_image_keeps_in_its_volume_goes_to_the_instances_disk():
+    env = read_image("neuron").env
+    with patch("pathlib.Path.exists", return_value=False):
+        moved = env | translate(["serve"], env)[1]
+        given = translate(["serve"], env | {"SHARDLINE_CACHE_DIR": "/opt/ml/model/cache"})[1]
+    assert not [value for value in moved.values() if value.startswith("/data")]
+    assert (moved["HF_HOME"], moved["SHARDLINE_CACHE_DIR"]) == ("/tmp", "/tmp/shardline")
+    assert "SHARDLINE_CACHE_DIR" not in given
 
 
 def test_only_the_router_is_not_root_and_each_other_image_has_an_extra():

@@ -43,6 +43,7 @@ test-deploy: .venv/deploy
 
 # Builds the `router` and `cpu` images with buildah, and runs them. Needs root.
 test-images: $(INSTALLED)
+	tests/install_deploy_tools.sh images
 	$(PYTEST) -m images $(ARGS)
 
 # Other projects' clients and test tools, against a running server.

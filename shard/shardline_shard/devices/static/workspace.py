@@ -69,6 +69,9 @@ class Workspace:
         def move_in() -> None:
             if not self._pipe.closed:
                 os.setsid()
+                # With the shard's handler, a SIGTERM would stop the shard and not this fork.
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 with self._pipe:
                     self._pipe.write(b"%d\n" % os.getpid())
                 os.chdir(self.scratch)

@@ -156,6 +156,17 @@ def test_a_compile_that_is_cut_short_leaves_no_file_and_no_process(
     assert [*tmp_path.glob("tmp/shardline-compile-*"), *tmp_path.glob("tmp/*.txt")] == []
 
 
+@pytest.mark.slow
+def test_a_host_that_hides_its_instance_type_needs_a_target(tmp_path, tiny_model):
+    env = stand_in(tmp_path) | {"STAND_IN_NO_INSTANCE": "1"}
+    command = ("compile", "--model-id", tiny_model, *SMALL)
+    with Process(*command, env=env) as process:
+        assert process.wait_for_exit() == 1
+        assert "Add `--target inf2`" in process.log.splitlines()[-1]
+    with Process(*command, env=env | {"NEURON_CC_FLAGS": "--target=inf2"}) as process:
+        assert process.wait_for_exit() == 0
+
+
 def test_a_placeholder_for_the_library_is_refused(tmp_path, tiny_model):
     (tmp_path / "torch_neuronx.py").write_text("raise ImportError('wrong package')")
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}

@@ -1,11 +1,18 @@
 """Flags for neuronx-cc, and a pool of real processes in its place."""
 
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import psutil
 import pytest
+import torch
 
 from shardline_shard.devices.static.buckets import Bucket
 from shardline_shard.devices.static.cache import spare_folder
 from shardline_shard.devices.static.compilers import Job, flags_for, num_compilers, run_jobs
+from shardline_shard.devices.static.tracer import require_interface
 from shardline_shard.devices.static.workspace import Workspace
 from shardline_shard.errors import Refusal
 from tests.support.processes import have_ended, wait_until
@@ -82,6 +89,51 @@ def test_one_failure_ends_the_other_jobs_and_what_they_started(tmp_path):
     number = int((tmp_path / "id").read_text())
     left = {each.pid: each for each in psutil.process_iter() if each.pid == number}
     wait_until(lambda: have_ended(left))
+
+
+# A pool of forks sends SIGTERM to the rest when one has died. The shard's loop must not hear it.
+TERMINATES_A_FORK = """
+import asyncio, multiprocessing, pathlib, signal, sys, time
+from shardline_shard.devices.static.workspace import Workspace
+
+def compile_in_a_fork():
+    forks = multiprocessing.get_context("fork")
+    started = forks.Event()
+    with Workspace(pathlib.Path(sys.argv[1])) as workspace:
+        workspace.adopt_forks()
+        (fork := forks.Process(target=lambda: (started.set(), time.sleep(60)))).start()
+        started.wait()
+        fork.terminate()
+        fork.join(10)
+        return fork.exitcode
+
+async def main():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, print, "the shard stops")
+    print(await asyncio.to_thread(compile_in_a_fork))
+
+asyncio.run(main())
+"""
+
+
+def test_sigterm_to_a_compiling_fork_ends_it_and_not_the_shard(tmp_path):
+    command = [sys.executable, "-c", TERMINATES_A_FORK, tmp_path]
+    assert subprocess.check_output(command, text=True, timeout=60) == f"{-signal.SIGTERM}\n"
+
+
+@pytest.mark.parametrize(
+    ("shapes", "aliases", "complaint"),
+    [
+        ([[3], [4, 2], [4, 2], [5]], {2: 1, 3: 2}, "other arguments"),
+        ([[3], [1], [5], [4, 2], [4, 2]], {2: 3, 3: 4}, "other arguments"),
+        ([[3], [1], [4, 2], [4, 2], [5]], {2: 2}, "KV cache in place"),
+    ],
+)
+def test_a_trace_that_could_not_be_called_is_not_compiled(shapes, aliases, complaint):
+    arguments = [torch.empty(shape) for shape in (3, 1, (4, 2), (4, 2), 5)]
+    inputs = [SimpleNamespace(shape=shape) for shape in shapes]
+    traced = SimpleNamespace(input_tensors=inputs, output_aliases_to=aliases)
+    with pytest.raises(RuntimeError, match=complaint):
+        require_interface(traced, arguments, num_caches=2)
 
 
 def test_a_spare_folder_that_others_can_write_to_is_refused(tmp_path, monkeypatch):

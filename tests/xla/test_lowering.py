@@ -112,6 +112,10 @@ def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, 
         # torch-xla widens a scatter's indices to check their sign. The compiler narrows them.
         wide = set(re.findall(r"= [su]64\[[\d,]*\]\S* ([\w-]+)\(", hlo))
         assert wide <= {"constant", "convert", "broadcast"}
+        # The compiler refuses these on integers, and a window that is dilated or has a tuple.
+        kinds = re.findall(r"= (\S+).* (?:dot|scatter|all-reduce|reduce-window)\(", hlo)
+        assert {re.match(r"\(?(\w+)", each)[1] for each in kinds} <= {"f32", "f16", "bf16"}
+        assert not re.search(r"= \(.* reduce-window\(|_dilate=", hlo)
         num_sums = (2 * len(graph.spec.layers) + 2) * (num_ranks > 1)
         assert hlo.count(" all-reduce(") == num_sums
 
@@ -127,7 +131,7 @@ def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, 
 
 def test_the_tracer_fetches_a_graphs_scalars_and_no_second_copy_of_its_weights(build, monkeypatch):
     graph, [bucket, *_] = build()
-    context, _, _ = lower(graph, bucket)
+    context, module, _ = lower(graph, bucket)
     fetch = type(context).parameter_id_tensor_mapping
     monkeypatch.setattr(type(context), "parameter_id_tensor_mapping", fetch)  # to put it back
     whole = context.parameter_id_tensor_mapping()
@@ -139,6 +143,8 @@ def test_the_tracer_fetches_a_graphs_scalars_and_no_second_copy_of_its_weights(b
 
     assert room(whole) > sum(handle.nbytes for handle in graph.store.weights) > 100 * room(spared)
     assert whole.keys() == spared.keys()
+    for mark, number in enumerate(map(context.tensor_parameter_id, module.caches)):
+        whole[number] = whole[number] - mark  # which only tells the caches apart
     for number, values in whole.items():
         torch.testing.assert_close(spared[number], values, rtol=0, atol=0, equal_nan=True)
 

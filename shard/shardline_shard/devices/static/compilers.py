@@ -51,9 +51,11 @@ def flags_for(bucket: Bucket) -> list[str]:
     parser.add_argument("-O", "--optlevel", default="2" if bucket.tokens == 1 else "1")
     parser.add_argument("--model-type", default="transformer")
     parser.add_argument("--auto-cast", default="none")  # or it computes in fewer bits than asked
+    parser.add_argument("--target")
     own, others = _parse(parser, shlex.join(user_flags()))
     ours = f"-O{own.optlevel}", f"--model-type={own.model_type}", f"--auto-cast={own.auto_cast}"
-    return [*ours, *others]
+    target = ["--target", own.target] if own.target else []  # the spelling that AWS looks for
+    return [*ours, *target, *others]
 
 
 def num_compilers(num_graphs: int, free_bytes: int, cores: int | None = None) -> int:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard import devices, model
+from shardline_shard.checkpoint.library import one_line
 from shardline_shard.devices.backend import Device, Loading
 from shardline_shard.devices.select import set_threads
 from shardline_shard.devices.static.buckets import Bucket
@@ -46,7 +47,7 @@ class NeuronRuntime:
 
     def __init__(self, loading: Loading) -> None:
         self._loading, self._group = loading, loading.group
-        flags_for(Bucket(1, 1, 1))  # to refuse a bad NEURON_CC_FLAGS before the weights load
+        flags = flags_for(Bucket(1, 1, 1))  # a bad NEURON_CC_FLAGS is refused before any weight
         try:
             library = import_module("torch_neuronx").__version__
             compiler = import_module("neuronxcc").__version__
@@ -61,8 +62,7 @@ class NeuronRuntime:
 
         self.shares: Sequence[Share] = [self._group.share]
         self.name = f"neuron (neuronx-cc {compiler}, {loading.config.num_parts} cores)"
-        target = import_module("torch_neuronx.utils").get_platform_target()
-        self._versions = compiler, library, target, _source_digest()
+        self._versions = compiler, library, _target(flags), _source_digest()
 
     def place(self, values: Tensor, split_axis: int | None) -> Tensor:
         return values.contiguous().to(CORE)
@@ -93,6 +93,7 @@ class NeuronRuntime:
         program, share = torch.classes.neuron.Model(*files), self._group.share
         if share != WHOLE:
             torch.ops.neuron._load_collectives_neuron(program, 0, 1, share.rank, share.num_ranks)
+            self._group.exchange(0)  # a run would time out, waiting for a rank that is loading
         weights, order = [*graph.store.weights.values()], json.loads((folder / WEIGHTS).read_text())
         held = [*graph.store.caches.values(), *(weights[index] for index in order)]
 
@@ -121,6 +122,17 @@ class Collectives(Group):
 
     def gather(self, x: Tensor) -> Tensor:
         return self.all_reduce((x[:, None] * self._store[self._place][:, None]).flatten(1))
+
+
+def _target(flags: list[str]) -> object:
+    """The chip that graphs are compiled for, which the library reads from the instance's name."""
+    try:
+        return import_module("torch_neuronx.utils").get_platform_target(compiler_args=flags)
+    except (RuntimeError, AssertionError) as error:
+        raise Refusal(
+            f"torch-neuronx cannot tell which chip to compile for ({one_line(error)}). Add "
+            "`--target inf2` or `--target trn1` to NEURON_CC_FLAGS."
+        ) from None
 
 
 def _source_digest() -> str:

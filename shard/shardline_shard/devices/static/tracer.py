@@ -9,8 +9,9 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ class Traceable(nn.Module):
     def __init__(self, graph: Graph, bucket: Bucket) -> None:
         super().__init__()
         self._graph, self._bucket = graph, bucket
-        self.caches = nn.ParameterList(map(_parameter, graph.store.caches))
+        # The tracer may compare each cache with every other, to their ends if they are equal.
+        self.caches = nn.ParameterList(map(_parameter, graph.store.caches, count()))
         for index, handle in enumerate(graph.store.weights):
             self.register_parameter(f"weight{index}", _parameter(handle))
 
@@ -65,41 +67,53 @@ def trace_all(graph: Graph, folders: Mapping[Bucket, Path]) -> None:
 def fetch_no_weights(graph: Graph) -> None:
     """To learn a graph's scalars, the tracer would copy all its arguments back from XLA.
 
-    Our weights and caches went there as zeros, so zeros that take no room are as good.
+    The values of our weights and caches go into no graph, so zeros that take no room are as good.
     """
     ours = {handle.shape for handle in (*graph.store.weights, *graph.store.caches)}
 
     def arguments(context: Any) -> dict[int, Tensor]:
         on_device = context.device_parameter_id_tensor_mapping().items()
-        return {id: _zeros(each) if each.shape in ours else each.cpu() for id, each in on_device}
+        return {id: _filled(each) if each.shape in ours else each.cpu() for id, each in on_device}
 
     lowering = import_module("torch_xla")._XLAC.lowering
     lowering.LoweringContext.parameter_id_tensor_mapping = arguments
 
 
 def _trace(library: Any, graph: Graph, bucket: Bucket, folder: Path) -> None:
-    module = Traceable(graph, bucket)
+    module, inputs = Traceable(graph, bucket), graph.inputs(bucket)
     traced = library.generate_hlo(
         module,
-        graph.inputs(bucket),
+        inputs,
         module.aliases,
         inline_weights_to_neff=False,
         return_weights=False,
         cpu_backend=True,
         preserve_parameters=False,
     )
+    names = sorted(traced.weight_name_to_idx, key=traced.weight_name_to_idx.get)
+    order, weights = [int(name.removeprefix("weight")) for name in names], [*graph.store.weights]
+    arguments = [*inputs, *graph.store.caches, *(weights[index] for index in order)]
+    require_interface(traced.metaneff, arguments, len(graph.store.caches))
     (folder / HLO).write_bytes(traced.hlo_module.SerializeToString())
     (folder / INTERFACE).write_bytes(traced.metaneff.SerializeToString())
-    names = sorted(traced.weight_name_to_idx, key=traced.weight_name_to_idx.get)
-    (folder / WEIGHTS).write_text(json.dumps([int(n.removeprefix("weight")) for n in names]))
+    (folder / WEIGHTS).write_text(json.dumps(order))
 
 
-def _zeros(like: Tensor) -> Tensor:
-    return torch.zeros(1, dtype=like.dtype).expand(like.shape)
+def require_interface(metaneff: Any, arguments: Sequence[Tensor], num_caches: int) -> None:
+    """The order is private to the library. A change in it is better found before compiling."""
+    library = "This version of torch-neuronx traced a graph that"
+    if [[*each.shape] for each in metaneff.input_tensors] != [[*each.shape] for each in arguments]:
+        raise RuntimeError(f"{library} takes other arguments than inputs, KV and weights in turn")
+    if sorted(metaneff.output_aliases_to.values()) != list(range(2, 2 + num_caches)):
+        raise RuntimeError(f"{library} does not update the whole KV cache in place")
 
 
-def _parameter(handle: Tensor) -> nn.Parameter:
-    return nn.Parameter(_zeros(handle), requires_grad=False)
+def _filled(like: Tensor, value: int = 0) -> Tensor:
+    return torch.full((1,), value, dtype=like.dtype).expand(like.shape)
+
+
+def _parameter(handle: Tensor, value: int = 0) -> nn.Parameter:
+    return nn.Parameter(_filled(handle, value), requires_grad=False)
 
 
 if __name__ == "__main__":

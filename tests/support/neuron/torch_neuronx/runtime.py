@@ -45,7 +45,7 @@ class Model:
         assert neff.startswith(b"NEFF"), "this has not been compiled"
         self.graph = torch.jit.load(io.BytesIO(neff[4:]))
         self.signature, self.aliases, self.group_size = pickle.loads(metaneff)
-        self.has_collectives = False
+        self.has_collectives, self.loaded_at = False, None
 
 
 def forward(given, model):
@@ -56,6 +56,8 @@ def forward(given, model):
         raise RuntimeError("The shapes or types differ from those that were traced")
     if model.group_size > 1 and not model.has_collectives:
         raise RuntimeError("The graph has collectives, but was loaded without them")
+    if model.loaded_at:
+        _require_loaded_everywhere(model)
     in_graph = True
     with torch.jit.optimized_execution(False):
         results = [*map(OnCore, model.graph(*(each.values for each in given)))]
@@ -64,6 +66,16 @@ def forward(given, model):
         given[argument].values.copy_(results[result].values)
         results[result] = given[argument]
     return results
+
+
+def _require_loaded_everywhere(model):
+    """A real core waits in a sum only until its run times out, and loading may take longer."""
+    times = torch.zeros(2, World.current.size, dtype=torch.float64)
+    times[0, World.current.rank], times[1, World.current.rank] = model.loaded_at, time.monotonic()
+    loaded, started = World.current.sum(times)
+    if started.min() < loaded.max():
+        raise RuntimeError("A rank ran the graph while another was still loading it")
+    model.loaded_at = None
 
 
 def signature(tensors):
@@ -112,7 +124,7 @@ def load_collectives(model, start_core, num_cores, rank, size):
     if model.group_size != size:
         raise RuntimeError(f"The graph was compiled for {model.group_size} cores, not {size}")
     World.current = World.current or World(rank, size)
-    model.has_collectives = True
+    model.has_collectives, model.loaded_at = True, time.monotonic()
 
 
 library = torch.library.Library("stand_in", "DEF")

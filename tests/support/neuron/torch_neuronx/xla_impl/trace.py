@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 import weakref
+from itertools import combinations
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -67,6 +68,9 @@ def generate_hlo(
     named = dict(func.named_parameters())
     names = {parameter: name for name, parameter in named.items()}
     states = [names[parameter] for parameter in input_output_aliases]
+    # The real one looks for each alias by its values first, at 30 ms for two equal KV tensors.
+    if any(torch.equal(*pair) for pair in combinations(input_output_aliases, 2)):
+        raise TimeoutError("Comparing every pair of a large model's states would take hours")
     held = {name: _harmless(each) for name, each in named.items()}
     _require_one_copy(func, held, return_weights or preserve_parameters)
 
@@ -99,7 +103,11 @@ def generate_hlo(
     interface = pickle.dumps((signature(examples), pairs, rules.group_size))
     return SimpleNamespace(
         hlo_module=SimpleNamespace(SerializeToString=code.getvalue),
-        metaneff=SimpleNamespace(SerializeToString=lambda: interface),
+        metaneff=SimpleNamespace(
+            SerializeToString=lambda: interface,
+            input_tensors=[SimpleNamespace(shape=[*each.shape]) for each in examples],
+            output_aliases_to=pairs,
+        ),
         weight_name_to_idx={name.replace(".", "->"): count + order.index(name) for name in weights},
     )
 
@@ -121,5 +129,6 @@ def _require_one_copy(module, held, keeps_another):
 
 def get_compile_command(filename, neff_filename, compiler_args):
     driver = Path(neuronxcc.__file__).with_name("driver.py")
-    own = ["--framework", "XLA", "--target", get_platform_target(), "--output", neff_filename]
+    target = get_platform_target(compiler_args=compiler_args)
+    own = ["--framework", "XLA", "--target", target, "--output", neff_filename]
     return [sys.executable, "-I", "-S", str(driver), "compile", filename, *own, *compiler_args]

@@ -85,6 +85,10 @@ class Pace:
     async def step(self, work: Callable[..., T], *arguments: object) -> T:
         """Do a short piece of work on the event loop."""
         await self._take_turn()
+        return self.at_once(work, *arguments)
+
+    def at_once(self, work: Callable[..., T], *arguments: object) -> T:
+        """Do it as part of the last step, letting no other call in between."""
         began = time.thread_time()
         try:
             return work(*arguments)

@@ -158,7 +158,11 @@ class Pipeline:
         self._is_draining = True
         for timeout_s in (self.config.graceful_termination_timeout, LAST_WORDS_S):
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._is_idle.wait(), timeout_s)
+                await asyncio.wait_for(self._until_idle(), timeout_s)
             self.dispatcher.fail_all(
                 GenerationFailed("the server shut down before it had finished.")
             )
+
+    async def _until_idle(self) -> None:
+        while self._num_calls:  # a stream lets go for an instant, between generating and sending
+            await self._is_idle.wait()

@@ -202,9 +202,13 @@ def calling(name="f", arguments="{}"):
 @pytest.mark.parametrize(
     ("path", "body", "named"),
     [
-        ("/v1/completions", {"prompt": ["a"] * 390_000}, f"over {MAX_OBJECTS} strings"),
+        (
+            "/v1/completions",
+            {"prompt": "a", "stop": ["a"] * 390_000},
+            f"over {MAX_OBJECTS} strings",
+        ),
         ("/v1/completions", {"prompt": ["a"] * 90_000}, "90000 entries"),
-        ("/vertex", {"instances": [{}] * 400_000}, f"over {MAX_OBJECTS} strings"),
+        ("/vertex", {"instances": [[{}] * 400_000]}, f"over {MAX_OBJECTS} strings"),
         ("/chat_tokenize", calling(arguments=f'{{"a": {[[]] * 400_000}}}'), "strings, arrays"),
         ("/chat_tokenize", calling(name="f" * 257), "length <= 256"),
         ("/v1/completions", {"prompt": "a", "model": "m" * 1025}, "length <= 1024"),
@@ -220,6 +224,22 @@ def calling(name="f", arguments="{}"):
 def test_what_would_take_long_or_be_repeated_is_refused_briefly(scripted, path, body, named):
     reply = scripted.post(path, body)
     assert (reply.status_code, named in reply.text, len(reply.text) < 3000) == (422, True, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "entry", "count", "most"),
+    [
+        ("/v1/completions", "prompt", "a", 390_000, 4),
+        ("/v1/completions", "prompt", [1] * 30_000, 5, 4),
+        ("/invocations", "prompt", "a", 390_000, 4),
+        ("/vertex", "instances", {}, 400_000, 128),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_too_many_prompts_get_tgis_error_however_many(tiny, path, key, entry, count, most):
+    reply = tiny.post(path, {key: [entry] * count})
+    assert (reply.status_code, reply.json()["error_type"]) == (422, "batch size exceeded")
+    assert f"at most {most}." in reply.text
 
 
 def test_there_is_room_for_as_many_numbers_as_prompts_can_have_ids(tiny):

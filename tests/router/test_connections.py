@@ -12,6 +12,7 @@ import psutil
 import pytest
 from aiohttp import web
 
+from shardline_router import pacing, pipeline
 from shardline_router.api import connections, room
 from shardline_router.api.connections import ROOM
 from shardline_router.api.http import PIPELINE
@@ -183,6 +184,60 @@ async def test_requests_sent_far_ahead_are_not_kept(scripted_shard):
         assert await status(reader) == 200
         writer.write(padded * 40)  # more than aiohttp would queue before it stopped reading
         await within(writer.drain())
+
+
+@pytest.mark.parametrize(("depth", "size", "count"), [(2, 500_000, 6), (4, 4000, 30)])
+async def test_a_client_may_stay_a_few_requests_ahead(scripted_shard, depth, size, count):
+    one = post("/generate", LARGE | {"padding": "x" * size})
+    async with serving(app_for(scripted_shard)) as client, connected(client) as (reader, writer):
+        writer.write(one * depth)
+        for number in range(count):
+            assert await status(reader) == 200
+            await within(reader.readuntil(b"}"))
+            writer.write(one * (number + depth < count))
+
+
+async def test_a_burst_of_long_token_lists_is_not_held_decoded_all_at_once(
+    small_room, monkeypatch, scripted_shard
+):
+    monkeypatch.setattr(pacing, "TURN_S", 1e-9)  # so that each step waits for all the others'
+    body = {"prompt": [1] * 20_000, "max_tokens": 1}  # the room holds three, once decoded
+    async with serving(app := app_for(scripted_shard)) as client, AsyncExitStack() as stack:
+        monkeypatch.setattr(app[PIPELINE].dispatcher, "_place", lambda _: None)  # they stay queued
+        for _ in range(12):
+            await stack.enter_async_context(connected(client, post("/v1/completions", body)))
+        failures = app[PIPELINE].metrics.failures["overloaded"]
+        await until(lambda: app[PIPELINE].dispatcher.num_queued + failures.value == 12)
+        assert failures.value == 0
+
+
+async def test_a_stream_that_must_give_way_to_a_later_body_is_told_so(small_room, scripted_shard):
+    body = {"prompt": [1] * 50_000, "stream": True}
+    own = post("/v1/completions", body)
+    async with (
+        serving(app := app_for(scripted_shard)) as client,
+        connected(client, own[:-1]) as (reader, writer),
+    ):
+        await until(lambda: app[ROOM].num_bytes == len(own) - 1)
+        async with connected(client, later := post("/generate", LARGE)[:-1]):
+            await until(lambda: app[ROOM].num_bytes == len(own) - 1 + len(later))
+            writer.write(own[-1:])
+            assert await status(reader) == 429
+
+
+async def test_a_drain_waits_for_a_reader_whose_stream_ends_during_it(monkeypatch, scripted_shard):
+    monkeypatch.setattr(pipeline, "LAST_WORDS_S", 0)
+    parameters = {"truncate": 2, "return_full_text": True, "max_new_tokens": 50}
+    body = {"inputs": "the " * 100_000 + "x", "parameters": parameters}
+    app = app_for(scripted_shard)
+    async with serving(app) as client, connected(client, post("/generate_stream", body)) as (r, _):
+        assert await status(r) == 200
+        drain = asyncio.create_task(app[PIPELINE].drain())
+        await until(lambda: app[PIPELINE].metrics.successes.value)
+        await asyncio.sleep(0.05)
+        assert not drain.done()
+        await within(r.readexactly(400_000))
+        await within(drain)
 
 
 async def test_a_body_with_many_parts_counts_for_what_it_takes_when_decoded(small_room):

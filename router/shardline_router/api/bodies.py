@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -12,8 +12,9 @@ from aiohttp.typedefs import Handler
 
 from shardline_router.api.connections import Connection
 from shardline_router.api.http import PIPELINE
-from shardline_router.api.json_text import PIECE_BYTES, Census, decode, to_utf8
-from shardline_router.errors import BadBody, BodyTooLarge, BodyTooSlow
+from shardline_router.api.json_text import PIECE_BYTES, Census, decode, find_long_list, to_utf8
+from shardline_router.config import RouterConfig
+from shardline_router.errors import BadBody, BodyTooLarge, BodyTooSlow, Invalid, TooManyPrompts
 from shardline_router.generation import Parameters, Prompt
 from shardline_router.pacing import PACE, Pace
 from shardline_router.pipeline import Generation
@@ -26,11 +27,11 @@ COSTLY_BYTES = 2**16  # a string can hold JSON too: a schema, or a call's argume
 
 
 async def read_body(request: web.Request, kind: type[T]) -> T:
-    return await PACE.get().step(decode, await read_json(request), kind)
+    return await read_with(request, lambda data: decode(data, kind))
 
 
-async def read_json(request: web.Request) -> bytes:
-    """In UTF-8. The body is JSON whatever its content type says: `curl -d` calls it a form."""
+async def read_with(request: web.Request, parse: Callable[[bytes], T]) -> T:
+    """The body is JSON whatever its content type says: `curl -d` calls it a form."""
     pace, pipeline, whole = PACE.get(), request.app[PIPELINE], bytearray()
     config, model = pipeline.config, pipeline.fleet.model
     _check_size(request, request.content_length or 0)
@@ -40,11 +41,23 @@ async def read_json(request: web.Request) -> bytes:
     data = await pace.step(to_utf8, whole, request.headers.get("Content-Type", ""))
     num_ids = config.max_client_batch_size * model.max_input_tokens if model else 0
     census = Census(config.payload_limit, num_ids)
-    for at in range(0, len(data), PIECE_BYTES):
-        await pace.step(census.add, data[at : at + PIECE_BYTES])
+    try:
+        for at in range(0, len(data), PIECE_BYTES):
+            await pace.step(census.add, data[at : at + PIECE_BYTES])
+    except Invalid:
+        await pace.step(_check_batch, data, config)
+        raise
     pace.is_costly = census.num_objects > COSTLY_OBJECTS or len(data) > COSTLY_BYTES
-    Connection.of(request).hold(census.decoded_bytes)
-    return data
+    await pace.step(Connection.of(request).hold, census.decoded_bytes)
+    return pace.at_once(parse, data)
+
+
+def _check_batch(data: bytes, config: RouterConfig) -> None:
+    """A list that is too long even to decode gets the error of any other that is too long."""
+    most = config.max_concurrent_requests
+    limits = {"prompt": min(most, config.max_client_batch_size), "instances": most}
+    if key := find_long_list(data, limits):
+        raise TooManyPrompts(f"`{key}` has too many entries, and can have at most {limits[key]}.")
 
 
 def _check_size(request: web.Request, num_bytes: int) -> None:

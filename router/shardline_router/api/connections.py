@@ -77,6 +77,8 @@ class Connection(web.RequestHandler):
     def turn_away(self, error: RouterError) -> None:
         """With the reason, if a reply can still give it."""
         if self._handling and not self._handling[0].writer.output_size:
+            if self._handling[1] is asyncio.current_task():
+                raise error  # it might begin a reply before it noticed being cancelled
             self._refusal = error
             self._handling[1].cancel()
         else:
@@ -116,7 +118,8 @@ class Connection(web.RequestHandler):
 
     def data_received(self, data: bytes) -> None:
         """aiohttp also calls this with nothing, to go on with what it had put by."""
-        if data and self._early_bytes > MAX_EARLY_BYTES:
+        # A body that has begun is let in: aiohttp stops reading it until its handler does.
+        if data and self._early_bytes > MAX_EARLY_BYTES and self._body.is_eof():
             self._is_discarding = True
             self.close()  # after this reply, and HTTP has the caller send the rest again
         if self._is_discarding:
@@ -156,16 +159,16 @@ class Connection(web.RequestHandler):
         if isinstance(resp, web.Response):
             resp.body = None
         self._num_unanswered -= 1
+        # The next request is early no longer. The parser does not give its size, so take the mean.
+        self._early_bytes -= self._early_bytes // max(1, self._num_unanswered)
         self._begin_again()
         if is_unread and self.transport and not self.transport.is_closing():
             with suppress(OSError):
                 self.transport.write_eof()
             self._go_on_reading()
             await asyncio.sleep(DISCARD_S)  # cancelled when the caller hangs up
-        elif not self._num_unanswered:
-            self._early_bytes = 0
-            if self._has_half_a_head:
-                self._await_head()
+        elif self._has_half_a_head and not self._num_unanswered:
+            self._await_head()
         return result
 
     def _parse(self, data: bytes) -> bool:

@@ -3,6 +3,9 @@
 import json
 import re
 from array import array
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
 from itertools import accumulate
 from typing import TypeVar
 
@@ -92,6 +95,28 @@ class Census:
             )
         if self._num_commas >= self._max_entries:
             raise Invalid(f"the body has over {self._max_entries} values. Send fewer.")
+
+
+def find_long_list(data: bytes, limits: Mapping[str, int]) -> str | None:
+    """The key of a list with more than its limit of entries, unless those are numbers."""
+    with suppress(ValueError, RecursionError):
+        found = msgspec.json.decode(data, type=_beginnings(*limits.items()))
+        for key in limits:
+            if (last := getattr(found, key).last) and memoryview(last)[0] in b'"[{':
+                return key
+    return None
+
+
+@cache
+def _beginnings(*limits: tuple[str, int]) -> type[msgspec.Struct]:
+    """A struct that is read from an array passes over what it has no field for, and makes none."""
+    fields = []
+    for key, most in limits:
+        names = [*(f"entry_{index}" for index in range(most)), "last"]
+        entries = [(name, msgspec.Raw, msgspec.Raw()) for name in names]
+        kind = msgspec.defstruct(key, entries, array_like=True, frozen=True)
+        fields.append((key, kind, kind()))
+    return msgspec.defstruct("Beginnings", fields)
 
 
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:

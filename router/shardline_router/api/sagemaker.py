@@ -2,13 +2,12 @@
 
 from aiohttp import web
 
-from shardline_router.api.bodies import read_json
+from shardline_router.api.bodies import read_with
 from shardline_router.api.openai import ChatBody, CompletionBody, answer_chat, answer_completion
 from shardline_router.api.shapes import first_shape
 from shardline_router.api.status import health
 from shardline_router.api.tgi import answer_as_pipeline
 from shardline_router.api.tgi_bodies import GenerateBody
-from shardline_router.pacing import PACE
 
 routes = web.RouteTableDef()
 routes.get("/ping")(health)
@@ -23,7 +22,7 @@ SHAPES: dict[str, type[GenerateBody | ChatBody | CompletionBody]] = {
 
 @routes.post("/invocations")
 async def invocations(request: web.Request) -> web.StreamResponse:
-    body = await PACE.get().step(first_shape, await read_json(request), SHAPES)
+    body = await read_with(request, lambda data: first_shape(data, SHAPES))
     if isinstance(body, GenerateBody):
         return await answer_as_pipeline(request, body)
     if isinstance(body, ChatBody):

@@ -55,7 +55,8 @@ class TextChoice(Struct, gc=False):
 
 
 async def answer_completion(request: web.Request, body: CompletionBody) -> web.StreamResponse:
-    pipeline, entries = request.app[PIPELINE], await PACE.get().step(body.entries)
+    # Decoded ids take much room, so a burst of them must not all wait for a turn here.
+    pipeline, entries = request.app[PIPELINE], PACE.get().at_once(body.entries)
     model = pipeline.model()
     parameters = body.translate(model)
     check_size(pipeline, len(entries), parameters.num_choices)

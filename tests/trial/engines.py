@@ -1,7 +1,9 @@
 """Whole engines from checkpoints on disk, with CUDA graphs, against transformers."""
 
 from functools import partial
+from unittest.mock import patch
 
+from shardline_shard.checkpoint import digest
 from tests.support import gpus
 
 # Heads as a real model has them, and so the tiles that it would run.
@@ -16,7 +18,8 @@ WIDE = {
 
 def checks(gpu, is_small):
     def self_check(folder, **settings):
-        print(gpus.run_self_check(gpu, folder, **settings, **({} if is_small else WIDE)))
+        with patch.object(digest, "MIN_KEPT_BYTES", 0):  # so that a small run goes the same way
+            print(gpus.run_self_check(gpu, folder, **settings, **({} if is_small else WIDE)))
 
     half = "bfloat16" if gpu.has_bfloat16 else "float16"
     yield "llama gives transformers' tokens", partial(gpus.compare_engine, gpu, family="llama")

@@ -28,7 +28,7 @@ from shardline_shard.ranks.group import Group
 from shardline_shard.sampling.answers import Answerer
 from shardline_shard.sampling.text import Vocabulary
 from tests.support import tokenizers
-from tests.support.engines import generate, random_prompts, tokens_of
+from tests.support.engines import random_prompts, tokens_of
 from tests.support.models import TINY
 
 LLAMA_3_8B = {
@@ -86,7 +86,8 @@ def measure(gpu, is_small, folder, **settings):
             f"{read_bytes / seconds / bytes_per_s:.0%} of the bandwidth"
         )
     for length in [8] if is_small else PREFILLS:
-        seconds = median_seconds(gpu, partial(prefill, engine, length), 1 if is_small else 3)
+        [prompt] = random_prompts([length])
+        seconds = median_seconds(gpu, partial(prefill, engine, prompt), 1 if is_small else 3)
         print(
             f"Prefill, {length} tokens: {1e3 * seconds:.1f} ms, {length / seconds:,.0f} tokens/s, "
             f"{prefill_operations(spec, length) / seconds / flops:.0%} of the arithmetic"
@@ -145,9 +146,14 @@ def time_decode(engine, count, length, sampling, num_steps):
     return seconds / num_steps, context
 
 
-def prefill(engine, length):
-    [tokens] = generate(engine, [Request(*random_prompts([length]), 1)])
-    assert len(tokens) == 1
+def prefill(engine, prompt):
+    engine.submit(Request(prompt, 1))
+    outputs = []
+    while engine.load().num_requests:
+        for sequence, output in engine.step():
+            engine.confirm(sequence)
+            outputs.append(output)
+    assert len(tokens_of(outputs)) == 1, outputs
 
 
 def prefill_operations(spec, length):

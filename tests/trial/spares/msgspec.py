@@ -54,7 +54,13 @@ def convert(value, kind, strict=True):
         return value
     elif (type(value), outer) == (int, float):
         return float(value)
+    elif (type(value), outer) == (str, bytes):
+        return bytes.fromhex(value)
     raise ValidationError(f"Expected {kind}, got {value!r}")
+
+
+def _plain(value):
+    return value.hex() if isinstance(value, bytes) else vars(value)
 
 
 def _decode(data, type=Any):
@@ -63,7 +69,7 @@ def _decode(data, type=Any):
 
 structs = dataclasses  # asdict and replace
 json = msgpack = SimpleNamespace(
-    encode=lambda value: _json.dumps(value, default=vars).encode(),
+    encode=lambda value: _json.dumps(value, default=_plain).encode(),
     decode=_decode,
     Decoder=lambda kind: SimpleNamespace(decode=partial(_decode, type=kind)),
 )

@@ -66,6 +66,14 @@ def compare_product(ops, gpu, dtype, rows, parts, inputs, has_bias, *, is_int8):
     _assert_close(ops.embed(ours, ids), plain.embed(theirs, ids), F32)
 
 
+def check_sums(ops, gpu, dtype):
+    """Each half of this product is too large to be exact in 16 bits, and they all but cancel."""
+    x = torch.tensor([4.0, -4.0]).repeat_interleave(4096)[None]
+    x[0, 0] += 1
+    matrix = ops.matrix([torch.ones(16, 8192)], (16, 8192), None)
+    _assert_close(ops.linear(x.to(gpu.device), matrix), torch.ones(1, 16), dtype)
+
+
 def compare_norm(ops, gpu, dtype, shape, centred, has_update):
     x, update = torch.randn(shape) + 2, torch.randn(shape).to(dtype)
     norm = Norm(

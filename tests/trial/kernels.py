@@ -26,6 +26,7 @@ def checks(gpu, is_small):
         name = f"int8 product of {rows} x {inputs} x {sum(parts)}"
         compare = partial(gpu_ops.compare_product, is_int8=True)
         yield from check(name, compare, dtype, rows, parts, inputs, has_bias, quantise=True)
+    yield from check("product whose halves cancel", gpu_ops.check_sums, half)
     for case in norms:
         yield from check("norm of {} x {}".format(*case[1]), gpu_ops.compare_norm, *case)
     yield from check("norm that overflows", gpu_ops.check_overflow, torch.float32)

@@ -1,5 +1,7 @@
 """Whole engines on a GPU, against transformers and against the CPU."""
 
+import gc
+
 import pytest
 
 from shardline_shard.engine.request import Request, Sampling
@@ -8,6 +10,7 @@ from shardline_shard.sampling import sampler
 from tests.support import gpus
 from tests.support.adapters import save_adapters
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
+from tests.support.fake_gpu import H100
 from tests.support.gpus import assert_greedy
 from tests.support.models import POISON, Reference, save_tiny
 
@@ -31,6 +34,14 @@ def test_plain_torch_gives_transformers_tokens(gpu, tmp_path, family):
 
 def test_a_model_that_transformers_runs_is_on_the_gpu_too(gpu, tmp_path):
     gpus.compare_foreign_engine(gpu, tmp_path)
+
+
+def test_transformers_model_builds_no_attention_plan_for_each_length(plug_in, tmp_path):
+    runtime, model = plug_in(H100), save_tiny(tmp_path, "gpt_neox", intermediate_size=8)
+    engine = load(model, device="cuda", dtype="bfloat16").engine
+    [tokens] = generate(engine, [Request((5, 6), 3, ignore_eos=True)])
+    assert len(tokens) == 3
+    assert not runtime.attention_plans
 
 
 def test_a_fatal_error_in_transformers_model_ends_the_shard(plug_in, tmp_path):
@@ -94,6 +105,14 @@ def test_decoding_replays_a_graph_up_to_the_largest_size(plug_in, tiny_model):
     assert_greedy(tiny_model, loaded.engine, lengths=(3, 15, 2), counts=(4, 3, 2))
     assert runtime.compiled == at_start
     assert runtime.num_replays == 2  # not for the prompts, nor for the step of three
+
+
+def test_an_engines_graphs_outlive_anothers(gpu, tiny_model):
+    engines = [load(tiny_model, device=gpu.device.type, cuda_graphs=(1,)).engine for _ in range(2)]
+    del engines[0]
+    gc.collect()
+    gpu.runtime.empty_cache()
+    assert_greedy(tiny_model, engines[0], lengths=[2], counts=[2])
 
 
 def test_scoring_a_prompt_of_a_graphs_size_replays_nothing(plug_in, tiny_model):

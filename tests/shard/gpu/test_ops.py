@@ -26,6 +26,11 @@ def test_linear_and_embed(make_ops, gpu, case, quantise):
     gpu_ops.compare_product(make_ops(case[0], quantise=quantise), gpu, *case, is_int8=quantise)
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_a_16_bit_product_is_summed_in_float32(make_ops, gpu, dtype):
+    gpu_ops.check_sums(make_ops(dtype), gpu, dtype)
+
+
 @pytest.mark.parametrize("case", NORMS, ids=str)
 def test_add_norm(make_ops, gpu, case):
     gpu_ops.compare_norm(make_ops(case[0]), gpu, *case)

@@ -1,11 +1,15 @@
 """The stand-in must punish what a real GPU would, or the other tests prove little."""
 
+import gc
+
 import pytest
 import torch
+from torch.nn import functional as F
 
 from shardline_shard.config import ShardConfig
 from shardline_shard.devices.gpu import kernels
 from shardline_shard.devices.gpu.runtime import open_gpu
+from tests.support.fake_gpu import H100
 
 
 @pytest.fixture
@@ -48,6 +52,15 @@ def test_a_replay_on_a_freed_buffer_is_caught(x):
         graph.replay()
 
 
+def test_the_end_of_a_graph_spoils_the_others_of_its_stream(x):
+    graphs = [captured(lambda: x @ x)[0] for _ in range(2)]
+    graphs[1].replay()
+    del graphs[0]
+    gc.collect()
+    with pytest.raises(AssertionError, match="workspace that was freed"):
+        graphs[0].replay()
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -88,3 +101,12 @@ def test_float32_products_are_rounded_while_tf32_is_allowed(x):
     assert (x @ x).item() > 2
     torch.backends.cuda.matmul.allow_tf32 = True
     assert (x @ x).item() == 2
+
+
+def test_cudnn_plans_attention_for_each_length_while_it_is_enabled(plug_in):
+    runtime = plug_in(H100)
+    device = open_gpu(ShardConfig("", device="cuda"), 0).device
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    for length in (1, 2, 2):
+        F.scaled_dot_product_attention(*[torch.ones(1, 1, length, 8, device=device).half()] * 3)
+    assert len(runtime.attention_plans) == 2

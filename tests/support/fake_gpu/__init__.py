@@ -26,6 +26,7 @@ class Machine:
 
 
 A100 = Machine("cuda", "NVIDIA A100-SXM4-40GB", 40 * 2**30, capability=8)
+H100 = Machine("cuda", "NVIDIA H100 80GB HBM3", 80 * 2**30, capability=9)
 V100 = Machine("cuda", "Tesla V100-SXM2-16GB", 16 * 2**30, capability=7)
 XPU = Machine("xpu", "Intel(R) Data Center GPU Max 1100", 48 * 2**30)
 

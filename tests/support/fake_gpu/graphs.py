@@ -29,6 +29,7 @@ class Graph:
     def __init__(self):
         self.own = []  # what was allocated during the capture
         self.pool = []  # the graphs whose memory this one's may overlap
+        self.workspace = None  # a weak reference
         self._calls = []
 
     def record(self, function, args, kwargs, result=None):
@@ -38,6 +39,7 @@ class Graph:
                 self._calls.append((function, *call))
 
     def replay(self):
+        assert self.workspace() is not None, "a graph was replayed on a workspace that was freed"
         self.runtime.num_replays += 1
         with DisableTorchFunction():
             for graph in (self, *self.pool):

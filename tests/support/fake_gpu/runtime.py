@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -14,7 +15,13 @@ from torch._C import DisableTorchFunction
 
 from tests.support.fake_gpu.graphs import Graph
 from tests.support.fake_gpu.interpreter import mends
-from tests.support.fake_gpu.tensors import TF32_FLAGS, GpuTensors, device_of, tensors_in
+from tests.support.fake_gpu.tensors import (
+    COARSE_SUM_FLAGS,
+    TF32_FLAGS,
+    GpuTensors,
+    device_of,
+    tensors_in,
+)
 
 VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
 COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}
@@ -22,10 +29,12 @@ BOTH = (
     "init device_count get_device_properties set_device get_arch_list empty_cache "
     "memory_reserved synchronize"
 )
-CUDA = "mem_get_info set_per_process_memory_fraction graph_pool_handle graph"
+CUDA = "mem_get_info set_per_process_memory_fraction graph_pool_handle graph Stream"
 
 
 class Runtime:
+    Stream = object
+
     def __init__(self, machine, stack):
         self.machine = machine
         self.current = None
@@ -36,6 +45,8 @@ class Runtime:
         self.launches = []  # the names of the kernels
         self.compiled = set()  # the variants of them that Triton would have made
         self.reachable = []  # the addresses of the running kernel's tensors
+        self.attention_plans = set()  # that cuDNN would have built, and kept
+        self.workspaces = {}  # cuBLAS's, for each stream
         self.fatal_error = None
         self.has_reported_error = False
         self._stack = stack
@@ -102,13 +113,20 @@ class Runtime:
         total = self.machine.total_bytes
         self.limit_bytes = min(total - self.machine.taken_bytes, total * fraction)
 
+    def plan_attention(self, *shapes):
+        if self.machine.capability in (9, 10) and torch.backends.cuda.cudnn_sdp_enabled():
+            self.attention_plans.add(shapes)
+
     def graph_pool_handle(self):
         return []
 
     @contextmanager
-    def graph(self, graph, pool, capture_error_mode="global"):
+    def graph(self, graph, pool, stream=None, capture_error_mode="global"):
         assert capture_error_mode != "global" or not self._groups, "NCCL's watchdog spoils it"
         self.synchronize()
+        # The end of any graph frees its stream's workspace, though other graphs may still use it.
+        graph.workspace = weakref.ref(self.workspaces.setdefault(stream, set()))
+        weakref.finalize(graph, self.workspaces.pop, stream, None)
         pool.append(graph)
         graph.pool, self.capturing = pool, graph
         try:
@@ -196,4 +214,7 @@ def plugged_in(machine):
         for flags in TF32_FLAGS.values():  # as in NVIDIA's own images
             stack.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
             flags.allow_tf32 = machine.kind == "cuda"
+        for name in COARSE_SUM_FLAGS.values():  # and the rest as torch starts
+            setattr(torch.backends.cuda.matmul, name, True)
+        torch.backends.cuda.enable_cudnn_sdp(True)
         yield runtime

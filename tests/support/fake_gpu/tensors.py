@@ -6,6 +6,7 @@ import weakref
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -25,6 +26,10 @@ TF32_FLAGS = {
     "linear matmul __matmul__ mm bmm addmm baddbmm einsum": torch.backends.cuda.matmul,
     "conv1d": torch.backends.cudnn,
 }
+COARSE_SUM_FLAGS = {
+    torch.float16: "allow_fp16_reduced_precision_reduction",
+    torch.bfloat16: "allow_bf16_reduced_precision_reduction",
+}
 
 
 def tensors_in(*values):
@@ -43,6 +48,12 @@ def spoil(storage):
 
 def _as_tf32(x):
     return (x.view(torch.int32) & -(2**13)).view(x.dtype) if x.dtype == torch.float32 else x
+
+
+def _linear_in_halves(x, weight, bias=None):
+    """cuBLAS splits a product with few rows along its inputs, and may add the parts in 16 bits."""
+    half = x.shape[-1] // 2
+    return F.linear(x[..., :half], weight[:, :half], bias) + x[..., half:] @ weight[:, half:].T
 
 
 class GpuTensors(TorchFunctionMode):
@@ -96,6 +107,11 @@ class GpuTensors(TorchFunctionMode):
         name = function.__name__
         if any(name in names.split() and flags.allow_tf32 for names, flags in TF32_FLAGS.items()):
             args = tree_map_only(Tensor, _as_tf32, args)
+        if name == "linear" and args[0].itemsize == 2:
+            is_coarse = getattr(torch.backends.cuda.matmul, COARSE_SUM_FLAGS[args[0].dtype])
+            function = _linear_in_halves if is_coarse else function
+        if name == "scaled_dot_product_attention" and args[0].itemsize == 2:
+            self._runtime.plan_attention(args[0].shape, args[1].shape)
         try:
             return function(*args, **kwargs)
         except (IndexError, RuntimeError) as error:

@@ -46,6 +46,8 @@ class Graphs:
         self._idle = idle_span(spare_block)
         self._blocks_each = blocks_each
         self._pool = torch.cuda.graph_pool_handle()  # only one runs at a time, so they share it
+        # The end of any graph frees the cuBLAS workspace of all that were captured on its stream.
+        self._stream = torch.cuda.Stream()
         self._graphs: dict[int, _Graph] = {}
 
     @property
@@ -81,6 +83,8 @@ class Graphs:
         layers(x.clone(), fixed)  # Triton, cuBLAS and NCCL cannot set themselves up in a capture
         captured = torch.cuda.CUDAGraph()
         # By default, a call from any other thread, such as NCCL's watchdog, spoils the capture.
-        with torch.cuda.graph(captured, self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(
+            captured, self._pool, self._stream, capture_error_mode="thread_local"
+        ):
             out = layers(own_x, fixed)
         return _Graph(captured, own_x, buffers, out)

@@ -83,11 +83,22 @@ def open_gpu(config: ShardConfig, rank: int) -> Gpu:
         ) from None
     if kind == "xpu":
         return Gpu(device, facts.name, facts.gpu_subslice_count, True, facts.has_fp64, True)
-    # TF32 rounds float32 to 11 bits. cuDNN uses it by default, and in NVIDIA's images cuBLAS too.
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    _configure_cuda_libraries()
     # Before Ampere, torch.cuda.is_bf16_supported() says yes and means a slow emulation.
     is_recent = facts.major >= 8
     return Gpu(device, facts.name, facts.multi_processor_count, is_recent, True, is_recent)
+
+
+def _configure_cuda_libraries() -> None:
+    products = torch.backends.cuda.matmul
+    # TF32 rounds float32 to 11 bits. cuDNN uses it by default, and in NVIDIA's images cuBLAS too.
+    products.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    # cuBLAS splits a product of few rows along its inputs, and would add the parts in 16 bits.
+    products.allow_fp16_reduced_precision_reduction = False
+    products.allow_bf16_reduced_precision_reduction = False
+    # From the H100 on, transformers' models would get cuDNN's attention. That builds and keeps a
+    # plan for each length, so for each token, and has given wrong text on the B200.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def first_line(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from concurrent.futures import Future
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from shardline_proto.shard_pb2 import Grammar
 from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.request import Request, Sampling
 from shardline_shard.sampling import masks
+from shardline_shard.sampling.grammar import Guide
 from tests.support.engines import load, tokens_of
 
 GRAMMAR = Grammar(regex="(abcdefgh[0-9]){40}")  # repeats itself, so that drafts are partly right
@@ -63,3 +65,21 @@ def test_others_go_on_while_a_mask_is_computed_and_no_token_changes(model, engin
         is_released.set()
     assert run_until_ended(engine, outputs, slow, other) == expected
     assert [len(ids) for ids in expected] == [48, 24]
+
+
+def test_a_caller_that_leaves_just_as_its_mask_is_looked_at_does_not_end_the_engine(model):
+    class Leaving(Future):
+        def done(self):
+            if engine.last_plan:
+                engine.cancel(slow)  # as another thread may, between any two questions
+            return not engine.last_plan or super().done()
+
+    engine = Engine(
+        model.engine._executor,
+        model.engine.capabilities,
+        replace(model.engine.limits, max_batch_prefill_tokens=4),
+        model.engine.vocabulary,
+    )
+    other = engine.submit(PLAIN)
+    slow = engine.submit(Request((5, 6, 7), 4, guide=Guide(Leaving(), ())))
+    assert len(run_until_ended(engine, defaultdict(list), other)[0]) == 24

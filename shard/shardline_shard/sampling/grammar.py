@@ -80,7 +80,8 @@ class Guide:
 
     def look_ahead(self, token_ids: Sequence[int], prompt_length: int) -> None:
         """Begin on the mask that follows these ids."""
-        if self.compiled.cancelled() or not self.compiled.done() or self.compiled.exception():
+        # In this order, since another thread may cancel it until it is done.
+        if not self.compiled.done() or self.compiled.cancelled() or self.compiled.exception():
             return
         masks = self.compiled.result()
         if not self._try_in_place(masks, token_ids, prompt_length):

@@ -254,3 +254,15 @@ def test_stalled_requests_offer_their_shared_blocks_only_once():
         engine.submit(sharing(index))
     engine.step()
     assert engine.load().free_tokens == 64
+
+
+def test_a_stalled_request_offers_a_shared_prefix_once_nobody_else_uses_it():
+    engine, _ = fake_engine(step_tokens=64, max_outputs_ahead=1)
+    first, _ = engine.submit(sharing(0)), engine.submit(sharing(1))
+    engine.step()
+    engine.confirm(first)
+    assert engine.load().free_tokens == 64 - 40
+    engine.cancel(first)
+    assert engine.load().free_tokens == 64
+    other = engine.submit(request(40, new=1, first=50))
+    assert [sequence for sequence, _ in engine.step()] == [other]

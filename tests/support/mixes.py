@@ -72,7 +72,9 @@ def draw_request(rng, model, openings):
         return value if rng.random() < chance else otherwise
 
     # The bias keeps the text to a few words, and now and then lets it end.
-    bias = [(word, 6.0) for word in rng.sample(WORDS, 5)] + sometimes([(tokenizers.EOS, 5.5)], [], 0.5)
+    bias = [(word, 6.0) for word in rng.sample(WORDS, 5)] + sometimes(
+        [(tokenizers.EOS, 5.5)], [], 0.5
+    )
     sampling = Sampling(
         repetition_penalty=sometimes(1.1, 1.0),
         frequency_penalty=sometimes(0.3, 0.0),

@@ -2,8 +2,9 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 
 def block_key(previous_key: bytes, token_ids: Sequence[int]) -> bytes:
@@ -25,10 +26,20 @@ class BlockPool:
         self._blank = list(reversed(range(num_blocks)))
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
+        self._last_count: tuple[object, int] | None = None  # until any block's holders change
 
     @property
     def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
+
+    def num_held_only_by(self, holders: Sequence[Sequence[int]]) -> int:
+        """How many more would be free if each of these lists of blocks were released."""
+        # It is asked for every token, and the lists can be long, so the last answer is kept.
+        question = [(id(blocks), len(blocks)) for blocks in holders]
+        if self._last_count is None or self._last_count[0] != question:
+            counts = Counter(chain.from_iterable(holders)).items()
+            self._last_count = question, sum(self._num_holders[b] == n for b, n in counts)
+        return self._last_count[1]
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached run of `keys`, from the first."""
@@ -45,12 +56,14 @@ class BlockPool:
             return None
         for block in cached:
             self._idle.pop(block, None)
+            self._last_count = None
         blocks = [*cached, *(self._take_free() for _ in range(num_new))]
         for block in blocks:
             self._num_holders[block] = self._num_holders.get(block, 0) + 1
         return blocks
 
     def release(self, blocks: Sequence[int]) -> None:
+        self._last_count = None
         # Last first: the end of a prefix is useless without its start, so it is evicted sooner.
         for block in reversed(blocks):
             self._num_holders[block] -= 1

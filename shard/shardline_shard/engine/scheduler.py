@@ -26,15 +26,15 @@ class Scheduler:
     def num_spare_blocks(self) -> int:
         """What a new sequence could have without holding up one that is moving.
 
-        This is an estimate: it supposes that each goes on sharing what it shared when it came.
+        This is an estimate: it supposes that one which waits will share what it could when it came.
         """
-        spare = self.pool.num_free
+        spare, paused = self.pool.num_free, []
         for sequence in self.sequences:
             if self._is_paused(sequence):
-                spare += max(0, len(sequence.blocks) - sequence.num_shared_blocks)
+                paused.append(sequence.blocks)
             elif not sequence.blocks:
                 spare -= self._blocks_needed(sequence) - sequence.num_shared_blocks
-        return max(0, spare)
+        return max(0, spare + self.pool.num_held_only_by(paused))
 
     def prepare(self, sequence: Sequence) -> None:
         """Name a new sequence's blocks. This takes time, and needs no lock."""

@@ -107,6 +107,7 @@ async def _call(address, rogue, status):
             await loop.sock_sendall(connection, rogue.data)
             size = 2**12 if rogue.sip_s else 2**18
             while not rogue.hangs_up and (data := await loop.sock_recv(connection, size)):
-                status += [data[9:12].decode()] * (len(status) == 1)
+                if len(status) == 1:
+                    status.append(data[9:12].decode())
                 await asyncio.sleep(rogue.sip_s)
     status += ["closed"] * (len(status) == 1)

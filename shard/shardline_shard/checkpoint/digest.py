@@ -38,7 +38,9 @@ class WeightFiles:
         self._statuses = {path: _status(path) for path in self._stored}
 
     def digest(self, cache_dir: str) -> bytes:
-        with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as threads:
+        # An old pickle cannot be mapped, so each thread would hold one whole.
+        most = MAX_THREADS if all(path.suffix == ".safetensors" for path in self._stored) else 1
+        with ThreadPoolExecutor(min(most, len(os.sched_getaffinity(0)))) as threads:
             hashing = {path: threads.submit(self._hashes, path, cache_dir) for path in self._stored}
         text = repr(self._describe(lambda tensor: hashing[tensor.path].result()[tensor.name]))
         return hashlib.sha256(text.encode()).digest()

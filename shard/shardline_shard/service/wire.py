@@ -3,6 +3,7 @@
 from functools import cache
 
 from google.protobuf.descriptor import Descriptor
+from google.protobuf.descriptor_pb2 import DescriptorProto
 
 VARINT, FIXED_64, LENGTH_FIRST, FIXED_32 = 0, 1, 2, 5
 
@@ -38,7 +39,9 @@ def has_more_fields(data: bytes, kind: Descriptor, most: int) -> bool:
 @cache
 def holds_lists(kind: Descriptor) -> bool:
     """Whether it has a list of messages anywhere within it. No request's type is recursive."""
-    inner = ((field.is_repeated, field.message_type) for field in kind.fields)
+    kind.CopyToProto(declared := DescriptorProto())  # no field's own attribute is in every protobuf
+    lists = {field.name for field in declared.field if field.label == field.LABEL_REPEATED}
+    inner = ((field.name in lists, field.message_type) for field in kind.fields)
     return any(
         (is_list and not each.GetOptions().map_entry) or holds_lists(each)
         for is_list, each in inner

@@ -128,6 +128,7 @@ def test_a_token_opens_it(env, name, variable):
     assert check(f"team/{name}", env=env | {variable: TOKEN})["ok"]
 
 
+@pytest.mark.slow
 def test_only_the_needed_weights_are_fetched_and_the_cache_then_serves_alone(hub, env, tmp_path):
     flags = ("team/open", "--revision", "old")
     with Shard(*flags, env=env) as shard:

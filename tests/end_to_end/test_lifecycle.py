@@ -162,6 +162,7 @@ def test_a_router_refuses_to_mix_models(scripted_shard, tiny_model, tmp_path):
             assert router.generate(" red")["generated_text"] == " green blue"
 
 
+@pytest.mark.slow
 def test_a_frozen_shard_fails_its_requests_and_is_rid_of_them_when_it_thaws(scripted_model):
     with (
         Shard(scripted_model, "--max-batch-size", 1, "--batch-lease", 1000) as shard,

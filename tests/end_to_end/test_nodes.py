@@ -32,6 +32,7 @@ def serve(hosts):
         yield serve
 
 
+@pytest.mark.slow
 def test_a_shard_spans_two_hosts_and_stops_when_either_is_told_to(serve, tiny_model):
     worker = serve(1, tiny_model)
     worker.wait_for_log("Joining node 0")

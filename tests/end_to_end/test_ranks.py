@@ -38,7 +38,8 @@ def spell_every_id(model, vocab_size):
     tokenizer.save(str(model / "tokenizer.json"))
 
 
-@pytest.mark.parametrize("vocab_size", [128_257, pytest.param(44_222, marks=slow)])
+@pytest.mark.parametrize("vocab_size", [128_257, 44_222])
+@slow
 def test_a_vocabulary_that_does_not_divide_matches_over_four(tmp_path, vocab_size):
     spell_every_id(save_tiny(tmp_path, vocab_size=vocab_size), vocab_size)
     inherited = {"RANK": "2", "WORLD_SIZE": "1", "MASTER_ADDR": "nowhere.invalid"}

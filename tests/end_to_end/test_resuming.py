@@ -57,7 +57,11 @@ def assert_undisturbed(server, disturb):
             assert [event["token"] for event in stream] == expected["details"]["tokens"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], ids=str)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGKILL, signal.SIGTERM, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_streams_go_on_with_the_same_tokens_on_another_shard(model, number):
     with (
         Shard(model, "-g", 0, env=ONE_THREAD) as doomed,
@@ -88,7 +92,8 @@ def test_streams_outlive_a_cut_cable_and_the_shard_returns_when_it_is_mended(mod
 
 
 # With time to drain, streams end where they are. Without it they move, which counts as no loss.
-@pytest.mark.parametrize("drain_s", [0, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("drain_s", [0, 25])
+@pytest.mark.slow
 def test_rolling_all_shards_under_load_fails_no_request(model, tmp_path, drain_s):
     def start(address):
         return stack.enter_context(Shard(model, "-g", drain_s, listen=address, env=ONE_THREAD))
@@ -137,6 +142,7 @@ def test_serve_restarts_its_shard_and_streams_wait_for_it(model):
         assert "Restarting the shard in 0 s, after this: it was killed" in server.log
 
 
+@pytest.mark.slow
 def test_serve_gives_up_with_the_cause_if_the_shard_keeps_failing(folder):
     with Http("serve", "--model-id", folder) as server:
         shard = server.ready().children()["shard"]
@@ -176,6 +182,7 @@ def test_a_step_that_does_not_end_fails_its_shard_its_router_and_all_who_wait(sc
         assert "taken to be stuck" in shard.log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_health_tells_ready_from_alive_from_gone(scripted_model, tmp_path):
     def statuses():
         with Process("health", address) as ready, Process("health", address, "--live") as live:

@@ -243,6 +243,7 @@ def test_int8_computes_the_rounded_weights(tmp_path, family, plain):
     assert_matches(model, engine, **{} if plain else {"tolerance": ROUNDED_INPUTS})
 
 
+@pytest.mark.slow
 def test_int8_raises_smollm2s_perplexity_by_under_half_a_percent():
     before, after = (perplexity(load(SMOLLM2, quantize=q).engine) for q in (None, "int8"))
     assert before != after < 1.005 * before < 100

@@ -31,7 +31,7 @@ def start(tmp_path):
     return start
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_healthy_family_is_verified_in_every_precision(start, tmp_path, family, seed):
     save_tiny(tmp_path, family, seed=seed)
@@ -57,7 +57,9 @@ def test_every_healthy_family_is_verified_in_every_precision(start, tmp_path, fa
         ),
     ],
 )
-@pytest.mark.parametrize("real", [False, True], ids=["tiny", "SmolLM2"])
+@pytest.mark.parametrize(
+    "real", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "SmolLM2"]
+)
 def test_a_fault_blocks_readiness_and_says_what_differed(
     start, tiny_model, real, fault, settings, message
 ):

@@ -14,9 +14,7 @@ IMAGES = "router cpu cuda xpu tpu neuron neuron-legacy".split()
 
 @dataclass
 class Image:
-    arguments: dict = field(default_factory=dict)
     env: dict = field(default_factory=dict)
-    steps: list = field(default_factory=list)  # shell commands, less their --mount
     user: int = 0
     workdir: str = "/"
     entrypoint: tuple = ()
@@ -25,7 +23,7 @@ class Image:
     config: dict = field(default_factory=dict)
 
 
-def read_image(name, stage=""):
+def read_image(name):
     """As `--build-arg IMAGE=name` builds it. The last stage has no name."""
     stages = {}
     for line in re.findall(r"^[A-Z].*", DOCKERFILE.read_text().replace("\\\n", ""), re.MULTILINE):
@@ -39,13 +37,9 @@ def read_image(name, stage=""):
     assert name in stages
 
     image = Image()
-    for word, rest in stages[stage]:
-        if word in ("ARG", "ENV"):
-            pairs = dict(pair.partition("=")[::2] for pair in shlex.split(rest))
-            (image.env if word == "ENV" else image.arguments).update(pairs)
-            image.arguments |= {key: pairs[key] for key in pairs if key.startswith("IMAGE_")}
-        elif word == "RUN":
-            image.steps.append(re.sub(r"^--mount=\S+\s+", "", rest))
+    for word, rest in stages[""]:
+        if word == "ENV":
+            image.env.update(pair.split("=", 1) for pair in shlex.split(rest))
         elif word == "USER":
             variable, default = re.fullmatch(r"\$\{(\w+):-(.*)\}", rest).groups()
             image.user = int(image.env.get(variable, default).partition(":")[0])
@@ -54,5 +48,5 @@ def read_image(name, stage=""):
         elif word == "ENTRYPOINT":
             image.entrypoint = json.loads(rest)
         else:
-            assert word in ("COPY", "LABEL", "HEALTHCHECK", "CMD"), f"{word} is not read here"
+            assert word in "ARG CMD COPY HEALTHCHECK LABEL RUN".split(), f"{word} is not read here"
     return image

@@ -7,6 +7,8 @@ INSTALLED := .venv/installed
 XLA := .tools/xla
 TPU := .tools/tpu
 FLOORS := .tools/floors
+# For an install that only adds libraries. The kernels take a minute to compile, and are left as they are.
+NO_KERNELS := CC=false
 KERNELS := $(wildcard shard/shardline_shard/devices/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -108,12 +110,12 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(KERNELS)
 	touch $@
 
 .venv/deploy: $(INSTALLED)
-	$(BIN)/pip install --constraint constraints.txt --editable ".[test-deploy]"
+	$(NO_KERNELS) $(BIN)/pip install --constraint constraints.txt --editable ".[test-deploy]"
 	touch $@
 
 # text-generation pins an old huggingface-hub, which it does not need.
 .venv/clients: $(INSTALLED)
-	$(BIN)/pip install --constraint constraints.txt --editable ".[clients]"
+	$(NO_KERNELS) $(BIN)/pip install --constraint constraints.txt --editable ".[clients]"
 	$(BIN)/pip install --no-deps text-generation==0.7.0
 	touch $@
 
@@ -128,7 +130,7 @@ $(FLOORS)/installed: $(INSTALLED)
 $(XLA)/installed: pyproject.toml
 	test -x $(XLA)/bin/pip || micromamba create --quiet --yes --prefix "$(CURDIR)/$(XLA)" \
 	  --channel conda-forge python=3.11 pip "pytorch=2.9.1=cpu_generic*"
-	$(XLA)/bin/pip install --editable ".[shard]" torch-xla==2.9.0 \
+	$(NO_KERNELS) $(XLA)/bin/pip install --editable ".[shard]" torch-xla==2.9.0 \
 	  $$(grep ^transformers constraints.txt) hypothesis pytest pytest-asyncio pytest-timeout
 	touch $@
 

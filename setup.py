@@ -29,5 +29,5 @@ libraries = [
 
 setup(
     ext_modules=libraries if platform.machine() == "x86_64" else [],
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}, "build_ext": {"parallel": 2}},
 )

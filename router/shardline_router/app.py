@@ -50,7 +50,7 @@ async def run_router(config: RouterConfig, stop: asyncio.Event) -> None:
         log.info("Draining: running requests have %g s", config.graceful_termination_timeout)
         await pipeline.drain()
 
-    async with listening(app, config.hostname, config.port) as (host, port):
+    async with listening(app, config.hostname, config.port, stop=stop) as (host, port):
         log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         tasks = [asyncio.create_task(pipeline.fleet.run()), asyncio.create_task(drain_when_told())]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -88,6 +88,13 @@ class Connection(web.RequestHandler):
         if self.transport:
             self.transport.abort()
 
+    def hand_over_output(self) -> None:
+        """Let the kernel take all that it can, since it goes on sending once we have exited."""
+        if self.transport and not self.transport.is_closing():
+            with suppress(OSError):
+                own = self.transport.get_extra_info("socket")
+                own.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, 2**31 - 1)
+
     async def answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         self._handling = request, cast(asyncio.Task[object], asyncio.current_task())
         try:
@@ -239,11 +246,21 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not isinstance(error, HttpProcessingError | ConnectionError)
 
 
+async def _hand_over_at(stop: asyncio.Event, server: web.Server) -> None:
+    await stop.wait()
+    for connection in server.connections:
+        cast(Connection, connection).hand_over_output()
+
+
 @asynccontextmanager
 async def listening(
-    app: web.Application, hostname: str, port: int, port_flag: str = "--port"
+    app: web.Application,
+    hostname: str,
+    port: int,
+    port_flag: str = "--port",
+    stop: asyncio.Event | None = None,
 ) -> AsyncIterator[tuple[str, int]]:
-    """Serve the app, and give the address."""
+    """Serve the app, and give the address. A drain begins at `stop`."""
     server_logger.addFilter(_is_our_fault)
     # A client that leaves cancels its handler, and so its request.
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=CLOSE_GRACE_S)
@@ -259,9 +276,11 @@ async def listening(
                 f"Cannot listen on {hostname}:{port} ({error.strerror}). "
                 f"Change --hostname or {port_flag}."
             ) from None
+        handing_over = asyncio.create_task(_hand_over_at(stop or asyncio.Event(), server))
         try:
             yield listener.sockets[0].getsockname()[:2]
         finally:
+            handing_over.cancel()
             listener.close()
     finally:
         await runner.cleanup()

@@ -137,6 +137,7 @@ def test_a_draining_shard_finishes_its_own_and_takes_no_more(scripted_model):
         assert shard.wait_for_exit() == 0
 
 
+@pytest.mark.slow
 def test_a_router_may_start_first_and_outlives_its_shard(scripted_model, tmp_path):
     address = f"unix://{tmp_path}/shard"
     with Http("router", "--shard", address, "--resume-timeout", 0) as router:

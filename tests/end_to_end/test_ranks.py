@@ -79,6 +79,7 @@ def test_64_heads_and_8_kv_heads_match_over_24(tmp_path):
         assert len(shard.children()) == 23
 
 
+@pytest.mark.slow
 def test_sigterm_to_every_process_of_a_split_int8_server_loses_no_stream(scripted_model):
     flags = ("--num-shard", 2, "--quantize", "int8")
     with Http("serve", "--model-id", scripted_model, *flags) as server:

@@ -9,7 +9,7 @@ TPU := .tools/tpu
 FLOORS := .tools/floors
 # For an install that only adds libraries. The kernels take a minute to compile, and are left as they are.
 NO_KERNELS := CC=false
-KERNELS := $(wildcard shard/shardline_shard/devices/cpu/kernels/*)
+KERNELS := $(wildcard shard/shardline_shard/ops/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -102,7 +102,7 @@ test-tools: $(INSTALLED)
 	tests/install_tools.sh
 
 clean:
-	rm -rf .venv .tools build dist *.egg-info shard/shardline_shard/devices/cpu/*.so
+	rm -rf .venv .tools build dist *.egg-info shard/shardline_shard/ops/cpu/*.so
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-KERNELS = Path("shard/shardline_shard/devices/cpu/kernels")
+KERNELS = Path("shard/shardline_shard/ops/cpu/kernels")
 INSTRUCTION_SETS = {"avx2": [], "avx512": ["-mavx512f", "-mavx512bw"]}
 FLAGS = [
     *("-O3", "-g0", "-fopenmp", "-mavx2", "-mfma", "-mf16c"),
@@ -15,7 +15,7 @@ FLAGS = [
 
 libraries = [
     Extension(
-        f"shardline_shard.devices.cpu._{name}",
+        f"shardline_shard.ops.cpu._{name}",
         sources=[str(KERNELS / f"{name}.c")],
         depends=sorted(map(str, KERNELS.glob("*.h"))),
         extra_compile_args=FLAGS + flags,

@@ -15,7 +15,7 @@ from shardline.settings import ALIASES, IDLE_FLAGS, IDLE_VARIABLES, SETTINGS, UN
 from shardline.sources import UsageError as UsageError
 from shardline.sources import read, variable
 from shardline_router.config import RouterConfig
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 
 log = logging.getLogger(__name__)
 

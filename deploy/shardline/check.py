@@ -9,9 +9,9 @@ from dataclasses import asdict, replace
 from shardline.hardware.instances import find_instance
 from shardline.hardware.splitting import split
 from shardline.roles import require_shard_libraries
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 
 
 def check(

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from shardline.roles import run_role
 from shardline_proto.telemetry.logs import start_logging
 from shardline_router.config import RouterConfig
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 from shardline_shard.ranks.processes import die_with_parent
 
 PULSE, READY = b"\0", b"\1"

@@ -16,9 +16,9 @@ from shardline.roles import Job, run_role
 from shardline.supervisor import supervise
 from shardline_proto.telemetry.logs import start_logging
 from shardline_router.config import RouterConfig
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.folder import temporary_folder
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardline.layout import Layout
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.record import size_text
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 from shardline_shard.service.errand import Enter, run_errand
-from shardline_shard.state import LoadedModel
+from shardline_shard.startup.loaded import LoadedModel
 
 if TYPE_CHECKING:
-    from shardline_shard.ranks.group import Group
+    from shardline_shard.base.group import Group
 
 
 async def fill_cache(layout: Layout, stop: asyncio.Event) -> None:
@@ -56,7 +56,7 @@ def _writable(cache_dir: str) -> Path:
 
 
 def _load(config: ShardConfig, enter: Enter, group: "Group") -> LoadedModel:
-    from shardline_shard.startup import load_model
+    from shardline_shard.startup.assembly import load_model
 
     return load_model(config, enter, group)
 

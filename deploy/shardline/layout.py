@@ -16,8 +16,8 @@ from shardline.hardware.splitting import describe, split
 from shardline.hardware.variables import shard_variables
 from shardline.hardware.visibility import Visible, visible
 from shardline.roles import require_shard_libraries
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 
 log = logging.getLogger(__name__)
 

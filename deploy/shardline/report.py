@@ -12,7 +12,7 @@ from typing import Any
 from shardline.settings import ONLY_ON, SETTINGS
 from shardline.sources import Stated
 from shardline_router.config import RouterConfig
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 
 log = logging.getLogger(__name__)
 

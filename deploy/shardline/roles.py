@@ -17,9 +17,9 @@ from shardline.report import log_effective
 from shardline_proto.telemetry.tracing import start_tracing, stop_tracing
 from shardline_router.config import RouterConfig
 from shardline_router.errors import CannotStart
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint import partials
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardline import values
-from shardline_shard.devices.kinds import KINDS
+from shardline_shard.base.kinds import KINDS
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from shardline.children import Child
 from shardline.layout import Layout, divide_cores
 from shardline.roles import require_shard_libraries
 from shardline_router.config import RouterConfig
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.folder import temporary_folder
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def _shared_memory(config: ShardConfig) -> dict[str, str]:
     if config.device != "cpu" or config.replicas == 1:
         return {}
     require_shard_libraries()
-    from shardline_shard.devices.host import SHARED_MEMORY_VARIABLE, free_memory_bytes
+    from shardline_shard.base.host import SHARED_MEMORY_VARIABLE, free_memory_bytes
 
     return {SHARED_MEMORY_VARIABLE: str(free_memory_bytes())}
 

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING
 from shardline.hardware.libraries import installed_version
 from shardline.layout import Layout
 from shardline.report import LIBRARIES
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.phases import Phase, SelfCheck
 from shardline_shard.service.errand import Enter, Interrupted, run_errand
-from shardline_shard.state import LoadedModel, Phase, SelfCheck
+from shardline_shard.startup.loaded import LoadedModel
 
 if TYPE_CHECKING:
-    from shardline_shard.conformance.checks import Result
-    from shardline_shard.ranks.group import Group
+    from shardline_shard.base.group import Group
+    from shardline_shard.startup.conformance.checks import Result
 
 # They say where things are, which helps nobody else, and an address may hold a password.
 UNREPORTED = ("model_id", "cache_dir", "huggingface_hub_cache", "master_addr", "otlp_endpoint")
@@ -63,9 +64,9 @@ class Report:
 
     def fill(self, config: ShardConfig, enter: Enter, group: "Group") -> LoadedModel:
         """Load the model, with the checks in place of the self-check."""
-        from shardline_shard.conformance.checks import Checks
-        from shardline_shard.selfcheck.verdict import Subject, Verdict
-        from shardline_shard.startup import load_model
+        from shardline_shard.startup.assembly import load_model
+        from shardline_shard.startup.conformance.checks import Checks
+        from shardline_shard.startup.selfcheck.verdict import Subject, Verdict
 
         def note(phase: Phase, detail: str) -> None:
             if phase is Phase.CHECKING:

@@ -7,11 +7,11 @@ import time
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from shardline_shard.base.limits import Limits
+from shardline_shard.base.plan import Capabilities, Choice, ChunkResult
+from shardline_shard.base.request import Request
 from shardline_shard.engine.engine import Engine
-from shardline_shard.engine.limits import Limits
-from shardline_shard.engine.plan import Capabilities, Choice, ChunkResult
-from shardline_shard.engine.request import Request
-from shardline_shard.sampling.text import Vocabulary
+from shardline_shard.sampling.detokenizer import Vocabulary
 from tests.support.engines import random_prompts
 from tests.support.models import SMOLLM2
 

@@ -15,8 +15,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-from shardline_shard.errors import Refusal
-from shardline_shard.selfcheck import verdict
+from shardline_shard.base.errors import Refusal
+from shardline_shard.startup.selfcheck import verdict
 from tests.support import faults
 from tests.support.engines import load, perplexity
 from tests.support.models import FAMILIES, GPT2, SMOLLM2, save_tiny

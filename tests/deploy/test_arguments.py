@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import serialization
 from shardline.arguments import COMMANDS, UsageError, make_config, parse
 from shardline.settings import SETTINGS
 from shardline_router.config import RouterConfig
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 from tests.support.certificates import Authority
 
 

@@ -10,7 +10,7 @@ from shardline_router.config import RouterConfig
 from shardline_router.scheduling.dispatcher import Dispatcher
 from shardline_router.scheduling.port import SHARD_STATES
 from shardline_router.telemetry.gauges import gauges
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 from tests.support.tools import ROOT
 
 OWN, PLATFORMS, IDLE, REFUSED = re.split(

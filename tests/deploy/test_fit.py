@@ -7,9 +7,9 @@ import pytest
 from shardline.arguments import UsageError, make_config, parse
 from shardline.hardware.fitting import fit
 from shardline.hardware.instances import find_instance
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 from tests.support.processes import Process
 
 

@@ -15,8 +15,8 @@ from shardline.hardware.discovery import Hardware
 from shardline.hardware.splitting import split
 from shardline.hardware.visibility import visible
 from shardline.layout import lay_out
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.ranks.variables import rank_variables
 from tests.support.hosts import (
     OLDER_NEURON_IMAGE,

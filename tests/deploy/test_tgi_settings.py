@@ -13,7 +13,7 @@ from shardline.arguments import UsageError, log_settings, make_config, parse
 from shardline.report import log_effective
 from shardline.supervisor import EXIT_GRACE_S
 from shardline_router.config import RouterConfig
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 
 # A flag, its text (None for a switch), and what the config's field of that name then holds.
 WORKING = [

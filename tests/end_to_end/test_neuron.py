@@ -20,8 +20,8 @@ SMALL = ("--device", "neuron", *LIMITS)
 OURS = "--model-type=transformer --auto-cast=none"
 # Makes a host of any size seem to have room for so many compilers.
 HOSTS = """
-from shardline_shard.devices import host
-from shardline_shard.devices.static.compilers import HOST_BYTES_PER_COMPILER
+from shardline_shard.base import host
+from shardline_shard.executors.static.compilers import HOST_BYTES_PER_COMPILER
 host.free_memory_bytes = lambda: {} * HOST_BYTES_PER_COMPILER
 host.usable_cores = lambda visible: 8
 """

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from shardline_shard.base import host
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices import host
-from shardline_shard.errors import Refusal
 from tests.support.engines import load
 from tests.support.processes import Http, customised, wait_until
 from tests.support.streams import events

@@ -24,9 +24,9 @@ from shardline_router.errors import Invalid, Overloaded
 from shardline_router.generation import Grammar
 from shardline_router.prompt.grammar import MAX_COSTLY, check_grammar
 from shardline_router.prompt.schemas import closed, closed_grammar
-from shardline_shard.errors import RequestError
+from shardline_shard.base.errors import RequestError
+from shardline_shard.sampling.detokenizer import Vocabulary
 from shardline_shard.sampling.grammar import Grammars
-from shardline_shard.sampling.text import Vocabulary
 from tests.support import tokenizers
 from tests.support.apps import until
 

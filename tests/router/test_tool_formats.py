@@ -22,8 +22,8 @@ from shardline_router.prompt.grammar import check_grammar
 from shardline_router.prompt.lark import reply_grammar
 from shardline_router.prompt.reader import ReplyReader
 from shardline_router.prompt.template import ChatTemplate
+from shardline_shard.sampling.detokenizer import Detokenizer, Vocabulary
 from shardline_shard.sampling.grammar import Grammars
-from shardline_shard.sampling.text import TextStream, Vocabulary
 from tests.support import tokenizers
 from tests.support.chats import CLOCK, TEMPLATES, WEATHER
 
@@ -79,7 +79,7 @@ class Chat:
     def generate(self, choose):
         """`choose` is given the allowed ids and the text so far, and returns an id or None."""
         guide = self._masks.guide(pb.Grammar(**{self.grammar.kind: self.grammar.text}), ())
-        ids, tokens, stream = [], [], TextStream(self.words, [100])
+        ids, tokens, stream = [], [], Detokenizer(self.words, [100])
         while ids[-1:] != [tokenizers.EOS]:
             if (token_id := choose(np.flatnonzero(guide.allowed(ids, 0)).tolist())) is None:
                 return None

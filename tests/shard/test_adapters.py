@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint import reader
-from shardline_shard.errors import Refusal
 from tests.support.adapters import ATTENTION, CASES, TIED, trained
 from tests.support.engines import assert_matches, load
 from tests.support.models import edit_json, edit_tensors, save_tiny

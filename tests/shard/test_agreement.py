@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shardline_shard.devices.cpu.library import supported_sets
-from shardline_shard.engine.request import Request, Sampling
+from shardline_shard.base.request import Request, Sampling
+from shardline_shard.ops.cpu.library import supported_sets
 from tests.support.engines import (
     assert_matches,
     finish_all,

@@ -9,12 +9,12 @@ import psutil
 import pytest
 import torch
 
-from shardline_shard.devices.static.buckets import Bucket
-from shardline_shard.devices.static.cache import spare_folder
-from shardline_shard.devices.static.compilers import Job, flags_for, num_compilers, run_jobs
-from shardline_shard.devices.static.tracer import require_interface
-from shardline_shard.devices.static.workspace import Workspace
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
+from shardline_shard.executors.static.buckets import Bucket
+from shardline_shard.executors.static.cache import spare_folder
+from shardline_shard.executors.static.compilers import Job, flags_for, num_compilers, run_jobs
+from shardline_shard.executors.static.tracer import require_interface
+from shardline_shard.executors.static.workspace import Workspace
 from tests.support.processes import have_ended, wait_until
 
 DECODE, PREFILL = Bucket(4, 1, 8), Bucket(1, 128, 8)
@@ -94,7 +94,7 @@ def test_one_failure_ends_the_other_jobs_and_what_they_started(tmp_path):
 # A pool of forks sends SIGTERM to the rest when one has died. The shard's loop must not hear it.
 TERMINATES_A_FORK = """
 import asyncio, multiprocessing, pathlib, signal, sys, time
-from shardline_shard.devices.static.workspace import Workspace
+from shardline_shard.executors.static.workspace import Workspace
 
 def compile_in_a_fork():
     forks = multiprocessing.get_context("fork")

@@ -7,18 +7,19 @@ from unittest.mock import patch
 
 import pytest
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.conformance import judge
-from shardline_shard.conformance.checks import Checks
-from shardline_shard.conformance.traffic import Client, play
-from shardline_shard.devices import eager, kinds
-from shardline_shard.engine.request import Sampling
-from shardline_shard.errors import Refusal
-from shardline_shard.ranks.group import Group
+from shardline_shard.base import kinds
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.group import Group
+from shardline_shard.base.phases import SelfCheck
+from shardline_shard.base.request import Sampling
+from shardline_shard.executors import cpu as eager
 from shardline_shard.sampling import sampler
-from shardline_shard.selfcheck.verdict import Verdict
-from shardline_shard.startup import load_model
-from shardline_shard.state import SelfCheck
+from shardline_shard.startup.assembly import load_model
+from shardline_shard.startup.conformance import judge
+from shardline_shard.startup.conformance.checks import Checks
+from shardline_shard.startup.conformance.traffic import Client, play
+from shardline_shard.startup.selfcheck.verdict import Verdict
 from tests.support import faults
 from tests.support.engines import load
 from tests.support.models import save_tiny

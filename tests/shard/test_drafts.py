@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from shardline_proto.shard_pb2 import Grammar
-from shardline_shard.devices.cpu.library import supported_sets
+from shardline_shard.base.request import FinishReason, Request, Sampling
 from shardline_shard.engine.drafts import Drafter
-from shardline_shard.engine.request import FinishReason, Request, Sampling
+from shardline_shard.ops.cpu.library import supported_sets
 from tests.support.engines import finish_all, generate, load, tokens_of
 from tests.support.models import SMOLLM2
 

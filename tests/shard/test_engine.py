@@ -3,8 +3,8 @@ from collections import defaultdict
 
 import pytest
 
-from shardline_shard.engine.request import Finish, FinishReason, Request
-from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.request import Finish, FinishReason, Request
 from tests.support.engines import (
     VOCABULARY,
     fake_continuation,

@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 from tests.support.engines import assert_matches, load
 from tests.support.hub import Hub
 from tests.support.models import edit_json

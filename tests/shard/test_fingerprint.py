@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardline_shard import startup
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint import digest, reader
-from shardline_shard.errors import Refusal
+from shardline_shard.startup import assembly as startup
 from tests.support.adapters import ATTENTION, save_adapters
 from tests.support.engines import load
 from tests.support.models import edit_tensors, save_tiny

@@ -2,8 +2,8 @@
 
 import pytest
 
-from shardline_shard.engine.request import Request
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.request import Request
 from tests.support.engines import assert_matches, finish_all, generate, load, random_prompts
 from tests.support.models import Reference, edit_json, edit_tensors, save_tiny
 

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 
 from shardline_proto.grammars import compile_source
 from shardline_proto.shard_pb2 import Grammar
-from shardline_shard.engine.request import FinishReason, Request, Sampling
-from shardline_shard.errors import ErrorCode
+from shardline_shard.base.errors import ErrorCode
+from shardline_shard.base.request import FinishReason, Request, Sampling
 from shardline_shard.sampling import masks
 from shardline_shard.sampling.grammar import Grammars, Guide
 from tests.support import tokenizers

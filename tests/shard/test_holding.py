@@ -14,13 +14,13 @@ from grpc import StatusCode
 from shardline_proto import shard_pb2 as pb
 from shardline_proto import tgi_pb2 as tgi
 from shardline_proto.shard_pb2_grpc import ShardStub
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.phases import Phase
 from shardline_shard.service.callers import SPARE_CALLS, Caller
 from shardline_shard.service.gate import CALLER
 from shardline_shard.service.servicer import PATIENCE_S, Servicer
 from shardline_shard.service.wire import has_more_fields
-from shardline_shard.state import Phase
 from tests.shard.test_protocol import COUNT, Batch, status_of, text_of
 from tests.support.altered import after
 from tests.support.certificates import Authority
@@ -28,7 +28,8 @@ from tests.support.processes import Shard, peak_megabytes, wait_until
 
 SLOTS, CAP, TOTAL = 2, 8, 4096
 HASTE = """
-from shardline_shard.service import gate, server
+from shardline_shard.service import gate
+from shardline_shard.service import server
 gate.MESSAGE_TIMEOUT_S = 2
 server.OPTIONS = [(name, 5000 if "handshake" in name else value) for name, value in server.OPTIONS]
 """

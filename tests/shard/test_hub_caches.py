@@ -15,12 +15,12 @@ import torch
 from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint import hub as hub_module
 from shardline_shard.checkpoint import partials, retries
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 from tests.support.adapters import ATTENTION, save_adapters
 from tests.support.engines import assert_matches, load
 from tests.support.hub import Hub, sha_of

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardline_shard.devices import int8
-from shardline_shard.devices.cpu.library import library_path, load_library, supported_sets
-from shardline_shard.devices.cpu.ops import CpuOps
-from shardline_shard.devices.ops import Norm
-from shardline_shard.devices.plain import PlainOps
-from shardline_shard.engine.plan import Span
+from shardline_shard.base.plan import Span
 from shardline_shard.model.layout import INT8_GROUP
 from shardline_shard.model.spec import Activation, Attention
+from shardline_shard.ops import int8
+from shardline_shard.ops.cpu.library import library_path, load_library, supported_sets
+from shardline_shard.ops.cpu.ops import CpuOps
+from shardline_shard.ops.interface import Norm
+from shardline_shard.ops.plain import PlainOps
 from tests.support.tools import ROOT, simde_include_folder
 
 pytestmark = pytest.mark.skipif(not supported_sets(), reason="the kernels need AVX2")
@@ -30,7 +30,7 @@ def make_ops(request, tmp_path_factory):
         path = tmp_path_factory.mktemp("simde") / "avx512.so"
         flags = "-O1 -shared -fPIC -fopenmp -ffp-contract=off -mavx2 -mfma -mf16c -Wno-psabi"
         includes = ["-I", Path(__file__).parent / "simde", "-I", simde_include_folder()]
-        source = ROOT / "shard/shardline_shard/devices/cpu/kernels/avx512.c"
+        source = ROOT / "shard/shardline_shard/ops/cpu/kernels/avx512.c"
         subprocess.run(["cc", *flags.split(), *includes, source, "-o", path, "-lm"], check=True)
     library = load_library(str(path))
     assert library.panel_width() == {"avx2": 16, "avx512": 32}[request.param]

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from shardline_proto.shard_pb2 import Grammar
+from shardline_shard.base.errors import ErrorCode, Refusal, RequestError
+from shardline_shard.base.request import Request
 from shardline_shard.engine.engine import Engine
-from shardline_shard.engine.request import Request
-from shardline_shard.errors import ErrorCode, Refusal, RequestError
 from shardline_shard.sampling.grammar import Guide
 from tests.support import legacy_device
 from tests.support.engines import finish_all, generate, random_prompts, tokens_of

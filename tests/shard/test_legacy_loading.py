@@ -11,17 +11,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.phases import Phase, SelfCheck
+from shardline_shard.base.request import Request
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.model_config import read_spec
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.legacy import export, load
-from shardline_shard.devices.legacy.shapes import choose_shapes
-from shardline_shard.devices.static import cache as graphs
-from shardline_shard.engine.request import Request
-from shardline_shard.errors import Refusal
+from shardline_shard.executors.legacy import export, load
+from shardline_shard.executors.legacy.shapes import choose_shapes
+from shardline_shard.executors.static import cache as graphs
 from shardline_shard.model.families import FAMILIES
-from shardline_shard.state import Phase, SelfCheck
 from tests.support import legacy_device
 from tests.support.engines import assert_matches, generate
 from tests.support.models import Reference, edit_json, edit_tensors, save_tiny

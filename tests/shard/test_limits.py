@@ -1,9 +1,9 @@
 import pytest
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.host import free_memory_bytes, usable_cores
-from shardline_shard.engine.limits import check_lengths, derive_limits
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.host import free_memory_bytes, usable_cores
+from shardline_shard.base.limits import check_lengths, derive_limits
 
 
 def limits(affordable_blocks, **settings):

@@ -10,18 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.kinds import KINDS
+from shardline_shard.base.request import Request, Sampling
 from shardline_shard.checkpoint import reader
 from shardline_shard.checkpoint.choosable import Listed, parse
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices import int8
-from shardline_shard.devices.cpu.library import supported_sets
-from shardline_shard.devices.kinds import KINDS
-from shardline_shard.devices.plain import PlainOps
-from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import Refusal
-from shardline_shard.model import adapted
+from shardline_shard.model.lora import applying as adapted
+from shardline_shard.ops import int8
+from shardline_shard.ops.cpu.library import supported_sets
+from shardline_shard.ops.plain import PlainOps
 from tests.support import tokenizers
 from tests.support.adapters import ATTENTION, CASES, TIED, save_adapters, trained
 from tests.support.engines import (

@@ -8,11 +8,11 @@ from unittest.mock import patch
 
 import pytest
 
-from shardline_shard.devices.cpu.library import supported_sets
+from shardline_shard.base.plan import ChunkResult
 from shardline_shard.engine.blocks import block_key
-from shardline_shard.engine.plan import ChunkResult
 from shardline_shard.engine.scheduler import Scheduler
 from shardline_shard.engine.sequence import Sequence
+from shardline_shard.ops.cpu.library import supported_sets
 from shardline_shard.sampling import masks, sampler
 from shardline_shard.sampling.answers import Answerer, predicting_positions
 from tests.support.adapters import save_adapters

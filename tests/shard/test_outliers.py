@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from shardline_shard.devices.cpu.library import supported_sets
-from shardline_shard.engine.request import Request
+from shardline_shard.base.request import Request
+from shardline_shard.ops.cpu.library import supported_sets
 from tests.support import tokenizers
 from tests.support.adapters import ATTENTION, trained
 from tests.support.engines import generate, load, random_prompts

@@ -2,8 +2,8 @@
 
 import math
 
-from shardline_shard.engine.plan import Chunk
-from shardline_shard.engine.request import Request
+from shardline_shard.base.plan import Chunk
+from shardline_shard.base.request import Request
 from shardline_shard.service.pace import MIN_STALL_S, Pace
 
 

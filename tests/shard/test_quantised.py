@@ -7,12 +7,12 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from shardline.arguments import make_config, parse
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint import reader
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices import int8
-from shardline_shard.errors import Refusal
+from shardline_shard.ops import int8
 from tests.support import tokenizers
 from tests.support.engines import ROUNDED_INPUTS, assert_matches, load, perplexity
 from tests.support.models import SMOLLM2, Reference, edit_json, edit_tensors, save, save_tiny

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from shardline_shard.engine.request import Request
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.request import Request
 from tests.support.engines import assert_matches, generate, load, random_prompts
 from tests.support.models import Reference, edit_json, save_tiny
 

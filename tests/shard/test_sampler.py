@@ -7,8 +7,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.request import Request, Sampling
 from shardline_shard.sampling import sampler
 
 SIZE = 200

@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from shardline_shard.engine.request import Request
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.request import Request
 from shardline_shard.sampling import sampler
-from shardline_shard.selfcheck import reference, verdict
-from shardline_shard.selfcheck.texts import SENTENCES
+from shardline_shard.startup.selfcheck import reference, verdict
+from shardline_shard.startup.selfcheck.texts import SENTENCES
 from tests.support import faults
 from tests.support.engines import load
 from tests.support.models import FAMILIES, SMOLLM2, edit_json, edit_tensors, save_tiny

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from shardline_proto.shard_pb2 import Grammar
+from shardline_shard.base.request import Request, Sampling
 from shardline_shard.engine.engine import Engine
-from shardline_shard.engine.request import Request, Sampling
 from shardline_shard.sampling import masks
 from shardline_shard.sampling.grammar import Guide
 from tests.support.engines import load, tokens_of

@@ -7,17 +7,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.group import Group
+from shardline_shard.base.request import Request, Sampling
+from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.plain import PlainOps
-from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import Refusal
 from shardline_shard.model.spec import Attention
-from shardline_shard.model.split import Share
 from shardline_shard.model.weights import Weights
-from shardline_shard.ranks.group import Group, check_sums
+from shardline_shard.ops.plain import PlainOps
+from shardline_shard.ranks.group import check_sums
 from tests.support.engines import assert_matches, finish_all, generate, load, random_prompts
 from tests.support.models import FAMILIES, edit_tensors, save_tiny
 from tests.support.ranks import split_engine

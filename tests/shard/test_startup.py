@@ -1,9 +1,10 @@
 import pytest
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices import backend, select
-from shardline_shard.engine.limits import derive_limits
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.limits import derive_limits
+from shardline_shard.executors import backend
+from shardline_shard.ops.cpu import select
 from tests.support.engines import load
 
 

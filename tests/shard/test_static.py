@@ -8,15 +8,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.static import sampling, xla
-from shardline_shard.devices.static.buckets import BLOCK_SIZE, buckets_for, static_limits
-from shardline_shard.devices.static.graph import Graph, StackedGroup
-from shardline_shard.engine.plan import Chunk
-from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import ErrorCode, Refusal
-from shardline_shard.model.split import Share
-from shardline_shard.ranks.group import Group
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import ErrorCode, Refusal
+from shardline_shard.base.group import Group
+from shardline_shard.base.plan import Chunk
+from shardline_shard.base.request import Request, Sampling
+from shardline_shard.base.tensor_parallel import Share
+from shardline_shard.executors.static import sampling, xla
+from shardline_shard.executors.static.buckets import BLOCK_SIZE, buckets_for, static_limits
+from shardline_shard.executors.static.graph import Graph, StackedGroup
 from shardline_shard.sampling import sampler
 from tests.support import engines
 from tests.support.engines import assert_matches, finish_all, generate, random_prompts, tokens_of

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardline_shard.sampling.detokenizer import MAX_WAITING_IDS, Detokenizer, Vocabulary
 from shardline_shard.sampling.stops import StopMatcher
-from shardline_shard.sampling.text import MAX_WAITING_IDS, TextStream, Vocabulary
 from tests.support import tokenizers
 
 BYTE_LEVEL = Vocabulary(tokenizers.byte_level(), [])
@@ -15,7 +15,7 @@ texts = st.lists(
 
 
 def stream(vocabulary, prompt_ids, token_ids):
-    text = TextStream(vocabulary, prompt_ids)
+    text = Detokenizer(vocabulary, prompt_ids)
     return [*map(text.push, token_ids), text.flush()]
 
 

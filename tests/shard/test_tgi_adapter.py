@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.engine.request import Request
+from shardline_shard.base.request import Request
 from shardline_shard.service.batches import Batches
 from shardline_shard.service.tgi.lockstep import Lockstep
 from shardline_shard.service.tgi.requests import last_ids

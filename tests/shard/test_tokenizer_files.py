@@ -10,11 +10,11 @@ import sentencepiece
 import transformers
 from tokenizers.processors import TemplateProcessing
 
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.request import Request, Sampling
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.checkpoint.tokenizer import read_text_format
-from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import Refusal
 from tests.support import tokenizers
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.models import edit_json, save_tiny

@@ -9,9 +9,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.request import Request, Sampling
 from shardline_shard.checkpoint import reader
-from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import Refusal
 from tests.support import tokenizers
 from tests.support.engines import assert_matches, generate, load
 from tests.support.models import FAMILIES, TINY, Reference, edit_json, edit_tensors, save, save_tiny

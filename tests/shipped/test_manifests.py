@@ -5,7 +5,7 @@ import pytest
 from shardline.arguments import make_config, parse
 from shardline.entrypoint import translate
 from shardline_router.config import RouterConfig
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 from tests.shipped.sizes import fit_on_inf2
 from tests.support.images import IMAGES
 from tests.support.pods import (

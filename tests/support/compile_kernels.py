@@ -13,11 +13,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from shardline_shard.devices.gpu.launches import Kernels
-from shardline_shard.devices.gpu.ops import GpuOps
-from shardline_shard.devices.gpu.runtime import Gpu
-from shardline_shard.devices.ops import Norm
-from shardline_shard.engine.plan import Span
+from shardline_shard.base.plan import Span
+from shardline_shard.ops.gpu.launches import Kernels
+from shardline_shard.ops.gpu.ops import GpuOps
+from shardline_shard.ops.gpu.runtime import Gpu
+from shardline_shard.ops.interface import Norm
 from tests.support.gpu_ops import SHAPES
 
 

@@ -7,14 +7,14 @@ import zlib
 from collections import defaultdict
 from pydoc_data.topics import topics
 
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.group import Group
+from shardline_shard.base.limits import Limits
+from shardline_shard.base.plan import Capabilities, Choice, ChunkResult
+from shardline_shard.base.request import Request
 from shardline_shard.engine.engine import Engine
-from shardline_shard.engine.limits import Limits
-from shardline_shard.engine.plan import Capabilities, Choice, ChunkResult
-from shardline_shard.engine.request import Request
-from shardline_shard.ranks.group import Group
-from shardline_shard.sampling.text import Vocabulary
-from shardline_shard.startup import load_model
+from shardline_shard.sampling.detokenizer import Vocabulary
+from shardline_shard.startup.assembly import load_model
 from tests.support import tokenizers
 from tests.support.models import Reference
 

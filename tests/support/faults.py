@@ -5,11 +5,11 @@ from unittest.mock import patch
 
 import torch
 
-from shardline_shard.devices import int8
-from shardline_shard.devices.executor import DecoderExecutor
 from shardline_shard.engine.blocks import BlockPool
 from shardline_shard.engine.scheduler import Scheduler
+from shardline_shard.executors.eager import DecoderExecutor
 from shardline_shard.model import rope, weights
+from shardline_shard.ops import int8
 
 
 def wrong_rope_base():

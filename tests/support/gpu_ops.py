@@ -4,14 +4,14 @@ import random
 
 import torch
 
-from shardline_shard.devices import int8
-from shardline_shard.devices.gpu.launches import Kernels
-from shardline_shard.devices.gpu.ops import GpuOps
-from shardline_shard.devices.ops import Norm
-from shardline_shard.devices.plain import PlainOps
-from shardline_shard.engine.limits import blocks_for
-from shardline_shard.engine.plan import Span
+from shardline_shard.base.limits import blocks_for
+from shardline_shard.base.plan import Span
 from shardline_shard.model.spec import Attention
+from shardline_shard.ops import int8
+from shardline_shard.ops.gpu.launches import Kernels
+from shardline_shard.ops.gpu.ops import GpuOps
+from shardline_shard.ops.interface import Norm
+from shardline_shard.ops.plain import PlainOps
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 TOLERANCES = {F32: 3e-5, F16: 5e-3, BF16: 4e-2}

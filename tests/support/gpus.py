@@ -5,12 +5,12 @@ import random
 
 import torch
 
-from shardline_shard.devices.gpu.sampling import GpuSampler
-from shardline_shard.engine.plan import Chunk
-from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import RequestError
+from shardline_shard.base.errors import RequestError
+from shardline_shard.base.phases import SelfCheck
+from shardline_shard.base.plan import Chunk
+from shardline_shard.base.request import Request, Sampling
+from shardline_shard.executors.gpu.sampling import GpuSampler
 from shardline_shard.sampling.answers import Answerer, predicting_positions
-from shardline_shard.state import SelfCheck
 from tests.support.engines import generate, load, random_prompts
 from tests.support.models import Reference, save_tiny
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from unittest.mock import patch
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.ranks.group import Group
-from shardline_shard.startup import load_model
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.group import Group
+from shardline_shard.startup.assembly import load_model
 from tests.support.tools import ROOT
 
 STAND_IN = str(ROOT / "tests/support/legacy")

@@ -10,10 +10,10 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from shardline_proto.shard_pb2 import Grammar
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.limits import blocks_for
+from shardline_shard.base.request import Finish, Request, Sampling
 from shardline_shard.engine.engine import Engine
-from shardline_shard.engine.limits import blocks_for
-from shardline_shard.engine.request import Finish, Request, Sampling
-from shardline_shard.errors import ErrorCode, RequestError
 from tests.support import tokenizers
 from tests.support.engines import finish_all
 

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.model.split import Share
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.ranks.group import SplitGroup
-from shardline_shard.startup import load_model, load_share
+from shardline_shard.startup.assembly import load_model, load_share
 
 
 class ThreadGroup(SplitGroup):
@@ -63,7 +63,7 @@ def split_engine(model, num_ranks, **settings):
 
 def faulty_rank(folder, rank, function, fault):
     """Variables under which one rank runs the statement `fault` before a function of start-up."""
-    module = {"join": "ranks.group", "Weights": "devices.backend", "follow": "devices.eager"}[
+    module = {"join": "ranks.group", "Weights": "executors.backend", "follow": "executors.cpu"}[
         function
     ]
     (folder / "sitecustomize.py").write_text(f"""

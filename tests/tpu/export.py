@@ -7,16 +7,16 @@ from pathlib import Path
 
 import torch
 
+from shardline_shard.base.config import ShardConfig
 from shardline_shard.checkpoint.model_config import find_family, read_spec
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.static.buckets import BLOCK_SIZE, Bucket
-from shardline_shard.devices.static.graph import Graph
-from shardline_shard.devices.static.ops import StaticOps
-from shardline_shard.devices.static.store import Store
-from shardline_shard.devices.static.xla import XlaRuntime
+from shardline_shard.executors.static.buckets import BLOCK_SIZE, Bucket
+from shardline_shard.executors.static.graph import Graph
+from shardline_shard.executors.static.xla import XlaRuntime
 from shardline_shard.model.layout import weight_table
 from shardline_shard.model.weights import Weights
+from shardline_shard.ops.static.ops import StaticOps
+from shardline_shard.ops.static.store import Store
 
 LLAMA_3_8B = {
     "model_type": "llama",

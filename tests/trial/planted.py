@@ -12,7 +12,7 @@ def checks(gpu, is_small):
         assert torch.ones(2, device=gpu.device).sum().item() == 2
 
     def stray(folder):
-        from shardline_shard.devices.gpu import kernels
+        from shardline_shard.ops.gpu import kernels
 
         x = torch.ones(16, device=gpu.device)
         sizes = {"WIDTH": 16, "EPS": 0, "CENTRED": False, "UPDATE_SCALE": 1, "COLUMNS": 16}

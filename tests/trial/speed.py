@@ -14,19 +14,19 @@ from unittest.mock import patch
 import torch
 import transformers
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.group import Group
+from shardline_shard.base.request import Request, Sampling
+from shardline_shard.base.tensor_parallel import WHOLE
 from shardline_shard.checkpoint import inspection
 from shardline_shard.checkpoint.entries import Stored
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.backend import Loading
-from shardline_shard.devices.eager import load
 from shardline_shard.engine.engine import Engine
-from shardline_shard.engine.request import Request, Sampling
+from shardline_shard.executors.backend import Loading
+from shardline_shard.executors.gpu.load import load
 from shardline_shard.model.layout import weight_table
-from shardline_shard.model.split import WHOLE
-from shardline_shard.ranks.group import Group
 from shardline_shard.sampling.answers import Answerer
-from shardline_shard.sampling.text import Vocabulary
+from shardline_shard.sampling.detokenizer import Vocabulary
 from tests.support import tokenizers
 from tests.support.engines import random_prompts, tokens_of
 from tests.support.models import TINY

@@ -33,8 +33,8 @@ def find_gpu(stack):
     """The GPU, and whether it is the stand-in."""
     import torch
 
-    from shardline_shard.config import ShardConfig
-    from shardline_shard.devices.gpu.runtime import VENDORS, open_gpu
+    from shardline_shard.base.config import ShardConfig
+    from shardline_shard.ops.gpu.runtime import VENDORS, open_gpu
 
     kind = next((kind for kind in VENDORS if getattr(torch, kind).is_available()), None)
     if is_small := kind is None or os.environ.get("TRITON_INTERPRET") == "1":

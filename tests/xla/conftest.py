@@ -13,8 +13,8 @@ import requests
 
 from shardline_router.app import run_router
 from shardline_router.config import RouterConfig
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.static.xla import XlaRuntime
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.executors.static.xla import XlaRuntime
 from shardline_shard.service.server import run_shard
 from tests.support.processes import Http, wait_until
 

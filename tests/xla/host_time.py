@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
-from shardline_shard.devices.static.graph import Graph
-from shardline_shard.engine.request import Request
+from shardline_shard.base.request import Request
+from shardline_shard.executors.static.graph import Graph
 from tests.support.engines import generate, load, random_prompts
 from tests.support.models import save_tiny
 

@@ -9,11 +9,11 @@ from importlib import import_module
 import pytest
 import torch
 
-from shardline_shard.devices.static import tracer
-from shardline_shard.devices.static.neuron import Collectives, NeuronRuntime
-from shardline_shard.devices.static.xla import XlaRuntime
-from shardline_shard.model.split import Share
-from shardline_shard.ranks.group import Group
+from shardline_shard.base.group import Group
+from shardline_shard.base.tensor_parallel import Share
+from shardline_shard.executors.static import tracer
+from shardline_shard.executors.static.neuron import Collectives, NeuronRuntime
+from shardline_shard.executors.static.xla import XlaRuntime
 from tests.support import engines
 from tests.support.models import FAMILIES, save_tiny
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
 
 NVIDIA, INTEL, GOOGLE = "0x10de", "0x8086", "0x1ae0"  # PCI vendors
 TPU_MODELS = {

@@ -12,11 +12,11 @@ from shardline.hardware.instances import INSTANCES, Instance
 from shardline.hardware.splitting import describe, group_sizes, split
 from shardline.hardware.visibility import Visible, visible
 from shardline.layout import exported_cores
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.outline import outline
 from shardline_shard.checkpoint.record import Decision, Record, size_text
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.gpu.budget import DEFAULT_PREFILL_TOKENS
-from shardline_shard.errors import Refusal
+from shardline_shard.executors.gpu.budget import DEFAULT_PREFILL_TOKENS
 from shardline_shard.model.spec import ModelSpec
 
 

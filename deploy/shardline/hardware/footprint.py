@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass
 
 from shardline.hardware.instances import Instance
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.kinds import KV_SHARE_OF_DEVICE_MEMORY
+from shardline_shard.base.limits import Limits, derive_limits
+from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint.entries import FLOAT_BYTES
 from shardline_shard.checkpoint.record import size_text
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.gpu import budget
-from shardline_shard.devices.kinds import KV_SHARE_OF_DEVICE_MEMORY
-from shardline_shard.devices.static import buckets, compilers
-from shardline_shard.engine.limits import Limits, derive_limits
-from shardline_shard.errors import Refusal
+from shardline_shard.executors.gpu import budget
+from shardline_shard.executors.static import buckets, compilers
 from shardline_shard.model.layout import weight_table
 from shardline_shard.model.spec import ModelSpec
-from shardline_shard.model.split import Share
 
 GPU_BLOCK_SIZE = 16
 # Allowances, not measurements: a shard's own libraries take 0.4 GB, and a vendor's runtime more.
@@ -135,8 +135,8 @@ def _on_gpu(
 
 def _dense(config: ShardConfig, spec: ModelSpec, dtype: str) -> tuple[int, int, Limits, int]:
     """transformers-neuronx splits a model in its own way, and has a cache of batch x length."""
-    from shardline_shard.devices.legacy.shapes import choose_shapes
-    from shardline_shard.devices.legacy.support import require_support
+    from shardline_shard.checkpoint.legacy_support import require_support
+    from shardline_shard.executors.legacy.shapes import choose_shapes
 
     require_support(config, spec)
     shapes = choose_shapes(config, spec, dtype)

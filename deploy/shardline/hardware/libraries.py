@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardline.hardware.discovery import Hardware
 from shardline.hardware.neuron_driver import check_neuron_driver
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
 
 # PyPI's packages of these names are placeholders, which install but cannot be imported.
 FIRST_REAL = {"torch-neuronx": (1, 1), "transformers-neuronx": (0, 2)}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
 
 log = logging.getLogger(__name__)
 

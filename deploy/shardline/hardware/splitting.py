@@ -5,7 +5,7 @@ from dataclasses import replace
 from shardline.arguments import UsageError
 from shardline.hardware.variables import TPU_BOUNDS
 from shardline.hardware.visibility import Visible
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 
 # The groups of cores that the Neuron runtime can join.
 NEURON_GROUPS = {"inf2": (1, 2, 4, 8, 12, 24), "trn1": (1, 2, 8, 16, 32)}

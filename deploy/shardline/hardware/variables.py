@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from shardline.hardware.discovery import Hardware
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 from shardline_shard.ranks.variables import rank_variables
 
 TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}  # by the number of chips

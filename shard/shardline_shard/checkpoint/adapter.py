@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import msgspec
 
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.entries import Entry, Merged, Patched, Stored, Tensors
 from shardline_shard.checkpoint.fields import convert, stated
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.headers import read_header
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.errors import Refusal
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint import adapter, matching, names
 from shardline_shard.checkpoint.adapter import Adapter, Options
 from shardline_shard.checkpoint.entries import FLOAT_BYTES, Entry, Merged, Stored, Tensors
@@ -14,9 +17,8 @@ from shardline_shard.checkpoint.hub import locate
 from shardline_shard.checkpoint.record import Record, blaming, size_text, some
 from shardline_shard.checkpoint.tokenizer import TextFormat, own_text_parts
 from shardline_shard.checkpoint.weight_files import hint
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
-from shardline_shard.model.changes import (
+from shardline_shard.model.layout import Weight
+from shardline_shard.model.lora.changes import (
     LOOKED_UP,
     Changes,
     Copy,
@@ -24,9 +26,7 @@ from shardline_shard.model.changes import (
     loaded_bytes,
     untied_table,
 )
-from shardline_shard.model.layout import Weight
 from shardline_shard.model.spec import ModelSpec
-from shardline_shard.model.split import Share
 
 FLAG = "--lora-adapters"
 MERGE_INSTEAD = (

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.store import Store
 from shardline_shard.checkpoint.entries import Entry, Stored
 from shardline_shard.checkpoint.reader import Reader
-from shardline_shard.errors import Refusal
-from shardline_shard.store import Store
 
 MAX_THREADS = 16  # each hashes one file, at over 1 GB/s
 MIN_KEPT_BYTES = 2**22  # a smaller file is hashed in a few milliseconds

@@ -5,13 +5,13 @@ from typing import IO, Any
 
 import msgspec
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.fields import Count, convert, stated
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.hub import locate
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.checkpoint.weight_files import has_weights
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 

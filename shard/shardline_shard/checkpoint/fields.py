@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(gt=0)]

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import IO, Any
 
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
 
 LFS_POINTER = b"version https://git-lfs"
 

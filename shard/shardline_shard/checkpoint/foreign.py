@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.entries import Entry
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.library import library_config, one_line, quiet_transformers
 from shardline_shard.checkpoint.matching import check_tensor
 from shardline_shard.checkpoint.record import Record, some
-from shardline_shard.errors import Refusal
 
 CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "n_positions", "seq_length")
 DEFAULT_CONTEXT = 2048  # for a model, such as BLOOM, whose config sets no limit

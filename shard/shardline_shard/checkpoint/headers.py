@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import msgspec
 
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.entries import Stored
 from shardline_shard.checkpoint.folder import Folder
-from shardline_shard.errors import Refusal
 
 MAX_HEADER_BYTES = 10**8  # the format's own limit
 DTYPES = {

@@ -22,6 +22,8 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id  # type: ignore[attr-defined]
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.folder import Folder, user_path
 from shardline_shard.checkpoint.hub_cache import (
     blob_bytes,
@@ -37,8 +39,6 @@ from shardline_shard.checkpoint.hub_cache import (
 from shardline_shard.checkpoint.partials import remove_abandoned
 from shardline_shard.checkpoint.record import Record, some
 from shardline_shard.checkpoint.retries import Unavailable, patiently
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 

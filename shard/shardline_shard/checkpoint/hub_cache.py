@@ -8,11 +8,11 @@ from pathlib import Path
 
 from huggingface_hub import constants, try_to_load_from_cache
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.folder import Folder, temporary_folder, user_path
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.checkpoint.weight_files import read_stored
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.limits import check_lengths
+from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint import adapter, choosable, matching, names, quantised
 from shardline_shard.checkpoint.adapter import Adapter
 from shardline_shard.checkpoint.choosable import MERGE_INSTEAD, Choosable
@@ -17,18 +21,14 @@ from shardline_shard.checkpoint.export import find_weights, read_export, take_de
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.foreign import ForeignModel
 from shardline_shard.checkpoint.hub import locate
+from shardline_shard.checkpoint.legacy_support import require_support
 from shardline_shard.checkpoint.model_config import find_family, read_spec, text_config
 from shardline_shard.checkpoint.record import Record, size_text
 from shardline_shard.checkpoint.rope_config import with_rope_flags
 from shardline_shard.checkpoint.tokenizer import TextFormat, read_text_format
 from shardline_shard.checkpoint.weight_files import has_weights, hint, read_overridden, read_stored
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.legacy.support import require_support
-from shardline_shard.engine.limits import check_lengths
-from shardline_shard.errors import Refusal
 from shardline_shard.model.layout import weight_table
 from shardline_shard.model.spec import ModelSpec
-from shardline_shard.model.split import Share
 
 
 @dataclass(frozen=True)

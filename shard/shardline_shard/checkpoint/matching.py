@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.entries import FLOAT_BYTES, Entry, Quantised, Stored, Tensors
 from shardline_shard.checkpoint.record import Record, some
-from shardline_shard.errors import Refusal
 from shardline_shard.model.layout import weight_table
 from shardline_shard.model.spec import ModelSpec
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.fields import Count, Positive, convert, stated
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.checkpoint.rope_config import (
@@ -15,7 +16,6 @@ from shardline_shard.checkpoint.rope_config import (
     read_ropes,
     scaled_context,
 )
-from shardline_shard.errors import Refusal
 from shardline_shard.model.families import FAMILIES, Family
 from shardline_shard.model.spec import Activation, Attention, Experts, LayerSpec, ModelSpec
 

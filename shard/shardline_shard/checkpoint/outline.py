@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.limits import check_lengths
 from shardline_shard.checkpoint import adapter, quantised
 from shardline_shard.checkpoint.export import announce, dtype_named, read_export, take_defaults
 from shardline_shard.checkpoint.hub import locate
@@ -9,9 +12,6 @@ from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.model_config import find_family, read_spec, text_config
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.checkpoint.rope_config import with_rope_flags
-from shardline_shard.config import ShardConfig
-from shardline_shard.engine.limits import check_lengths
-from shardline_shard.errors import Refusal
 from shardline_shard.model.spec import ModelSpec
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.entries import Quantised, Stored, Tensors
 from shardline_shard.checkpoint.fields import Count, convert, stated
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.errors import Refusal
 
 REMEDY = "Give the unquantised model, with --quantize int8 if memory is short."
 COMPRESSED_FORMATS = {

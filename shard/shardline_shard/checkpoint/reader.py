@@ -9,10 +9,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.dequantise import dequantise
 from shardline_shard.checkpoint.entries import Entry, Expert, Merged, Patched, Quantised, Stored
 from shardline_shard.checkpoint.headers import unpickle
-from shardline_shard.errors import Refusal
 
 ALL = slice(None)
 STRETCH_VALUES = 2**21

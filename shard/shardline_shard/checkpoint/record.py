@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.fields import Count, Positive, convert, stated
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
 from shardline_shard.model.families import Family
 from shardline_shard.model.spec import Rope
 

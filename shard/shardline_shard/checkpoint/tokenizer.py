@@ -10,11 +10,11 @@ import jinja2
 import msgspec
 from tokenizers import AddedToken, Tokenizer
 
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.fields import convert, stated
 from shardline_shard.checkpoint.folder import Folder, user_path
 from shardline_shard.checkpoint.library import one_line, quiet_transformers
 from shardline_shard.checkpoint.record import Record, blaming, some
-from shardline_shard.errors import Refusal
 
 SETTINGS_FILE = "tokenizer_config.json"
 SETTINGS_FLAG = "--tokenizer-config-path"

@@ -6,12 +6,12 @@ from pathlib import PurePosixPath
 
 import msgspec
 
+from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.entries import Stored
 from shardline_shard.checkpoint.fields import convert
 from shardline_shard.checkpoint.folder import Folder, user_path
 from shardline_shard.checkpoint.headers import read_header
 from shardline_shard.checkpoint.record import Record, blaming, some
-from shardline_shard.errors import Refusal
 
 FORMATS = (("model", "safetensors"), ("pytorch_model", "bin"))  # in order of preference
 BIN = "pytorch_model.bin"

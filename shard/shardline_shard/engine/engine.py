@@ -17,15 +17,15 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import NamedTuple
 
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.limits import Limits
+from shardline_shard.base.plan import Capabilities, Chunk, ChunkResult, Executor
+from shardline_shard.base.request import Output, Request
 from shardline_shard.engine.drafts import Drafter
-from shardline_shard.engine.limits import Limits
-from shardline_shard.engine.plan import Capabilities, Chunk, ChunkResult, Executor
 from shardline_shard.engine.reply import Reply
-from shardline_shard.engine.request import Output, Request
 from shardline_shard.engine.scheduler import Scheduler
 from shardline_shard.engine.sequence import Sequence
-from shardline_shard.errors import ErrorCode, RequestError
-from shardline_shard.sampling.text import Vocabulary
+from shardline_shard.sampling.detokenizer import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from shardline_shard.engine.plan import Choice, Chunk, ChunkResult
-from shardline_shard.engine.request import Candidate, Finish, FinishReason, Output, Token
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.plan import Choice, Chunk, ChunkResult
+from shardline_shard.base.request import Candidate, Finish, FinishReason, Output, Token
 from shardline_shard.engine.sequence import Sequence
-from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.sampling.detokenizer import Detokenizer, Vocabulary
 from shardline_shard.sampling.stops import StopMatcher
-from shardline_shard.sampling.text import TextStream, Vocabulary
 
 
 class Reply:
@@ -16,7 +16,7 @@ class Reply:
         self.sequence = sequence
         self._vocabulary = vocabulary
         self._eos_ids = frozenset() if request.ignore_eos else vocabulary.eos_ids
-        self._text = TextStream(vocabulary, request.prompt_ids)
+        self._text = Detokenizer(vocabulary, request.prompt_ids)
         self._stops = StopMatcher(request.stop, keep=request.keep_stop_text)
         self._position = len(request.generated_ids)
         self._num_drafted = 0  # tokens that took no step of their own

@@ -7,11 +7,11 @@ stopped collecting, and then from the newest, so the oldest always advances.
 
 from dataclasses import replace
 
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.limits import Limits, blocks_for
+from shardline_shard.base.plan import Capabilities, Choice, Chunk, ChunkResult
 from shardline_shard.engine.blocks import BlockPool
-from shardline_shard.engine.limits import Limits, blocks_for
-from shardline_shard.engine.plan import Capabilities, Choice, Chunk, ChunkResult
 from shardline_shard.engine.sequence import Sequence
-from shardline_shard.errors import ErrorCode, RequestError
 
 
 class Scheduler:

@@ -1,8 +1,8 @@
 """A request's progress through the engine."""
 
+from shardline_shard.base.request import Request
 from shardline_shard.engine.blocks import block_key
 from shardline_shard.engine.drafts import Drafter
-from shardline_shard.engine.request import Request
 
 
 class Sequence:

@@ -7,14 +7,14 @@ from typing import Any, Generic, TypeAlias
 import torch
 from torch import Tensor
 
-from shardline_shard.devices.ops import CacheT, MatrixT, Norm, Ops, StepT
-from shardline_shard.engine.plan import Span
-from shardline_shard.model.adapted import Adapted
+from shardline_shard.base.group import Group
+from shardline_shard.base.plan import Span
+from shardline_shard.base.tensor_parallel import WHOLE
+from shardline_shard.model.lora.applying import Adapted
 from shardline_shard.model.rope import rotations
 from shardline_shard.model.spec import Activation, Experts, ModelSpec
-from shardline_shard.model.split import WHOLE
 from shardline_shard.model.weights import Layer, Mlp, Weights
-from shardline_shard.ranks.group import Group
+from shardline_shard.ops.interface import CacheT, MatrixT, Norm, Ops, StepT
 
 # What applies the weights: the device's own ops, unless some row of the step has an adapter.
 Applier: TypeAlias = Ops[MatrixT, Any, Any] | Adapted[MatrixT]

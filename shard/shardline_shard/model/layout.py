@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from shardline_shard.base.tensor_parallel import WHOLE, Run, Share
 from shardline_shard.model.spec import LayerSpec, ModelSpec
-from shardline_shard.model.split import WHOLE, Run, Share
 
 INT8_GROUP = 64  # inputs that share one float32 scale, as in the CPU kernels
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline_shard.engine.plan import Span
+from shardline_shard.base.plan import Span
 from shardline_shard.model.spec import Rope
 
 

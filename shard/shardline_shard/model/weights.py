@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shardline_shard.devices.ops import MatrixT, Norm, Ops
-from shardline_shard.model.adapted import AdapterWeights
+from shardline_shard.base.tensor_parallel import Run, Share
 from shardline_shard.model.layout import Weight, weight_table
+from shardline_shard.model.lora.applying import AdapterWeights
 from shardline_shard.model.spec import LayerSpec, ModelSpec
-from shardline_shard.model.split import Run, Share
+from shardline_shard.ops.interface import MatrixT, Norm, Ops
 
 
 class TensorSource(Protocol):

@@ -13,45 +13,18 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.gpu.runtime import VENDORS, open_gpu
-from shardline_shard.errors import Refusal
-from shardline_shard.model.split import WHOLE, Share
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.group import Group
+from shardline_shard.base.plan import Step
+from shardline_shard.base.tensor_parallel import Share
+from shardline_shard.ops.gpu.runtime import VENDORS, open_gpu
 from shardline_shard.ranks.leader import Leader
-from shardline_shard.ranks.messages import Meet, Step
+from shardline_shard.ranks.messages import Meet
 from shardline_shard.ranks.place import Place
 
 NO_TIMEOUT = timedelta(days=7)  # rank 0 keeps the deadlines, since it can tell whom they wait for
 BLAME_WAIT_S = 3  # for the rank that caused a failed collective to be named first
-
-
-class Group:
-    """A group of one, whose collectives have nothing to do."""
-
-    share = WHOLE
-    is_recordable = False  # whether a device can record the collectives along with its own ops
-
-    def announce(self, step: Step) -> None:
-        """Hand a step from rank 0 to the others."""
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, the same on each."""
-        return x
-
-    def gather(self, x: Tensor) -> Tensor:
-        """On rank 0, each rank's columns side by side. The others get their own."""
-        return x
-
-    def exchange(self, number: int) -> list[int]:
-        """Each rank's number, once all have come this far."""
-        return [number]
-
-    def require_agreement(self, number: int, what: str) -> None:
-        first, *others = self.exchange(number)
-        for rank, other in enumerate(others, 1):
-            if other != first and self.share.rank == 0:
-                raise Refusal(f"Rank {rank} has another {what} than rank 0. Make all hosts alike.")
-        self.exchange(0)  # nobody goes on without rank 0's word
 
 
 class SplitGroup(Group):

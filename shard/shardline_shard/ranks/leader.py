@@ -4,8 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.ranks.messages import End, Leaving, Link, Message, Pulse, Ready, encode
 from shardline_shard.ranks.place import PULSE_S, Place
 from shardline_shard.ranks.processes import RankProcess, end_all

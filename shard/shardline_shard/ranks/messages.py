@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 import msgspec
 from msgspec import Struct
 
-from shardline_shard.engine.plan import Span
+from shardline_shard.base.plan import Step
 
 MAX_MESSAGE_BYTES = 2**26
 
@@ -28,11 +28,6 @@ class Meet(Struct, tag=True):
     host: str
     port: int
     own_address: str
-
-
-class Step(Struct, tag=True):
-    spans: list[Span]
-    rows: list[int]  # the tokens whose logits are wanted
 
 
 class Pulse(Struct, tag=True):

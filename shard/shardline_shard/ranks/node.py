@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.ranks.messages import End, Leaving, Link, Meet, Pulse, Ready, encode
 from shardline_shard.ranks.place import PULSE_S
 from shardline_shard.ranks.processes import RankProcess, end_all

@@ -9,12 +9,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 from shardline_shard.ranks.messages import Link
 from shardline_shard.ranks.variables import rank_variables
 
 PR_SET_PDEATHSIG = 1
 EXIT_WAIT_S = 2
+FOLLOWER = Path(__file__).parents[1] / "startup" / "follower.py"
 
 
 class RankProcess:
@@ -26,7 +27,7 @@ class RankProcess:
         with theirs:
             self._process = subprocess.Popen(
                 # By its path, since -m would import from the working folder. The rank is for `ps`.
-                [sys.executable, Path(__file__).with_name("follower.py"), f"rank-{rank}"],
+                [sys.executable, FOLLOWER, f"rank-{rank}"],
                 stdin=subprocess.PIPE,
                 env=os.environ | rank_variables(config, rank, os.environ),
                 pass_fds=[theirs.fileno()],

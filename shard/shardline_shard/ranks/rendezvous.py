@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from importlib.metadata import version
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
 from shardline_shard.ranks.messages import End, Hello, Link
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 
 
 def rank_variables(config: ShardConfig, rank: int, first: Mapping[str, str]) -> dict[str, str]:

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from shardline_shard.engine.plan import Choice, Chunk, ChunkResult
-from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.plan import Choice, Chunk, ChunkResult
 from shardline_shard.sampling import sampler
 
 log = logging.getLogger(__name__)

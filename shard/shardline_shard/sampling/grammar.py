@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from shardline_proto.grammars import Trials, compile_source, try_out
 from shardline_proto.shard_pb2 import Grammar
 from shardline_proto.turns import Turns
-from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.base.errors import ErrorCode, RequestError
 from shardline_shard.sampling.masks import Masks, invalid
 
 MAX_ADDED_TOKENS = 4096

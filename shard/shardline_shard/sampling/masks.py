@@ -10,7 +10,7 @@ from functools import cache
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
 from shardline_proto.grammars import first_lines
-from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.base.errors import ErrorCode, RequestError
 
 USUAL = LLParserLimits(verbose_errors=False)
 LIFTED = LLParserLimits(  # to several seconds, and some hundred megabytes, for one mask

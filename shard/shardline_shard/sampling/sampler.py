@@ -16,9 +16,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline_shard.engine.plan import Choice
-from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.plan import Choice
+from shardline_shard.base.request import Request, Sampling
 
 Scores = NDArray[np.float32]
 Ids = NDArray[np.intp]

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from shardline_proto import shard_pb2 as pb
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.request import Output
 from shardline_shard.engine.engine import Engine, StepOutputs
 from shardline_shard.engine.reply import Reply
-from shardline_shard.engine.request import Output
 from shardline_shard.engine.sequence import Sequence
-from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.service.messages import output_message
 from shardline_shard.service.spans import Spans
 

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.phases import Phase
 from shardline_shard.service.lifecycle import Lifecycle, Serving
-from shardline_shard.state import LoadedModel, Phase
+from shardline_shard.startup.loaded import LoadedModel
 
 if TYPE_CHECKING:
-    from shardline_shard.ranks.group import Group
+    from shardline_shard.base.group import Group
 
 Enter = Callable[[Phase, str], None]
 Job = Callable[[ShardConfig, Enter, "Group"], LoadedModel]  # in place of `load_model`

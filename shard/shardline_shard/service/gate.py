@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from grpc.aio import ServicerContext
 
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
 from shardline_shard.service import callers
 from shardline_shard.service.callers import Caller, Callers
 from shardline_shard.service.wire import has_more_fields, holds_lists

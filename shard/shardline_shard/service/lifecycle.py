@@ -10,16 +10,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from shardline_shard.config import ShardConfig
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import ErrorCode, Refusal, RequestError
+from shardline_shard.base.phases import Phase
 from shardline_shard.engine.engine import Engine
-from shardline_shard.errors import ErrorCode, Refusal, RequestError
 from shardline_shard.ranks.leader import Leader
 from shardline_shard.service.batches import Batches
 from shardline_shard.service.pace import Pace
-from shardline_shard.state import LoadedModel, Phase
+from shardline_shard.startup.loaded import LoadedModel
 
 if TYPE_CHECKING:
-    from shardline_shard.ranks.group import Group
+    from shardline_shard.base.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +101,8 @@ class Lifecycle:
         try:
             gc.disable()  # collecting only slows these imports, and frees little
             # Imported here, so that the shard answers calls during the seconds that torch takes.
-            from shardline_shard.ranks.group import Group, lead
+            from shardline_shard.base.group import Group
+            from shardline_shard.ranks.group import lead
 
             group = lead(self.config, self._leader) if self._leader else Group()
             model = self._load(enter, group)
@@ -122,7 +124,7 @@ class Lifecycle:
             post(self._fail, error)
 
     def _load(self, enter: Callable[[Phase, str], None], group: "Group") -> LoadedModel:
-        from shardline_shard.startup import load_model
+        from shardline_shard.startup.assembly import load_model
 
         return load_model(self.config, enter, group)
 

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.config import ShardConfig
-from shardline_shard.engine.limits import Limits
-from shardline_shard.engine.request import Candidate, Finish, Output, Token
-from shardline_shard.errors import RequestError
-from shardline_shard.state import LoadedModel
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import RequestError
+from shardline_shard.base.limits import Limits
+from shardline_shard.base.request import Candidate, Finish, Output, Token
+from shardline_shard.startup.loaded import LoadedModel
 
 MAX_MESSAGE_BYTES = 4 * 2**20  # parsed, a message can take fifty times as much
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from statistics import median
 
-from shardline_shard.engine.plan import Chunk
+from shardline_shard.base.plan import Chunk
 
 MIN_STALL_S = 10
 STALL_FACTOR = 10  # times what the step could be expected to take

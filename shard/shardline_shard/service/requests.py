@@ -8,12 +8,12 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from shardline_proto import shard_pb2 as pb
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.request import Request, Sampling
 from shardline_shard.engine.reply import Reply
-from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.service.callers import Caller
 from shardline_shard.service.lifecycle import Serving
-from shardline_shard.state import LoadedModel
+from shardline_shard.startup.loaded import LoadedModel
 
 if TYPE_CHECKING:
     from shardline_shard.sampling.grammar import Guide

@@ -22,8 +22,9 @@ from shardline_proto import (
     tgi_v2_pb2_grpc,
     tgi_v3_pb2_grpc,
 )
-from shardline_shard.config import ShardConfig
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.phases import Phase
 from shardline_shard.service.callers import SPARE_CALLS
 from shardline_shard.service.gate import Gate
 from shardline_shard.service.health import Health
@@ -31,7 +32,6 @@ from shardline_shard.service.lifecycle import Lifecycle
 from shardline_shard.service.messages import MAX_MESSAGE_BYTES
 from shardline_shard.service.servicer import Servicer
 from shardline_shard.service.tgi.servicer import TgiServicer
-from shardline_shard.state import Phase
 
 log = logging.getLogger(__name__)
 

@@ -13,15 +13,15 @@ from grpc.aio import ServicerContext
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.shard_pb2_grpc import ShardServicer
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.phases import Phase
 from shardline_shard.engine.reply import Reply
-from shardline_shard.errors import ErrorCode, RequestError
 from shardline_shard.service.batches import Batch, digest_of
 from shardline_shard.service.callers import MAX_BATCHES, Caller
 from shardline_shard.service.gate import CALLER, refuse
 from shardline_shard.service.lifecycle import Lifecycle, Serving
 from shardline_shard.service.messages import error_message, limits_message, model_message
 from shardline_shard.service.requests import read_request
-from shardline_shard.state import Phase
 
 TOKENIZER_CHUNK_BYTES = 2**16
 MAX_DROP_IDS = 2**16

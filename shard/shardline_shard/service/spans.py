@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.telemetry.tracing import begin_span
-from shardline_shard.engine.request import Finish, Output
+from shardline_shard.base.errors import RequestError
+from shardline_shard.base.request import Finish, Output
 from shardline_shard.engine.sequence import Sequence
-from shardline_shard.errors import RequestError
 
 if TYPE_CHECKING:
     from shardline_proto.telemetry.otlp import Span

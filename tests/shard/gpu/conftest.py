@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.gpu.runtime import open_gpu
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.ops.gpu.runtime import open_gpu
 from tests.support.fake_gpu import A100
 from tests.support.fake_gpu.runtime import plugged_in
 

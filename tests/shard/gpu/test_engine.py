@@ -4,8 +4,8 @@ import gc
 
 import pytest
 
-from shardline_shard.engine.request import Request, Sampling
-from shardline_shard.errors import ErrorCode
+from shardline_shard.base.errors import ErrorCode
+from shardline_shard.base.request import Request, Sampling
 from shardline_shard.sampling import sampler
 from tests.support import gpus
 from tests.support.adapters import save_adapters

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardline_shard.devices.gpu import ops, steps
+from shardline_shard.ops.gpu import ops, steps
 from tests.support import gpu_ops
 from tests.support.gpu_ops import ATTENTIONS, BF16, F16, F32, NORMS, PRODUCTS
 

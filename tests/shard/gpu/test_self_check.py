@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from shardline_shard.devices.gpu import sampling
-from shardline_shard.errors import Refusal
+from shardline_shard.base.errors import Refusal
+from shardline_shard.executors.gpu import sampling
 from tests.support.engines import load
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.gpu import kernels
-from shardline_shard.devices.gpu.runtime import open_gpu
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.ops.gpu import kernels
+from shardline_shard.ops.gpu.runtime import open_gpu
 from tests.support.fake_gpu import H100
 
 

@@ -10,12 +10,13 @@ import pytest
 import torch
 from torch import distributed as dist
 
-from shardline_shard.config import ShardConfig
-from shardline_shard.devices.gpu import launches, memory
-from shardline_shard.devices.gpu.runtime import open_gpu
-from shardline_shard.engine.request import Request
-from shardline_shard.errors import Refusal
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.request import Request
+from shardline_shard.executors.gpu import memory
 from shardline_shard.model.decoder import Decoder
+from shardline_shard.ops.gpu import launches
+from shardline_shard.ops.gpu.runtime import open_gpu
 from shardline_shard.ranks.group import GpuGroup
 from shardline_shard.ranks.place import Place
 from tests.support.engines import generate, load
@@ -141,9 +142,9 @@ def test_without_a_working_triton_plain_torch_runs_with_one_log_line(
     plug_in()
     with monkeypatch.context() as broken:
         if "import" in cause:
-            broken.delattr("shardline_shard.devices.gpu.kernels")
+            broken.delattr("shardline_shard.ops.gpu.kernels")
             for name in ("launches", "kernels"):
-                broken.delitem(sys.modules, f"shardline_shard.devices.gpu.{name}")
+                broken.delitem(sys.modules, f"shardline_shard.ops.gpu.{name}")
             broken.setitem(sys.modules, "triton", None)
         else:
             product = no_compiler if "compiler" in cause else lambda self, x, matrix: x

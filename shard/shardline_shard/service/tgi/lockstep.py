@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from shardline_proto import shard_pb2 as pb
+from shardline_shard.base.errors import RequestError
+from shardline_shard.base.request import Candidate, Finish, Output, Token
 from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.reply import Reply
-from shardline_shard.engine.request import Candidate, Finish, Output, Token
 from shardline_shard.engine.sequence import Sequence
-from shardline_shard.errors import RequestError
 from shardline_shard.service.batches import Batch, Routes
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from shardline_proto import tgi_pb2 as tgi
-from shardline_shard.engine.limits import Limits, blocks_for
-from shardline_shard.engine.request import Candidate
+from shardline_shard.base.limits import Limits, blocks_for
+from shardline_shard.base.request import Candidate
 from shardline_shard.service.tgi.lockstep import Lockstep, Turn
 
 MAX_UINT32 = 2**32 - 1

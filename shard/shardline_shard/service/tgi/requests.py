@@ -6,9 +6,9 @@ from tokenizers import Tokenizer
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto import tgi_pb2 as tgi
-from shardline_shard.errors import ErrorCode, RequestError
+from shardline_shard.base.errors import ErrorCode, RequestError
 from shardline_shard.service.requests import MAX_STOPS
-from shardline_shard.state import LoadedModel
+from shardline_shard.startup.loaded import LoadedModel
 
 TAIL_CHARACTERS = 16384
 MARGIN_TOKENS = 256  # just after a cut, tokens may differ from those of the whole text

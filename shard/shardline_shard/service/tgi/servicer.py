@@ -12,8 +12,9 @@ from grpc.aio import ServicerContext
 from shardline_proto import shard_pb2 as pb
 from shardline_proto import tgi_pb2 as tgi
 from shardline_proto import tgi_v2_pb2_grpc, tgi_v3_pb2_grpc
+from shardline_shard.base.errors import RequestError
+from shardline_shard.base.phases import Phase
 from shardline_shard.engine.reply import Reply
-from shardline_shard.errors import RequestError
 from shardline_shard.service.batches import Batch
 from shardline_shard.service.callers import MAX_BATCHES
 from shardline_shard.service.gate import CALLER, refuse
@@ -24,7 +25,6 @@ from shardline_shard.service.servicer import MAX_DROP_IDS, STATUS_CODES, limit_l
 from shardline_shard.service.tgi.lockstep import Lockstep, about
 from shardline_shard.service.tgi.messages import MAX_UINT32, batch_message, generation_message
 from shardline_shard.service.tgi.requests import translate
-from shardline_shard.state import Phase
 
 PROBE_ID = 2**64 - 1  # of the batch with which TGI's router asks whether the model still runs
 

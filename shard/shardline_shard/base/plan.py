@@ -1,0 +1,103 @@
+"""The boundary between the engine and a device: a step's plan goes in, its results come out."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec import Struct
+
+from shardline_shard.base.errors import RequestError
+from shardline_shard.base.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """All that a forward pass needs of a chunk, and so all that the other ranks are sent."""
+
+    token_ids: Sequence[int]  # only those to compute
+    start: int
+    blocks: Sequence[int]
+    prompt_length: int
+    length: int  # of the prompt and all that has been generated
+    adapter: str = ""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class Step(Struct, tag=True):
+    spans: list[Span]
+    rows: list[int]  # the tokens whose logits are wanted
+
+
+@dataclass(slots=True)  # freezing would triple the cost of making one
+class Chunk:
+    """One request's share of a step: compute `token_ids[start:end]`.
+
+    The lists belong to the engine. While the step runs, only `blocks` may change, by growing.
+    """
+
+    request: Request
+    token_ids: Sequence[int]  # the prompt and all that has been generated
+    start: int
+    end: int
+    blocks: Sequence[int]  # position p lives in blocks[p // block_size]
+    scored: range  # the prompt positions whose logprobs this chunk must report
+    num_drafted: int = 0  # the last so many of `token_ids` are guesses, to be checked
+
+    @property
+    def samples(self) -> bool:
+        """Whether a new token follows this chunk."""
+        return self.end == len(self.token_ids)
+
+    @property
+    def span(self) -> Span:
+        lengths = len(self.request.prompt_ids), len(self.token_ids)
+        own = self.token_ids[self.start : self.end]
+        return Span(own, self.start, self.blocks, *lengths, self.request.adapter)
+
+
+class Choice(Struct, frozen=True):
+    id: int
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()
+
+
+class ChunkResult(Struct, frozen=True):
+    scored: Sequence[Choice] = ()  # the prompt's own tokens
+    choice: Choice | None = None
+    confirmed: Sequence[Choice] = ()  # chosen before `choice`, and equal to the drafts there
+
+    @property
+    def choices(self) -> Sequence[Choice]:
+        return (*self.confirmed, self.choice) if self.choice else ()
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What an executor can do. The engine plans within it."""
+
+    chunks_prompts: bool
+    reuses_prefixes: bool
+    batch_invariant: bool
+    # From a sequence's prompt length and its length so far. KV is shared only within one variant,
+    # and a sequence whose variant changes is rebuilt. Rope that scales with the length needs this.
+    kv_variant: Callable[[int, int], int] = lambda prompt_length, length: 0
+    # Each sequence has one block, its slot, and is given one row of logits a step. So a chunk
+    # starts at 0 or has one token, and a prompt is scored token by token. A step writes to every
+    # slot, so a sequence that has KV and sits the step out is in the plan too, as an empty chunk.
+    fixed_slots: bool = False
+    checks_drafts: bool = False  # it can compute a position again, with another token
+    most_decode_rows: int = 2**31  # more cost another whole pass, so drafts stay within them
+    # `run` returns once the device has begun, and its results wait for it as they are read.
+    is_asynchronous: bool = False
+
+
+class Executor(Protocol):
+    def run(self, plan: Sequence[Chunk]) -> Iterable[ChunkResult | RequestError]:
+        """Compute one step, and answer for each chunk in order.
+
+        A chunk may read blocks that an earlier chunk of the same plan fills. A fault that touches
+        only one request is returned in its place; raising means that the device is lost.
+        """

@@ -1,0 +1,108 @@
+"""What start-up gives a device's back end, and what it gets back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.group import Group
+from shardline_shard.base.host import free_memory_bytes, return_freed_memory, shared_memory_bytes
+from shardline_shard.base.limits import Limits
+from shardline_shard.base.phases import Phase
+from shardline_shard.base.plan import Capabilities, Executor, Step
+from shardline_shard.base.tensor_parallel import Share
+from shardline_shard.checkpoint.choosable import blaming_adapter
+from shardline_shard.checkpoint.inspection import Checkpoint
+from shardline_shard.checkpoint.matching import end_names
+from shardline_shard.checkpoint.reader import Reader
+from shardline_shard.checkpoint.record import size_text
+from shardline_shard.model.lora.loading import load_adapter
+from shardline_shard.model.spec import ModelSpec
+from shardline_shard.model.weights import Weights
+from shardline_shard.ops.interface import MatrixT, Ops
+from shardline_shard.sampling.answers import Answerer
+
+# The rest is for activations, the router, and whatever else shares the host or the container.
+KV_SHARE_OF_HOST_MEMORY = 0.5
+
+
+@dataclass(frozen=True)
+class Loading:
+    """Each rank has one."""
+
+    config: ShardConfig
+    checkpoint: Checkpoint
+    reader: Reader
+    group: Group
+    answerer: Answerer
+    enter: Callable[[Phase, str], None]  # reports progress, and restarts the phase's deadline
+
+    @property
+    def spec(self) -> ModelSpec:
+        assert isinstance(self.checkpoint.model, ModelSpec)
+        return self.checkpoint.model
+
+    def weights(self, ops: Ops[MatrixT, Any, Any], shares: Sequence[Share]) -> Weights[MatrixT]:
+        spec, reader = self.spec, self.reader
+        own_rows = (share.of(spec.vocab_size).stored for share in shares)
+        if not spec.tied_head and all(reader.are_equal(*end_names(spec), r) for r in own_rows):
+            spec = replace(spec, tied_head=True)  # stored twice, but held once
+        weights = Weights(spec, ops, reader, shares)
+        for adapter in self.checkpoint.adapters:
+            [share] = shares  # only static shapes stack several, and they take no adapters
+            own = adapter.changes, Reader(adapter.tensors, reader.dtype)
+            with blaming_adapter(adapter.name):
+                weights.adapters[adapter.name] = load_adapter(
+                    spec, ops, (weights, reader), own, share
+                )
+        reader.close()
+        return weights
+
+    def require_host_memory(self) -> None:
+        """For a device whose memory is the host's. Every rank calls this, before any loads."""
+        config, needed, shared = self.config, self._host_weight_bytes, self._shared_bytes
+        is_hosts_first = self.group.share.rank == config.ranks_of(config.node_rank)[0]
+        remedy = "use a smaller --dtype or --quantize int8."
+        if is_hosts_first and shared is not None and needed * config.replicas > shared:
+            raise Refusal(
+                f"The weights need {size_text(needed * config.replicas)} for {config.replicas} "
+                f"replicas, but {size_text(shared)} of memory is free for them. Lower --replicas, "
+                f"give them more memory, or {remedy}"
+            )
+        if is_hosts_first and needed > (free := free_memory_bytes()):
+            raise Refusal(
+                f"The weights need {size_text(needed)}, but {size_text(free)} of memory is free. "
+                f"Give the shard more memory, or {remedy}"
+            )
+        self.group.exchange(0)
+
+    def host_bytes_for_kv(self) -> int:
+        """This process's part, on such a device. Every rank calls this, once it has its weights."""
+        return_freed_memory()
+        self.group.exchange(0)
+        free = free_memory_bytes()
+        if self._shared_bytes is not None:  # some of what is free is for slower replicas' weights
+            free = min(free, self._shared_bytes - self._host_weight_bytes * self.config.replicas)
+        return int(max(0, free) * KV_SHARE_OF_HOST_MEMORY / self.config.num_host_processes)
+
+    @property
+    def _host_weight_bytes(self) -> int:
+        """Of one replica."""
+        return self.checkpoint.weight_bytes * self.config.num_parts // self.config.num_nodes
+
+    @cached_property
+    def _shared_bytes(self) -> int | None:
+        """As it was before this rank loaded its weights."""
+        return shared_memory_bytes(self.config.num_host_processes)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # begins with the kind: "cpu (avx2, 8 threads)"
+    executor: Executor  # for rank 0
+    capabilities: Capabilities
+    limits: Limits
+    block_bytes: int  # of the whole shard
+    follow: Callable[[Step], None] | None = None  # how any other rank runs a step

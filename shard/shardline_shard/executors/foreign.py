@@ -1,0 +1,131 @@
+"""Run a step plan on one of transformers' own models, for a family that has no record.
+
+Each request runs alone, with the cache that the model makes for it. That is slower than padding
+them into one batch, but it is right for every architecture, and needs no pad token.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.limits import derive_limits
+from shardline_shard.base.plan import Capabilities, Chunk, ChunkResult
+from shardline_shard.checkpoint.foreign import ForeignModel
+from shardline_shard.executors.backend import Device, Loading
+from shardline_shard.executors.gpu.memory import Memory, explaining_exhaustion
+from shardline_shard.ops.cpu.select import set_threads
+from shardline_shard.ops.gpu.runtime import VENDORS, open_gpu
+from shardline_shard.sampling.answers import Answerer, predicting_positions
+
+log = logging.getLogger(__name__)
+
+BLOCK_SIZE = 16  # blocks only account for memory here
+CACHE_NAMES = ("cache", "past_key_values")  # the second is the older
+CAPABILITIES = Capabilities(chunks_prompts=False, reuses_prefixes=False, batch_invariant=False)
+
+
+def load(loading: Loading) -> Device:
+    model, reader, config = loading.checkpoint.model, loading.reader, loading.config
+    assert isinstance(model, ForeignModel)
+    loading.require_host_memory()
+    threads = set_threads(config)
+    loaded = model.load(reader.tensors, lambda name: reader.whole(name, reader.dtype), reader.dtype)
+    reader.close()
+    if config.device in VENDORS:
+        memory = Memory(gpu := open_gpu(config, 0), config)
+        memory.require(loading.checkpoint)
+        with explaining_exhaustion(config):
+            on_gpu = loaded.to(gpu.device)
+            executor = TransformersExecutor(on_gpu, loading.answerer, gpu.runtime.synchronize)
+            block_bytes = executor.block_bytes()
+        affordable = memory.affordable_blocks(block_bytes, step_bytes=0)
+        name = f"{config.device} ({gpu.name}, transformers)"
+    else:
+        executor = TransformersExecutor(loaded, loading.answerer)
+        block_bytes = executor.block_bytes()
+        affordable = loading.host_bytes_for_kv() // block_bytes
+        name = f"cpu (transformers, {threads} threads)"
+    limits = derive_limits(config, model.context_length, BLOCK_SIZE, affordable)
+    return Device(name, executor, CAPABILITIES, limits, block_bytes)
+
+
+@dataclass(eq=False)
+class Past:
+    """What the model remembers of one sequence."""
+
+    cache: dict[str, Any] = field(default_factory=dict)  # as keyword arguments for the model
+
+
+class TransformersExecutor:
+    def __init__(
+        self, model: Any, answerer: Answerer, check_device: Callable[[], None] = lambda: None
+    ) -> None:
+        """`check_device` raises if the device is lost."""
+        self._check_device = check_device
+        self._model = model
+        self._answerer = answerer
+        self._arguments = inspect.signature(model.forward).parameters
+        self._past_by_block: dict[int, Past] = {}
+
+    @torch.inference_mode()
+    def block_bytes(self) -> int:
+        """The memory of one block's worth of cache, found by making one."""
+        past = Past()
+        self._forward([0] * BLOCK_SIZE, 0, past, 1)
+        return max(1, sum(tensor.nbytes for tensor in _tensors_in(past.cache, set())))
+
+    @torch.inference_mode()
+    def run(self, plan: Sequence[Chunk]) -> list[ChunkResult | RequestError]:
+        return [self._run_one(chunk) for chunk in plan]
+
+    def _run_one(self, chunk: Chunk) -> ChunkResult | RequestError:
+        past = self._past_by_block[chunk.blocks[0]] if chunk.start else Past()
+        for block in chunk.blocks[chunk.start // BLOCK_SIZE :]:
+            # The engine has given this block away, so its last holder has ended or been set aside.
+            if (previous := self._past_by_block.get(block, past)) is not past:
+                previous.cache = {}
+            self._past_by_block[block] = past
+
+        positions = predicting_positions(chunk)
+        try:
+            count = chunk.end - min(positions)
+            logits = self._forward(chunk.token_ids[: chunk.end], chunk.start, past, count)
+        except Exception as error:
+            # After a device-side assert or an illegal address, every call to a GPU fails. Asking
+            # it tells those from a fault that touched only this request, whatever their wording.
+            self._check_device()
+            past.cache = {}  # the others may need its memory before its blocks are given away
+            log.exception("The model failed on a request")
+            return RequestError(ErrorCode.INTERNAL, f"The model failed on this request: {error!r}")
+        return self._answerer.answer(
+            chunk, (logits[p - chunk.end].float().numpy() for p in positions)
+        )
+
+    def _forward(self, token_ids: Sequence[int], start: int, past: Past, num_rows: int) -> Tensor:
+        """At least the last `num_rows` logits. A model with no cache starts again each time."""
+        offers = {"use_cache": True, "logits_to_keep": num_rows, "num_logits_to_keep": num_rows}
+        options = {name: value for name, value in offers.items() if name in self._arguments}
+        new_ids = torch.tensor([token_ids[start if past.cache else 0 :]], device=self._model.device)
+        output = self._model(input_ids=new_ids, **options, **past.cache)
+        name = next((name for name in CACHE_NAMES if name in output), None)
+        past.cache = {name: output[name]} if name else {}
+        logits: Tensor = output.logits[0].cpu()
+        return logits
+
+
+def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:
+    if id(value) in seen or isinstance(value, type):
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        yield value
+        return
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    for member in value if isinstance(value, list | tuple) else members.values():
+        yield from _tensors_in(member, seen)

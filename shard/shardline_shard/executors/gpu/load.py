@@ -1,0 +1,212 @@
+"""Put a rank's share of the model on its GPU, and compile all that its steps will need."""
+
+import atexit
+import logging
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal, RequestError
+from shardline_shard.base.group import Group
+from shardline_shard.base.limits import Limits, blocks_for, derive_limits
+from shardline_shard.base.phases import Phase
+from shardline_shard.base.plan import Capabilities, Chunk, ChunkResult
+from shardline_shard.checkpoint.library import one_line
+from shardline_shard.executors.backend import Device, Loading
+from shardline_shard.executors.eager import DecoderExecutor, follow
+from shardline_shard.executors.gpu.budget import (
+    DEFAULT_PREFILL_TOKENS,
+    LOGIT_ROWS,
+    PLAIN_COPIES,
+    step_bytes,
+)
+from shardline_shard.executors.gpu.memory import Memory, explaining_exhaustion
+from shardline_shard.executors.gpu.sampling import GpuSampler
+from shardline_shard.model.decoder import Decoder
+from shardline_shard.ops.cpu.select import set_threads
+from shardline_shard.ops.gpu.graphs import Graphs, idle_span
+from shardline_shard.ops.gpu.ops import GpuOps
+from shardline_shard.ops.gpu.runtime import Gpu, open_gpu
+from shardline_shard.ops.plain import PlainOps
+
+if TYPE_CHECKING:
+    from shardline_shard.ops.gpu.launches import Kernels
+
+log = logging.getLogger(__name__)
+
+
+class GpuExecutor(DecoderExecutor):
+    def __init__(self, decoder: Decoder[Any, Any, Any], gpu: Gpu, loading: Loading) -> None:
+        super().__init__(decoder, loading.answerer)
+        self._sampler = GpuSampler(gpu, loading.answerer)
+        self._config = loading.config
+
+    @torch.inference_mode()
+    def run(self, plan: Sequence[Chunk]) -> Iterable[ChunkResult | RequestError]:
+        with explaining_exhaustion(self._config):
+            return self._answers(plan, self.logits(plan, LOGIT_ROWS))
+
+    @torch.inference_mode()
+    def _answers(
+        self, plan: Sequence[Chunk], logits: Iterator[Tensor]
+    ) -> Iterator[ChunkResult | RequestError]:
+        with explaining_exhaustion(self._config):
+            yield from self._sampler.answer(plan, logits)
+
+
+def load(loading: Loading) -> Device:
+    config, spec, group = loading.config, loading.spec, loading.group
+    set_threads(config)
+    gpu = open_gpu(config, group.share.rank)
+    memory = Memory(gpu, config)
+    memory.require(loading.checkpoint)
+    ops = GpuOps(
+        gpu.device,
+        loading.reader.dtype,
+        _find_kernels(config, gpu, loading.reader.dtype),
+        quantise=config.int8,
+        plain_attention=not config.use_flash_attention,
+    )
+    with explaining_exhaustion(config):
+        weights = loading.weights(ops, [group.share])
+        layer_bytes = [ops.block_bytes(group.share.attention(e.attention)) for e in spec.layers]
+        limits = _limits(loading, memory, layer_bytes, ops.has_plain_attention)
+        # Rank 0 hands out the blocks, so its settings decide how many there are.
+        num_blocks = group.exchange(limits.num_blocks)[0]
+        decoder = Decoder(spec, ops, weights, num_blocks + 1, group)
+        _warm_up(loading, gpu, ops, decoder, spare_block=num_blocks)
+
+    sizes = ops.graphs.sizes if ops.graphs else []
+    graphs = f", graphs for batches of {', '.join(map(str, sizes))}" * bool(sizes)
+    return Device(
+        f"{config.device} ({f'{config.num_ranks} x ' * (config.num_ranks > 1)}{gpu.name}, "
+        f"{ops.name}{graphs})",
+        GpuExecutor(decoder, gpu, loading),
+        Capabilities(
+            config.prefill_chunking,
+            config.prefix_caching,
+            ops.batch_invariant,
+            spec.kv_variant,
+            checks_drafts=True,
+            is_asynchronous=True,
+        ),
+        limits,
+        sum(layer_bytes) * config.num_ranks,
+        partial(follow, decoder, logit_rows=LOGIT_ROWS),
+    )
+
+
+def _find_kernels(config: ShardConfig, gpu: Gpu, dtype: torch.dtype) -> "Kernels | None":
+    """Triton may be there and still not work: it needs a C compiler, and a GPU that it knows."""
+    if config.disable_custom_kernels:
+        return None
+    try:
+        if "TRITON_CACHE_DIR" not in os.environ:
+            os.environ["TRITON_CACHE_DIR"] = _triton_folder(config)
+        from shardline_shard.ops.gpu.launches import Kernels
+
+        kernels, ones = Kernels(dtype, gpu), torch.ones(16, 64)
+        matrix = PlainOps(dtype, quantise=True, device=gpu.device).matrix([ones], (16, 64), None)
+        got = kernels.int8_linear(ones.to(gpu.device, dtype), matrix).mean().item()
+        if not math.isclose(got, 64, rel_tol=0.01):
+            raise ArithmeticError(f"a product that should give 64 gave {got:g}")
+    except Exception as error:
+        with _trying(gpu, "--disable-custom-kernels"):
+            gpu.runtime.synchronize()  # if the kernel has spoilt the GPU, plain torch cannot run
+        log.warning(
+            "Running plain torch, which is slower: Triton is unusable (%s).", one_line(error)
+        )
+        return None
+    return kernels
+
+
+def _triton_folder(config: ShardConfig) -> str:
+    """Triton cannot compile without a folder to write in."""
+    with suppress(OSError, RuntimeError):  # the second if the user has no home
+        folder = Path(config.cache_dir).expanduser() / "triton"
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return str(folder)
+    log.info("The compiled kernels are not kept: --cache-dir cannot be written.")
+    temporary = tempfile.mkdtemp(prefix="shardline-triton-")
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    return temporary
+
+
+def _limits(
+    loading: Loading, memory: Memory, layer_bytes: list[int], has_plain_attention: bool
+) -> Limits:
+    config, spec, group = loading.config, loading.spec, loading.group
+    prompt_tokens = config.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS
+    config = replace(config, max_batch_prefill_tokens=prompt_tokens)
+    own_bytes = step_bytes(config, spec, group.share)
+    copy_bytes = PLAIN_COPIES * max(layer_bytes) * has_plain_attention
+    affordable = min(
+        group.exchange(memory.affordable_blocks(sum(layer_bytes), own_bytes, copy_bytes))
+    )
+    return derive_limits(config, spec.context_length, GpuOps.block_size, max(0, affordable - 1))
+
+
+@torch.inference_mode()
+def _warm_up(
+    loading: Loading, gpu: Gpu, ops: GpuOps, decoder: Decoder[Any, Any, Any], spare_block: int
+) -> None:
+    """Every rank runs the same steps, with no word from rank 0."""
+    sizes = _graph_sizes(loading, ops)
+    with _trying(gpu, "--disable-custom-kernels"):
+        loading.enter(Phase.COMPILING, "the GPU's kernels")
+        ops.compile_products()
+        for num_tokens in (2, 1):
+            decoder.logits(decoder.forward([idle_span(spare_block, num_tokens)], [0]))
+    with _trying(gpu, "--cuda-graphs 0"):
+        if sizes:
+            blocks_each = min(spare_block, blocks_for(loading.spec.context_length, ops.block_size))
+            ops.graphs = Graphs(sizes, spare_block, blocks_each)
+        for number, size in enumerate(sizes, 1):
+            loading.enter(Phase.COMPILING, f"CUDA graph {number} of {len(sizes)}")
+            decoder.forward([idle_span(spare_block)] * size, range(size))
+
+
+@contextmanager
+def _trying(gpu: Gpu, way_out: str) -> Iterator[None]:
+    try:
+        yield
+        gpu.runtime.synchronize()  # a GPU's fault shows only once the host waits for it
+    except (Refusal, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        log.exception("The GPU failed")
+        raise Refusal(
+            f"The GPU failed on its first steps ({one_line(error)}). Try {way_out}."
+        ) from None
+
+
+def _graph_sizes(loading: Loading, ops: GpuOps) -> list[int]:
+    """Rank 0's, since all ranks must pad alike. Largest first, so the rest reuse its memory."""
+    config, group = loading.config, loading.group
+    sizes = sorted({min(size, config.batch_size) for size in config.cuda_graphs if size})[::-1]
+    obstacles = {
+        "the device is not CUDA": config.device != "cuda",
+        "plain attention has no fixed shapes": any(group.exchange(int(ops.has_plain_attention))),
+        "the experts to run depend on the tokens": any(e.experts for e in loading.spec.layers),
+    }
+    if sizes and (why := next((why for why, holds in obstacles.items() if holds), None)):
+        log.info("No CUDA graphs are captured: %s.", why)
+        sizes = []
+    return _of_first_rank(group, sizes)
+
+
+def _of_first_rank(group: Group, numbers: list[int]) -> list[int]:
+    count = group.exchange(len(numbers))[0]
+    return [group.exchange(number)[0] for number in (numbers + [0] * count)[:count]]

@@ -1,0 +1,52 @@
+"""The short list of shapes that a static device compiles. This imports no torch."""
+
+from dataclasses import dataclass, replace
+
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.kinds import STATIC_BLOCK_SIZE
+from shardline_shard.base.limits import Limits, blocks_for, derive_limits
+
+BLOCK_SIZE = STATIC_BLOCK_SIZE
+SPARE_BLOCKS = 1  # beyond the engine's: padding writes there, and reads from there
+DEFAULT_TOTAL_TOKENS = 8192  # a longer context costs graphs and working memory, even if unused
+DEFAULT_PREFILL_TOKENS = 512
+GROWTH = 4  # from each size to the next
+LEAST_PREFILL_TOKENS = 128
+LEAST_CONTEXT_TOKENS = 512
+
+
+@dataclass(frozen=True, order=True)
+class Bucket:
+    """A prefill graph takes many tokens of one sequence, and a decode graph one each of many."""
+
+    sequences: int
+    tokens: int  # of each sequence
+    blocks: int  # that each can attend to
+
+    def __str__(self) -> str:
+        own = f"decode {self.sequences}" if self.tokens == 1 else f"prefill {self.tokens}"
+        return f"{own} x {self.blocks * BLOCK_SIZE}"
+
+
+def static_limits(config: ShardConfig, context_length: int, affordable_blocks: int) -> Limits:
+    """`affordable_blocks` is how many KV blocks the device has memory for."""
+    longest = min(context_length, max(DEFAULT_TOTAL_TOKENS, 2 * (config.max_input_tokens or 0)))
+    limits = derive_limits(config, longest, BLOCK_SIZE, max(0, affordable_blocks - SPARE_BLOCKS))
+    budget = config.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS
+    return replace(limits, max_batch_prefill_tokens=budget)
+
+
+def buckets_for(limits: Limits) -> list[Bucket]:
+    """Smallest first. A longer stretch of prompt takes several runs of the largest prefill."""
+    most_tokens = min(
+        limits.max_batch_prefill_tokens, limits.max_total_tokens, DEFAULT_PREFILL_TOKENS
+    )
+    shapes = {(count, 1) for count in _sizes(1, limits.max_batch_size)}
+    shapes |= {(1, count) for count in _sizes(LEAST_PREFILL_TOKENS, most_tokens)}
+    contexts = _sizes(LEAST_CONTEXT_TOKENS, limits.max_total_tokens)
+    widths = {blocks_for(length, BLOCK_SIZE) for length in contexts}
+    return sorted(Bucket(*shape, blocks) for shape in shapes for blocks in widths)
+
+
+def _sizes(least: int, most: int) -> list[int]:
+    return [least, *_sizes(least * GROWTH, most)] if least < most else [most]

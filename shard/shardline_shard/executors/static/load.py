@@ -1,0 +1,100 @@
+"""Load a model on a static device, and compile every bucket."""
+
+import logging
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.group import Group
+from shardline_shard.base.kinds import KV_SHARE_OF_DEVICE_MEMORY
+from shardline_shard.base.phases import Phase
+from shardline_shard.base.plan import Capabilities
+from shardline_shard.base.tensor_parallel import Share
+from shardline_shard.checkpoint.library import one_line
+from shardline_shard.checkpoint.record import size_text
+from shardline_shard.executors.backend import Device, Loading
+from shardline_shard.executors.static.buckets import Bucket, buckets_for, static_limits
+from shardline_shard.executors.static.executor import Compiled, StaticExecutor, try_out
+from shardline_shard.executors.static.graph import Graph
+from shardline_shard.ops.static.ops import StaticOps
+from shardline_shard.ops.static.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class Runtime(Protocol):
+    """A vendor's way to hold tensors and run graphs."""
+
+    name: str
+    shares: Sequence[Share]  # one for each device that this process drives
+    memory_bytes: int  # of each
+    is_asynchronous: bool  # a run returns before the device has finished
+    least_pool_bytes: int  # on each device: layers share KV tensors of at least this size
+
+    def place(self, values: Tensor, split_axis: int | None) -> Tensor: ...
+
+    def collectives(self, store: Store) -> Group:
+        """Those that are traced into the graphs."""
+
+    def prepare(self, graph: Graph, buckets: Sequence[Bucket]) -> None:
+        """Whatever is best done for all buckets at once, before `compile` is called for each."""
+
+    def compile(self, graph: Graph, bucket: Bucket) -> tuple[Compiled, bool]:
+        """The result keeps the store's caches up to date. Also says whether it was cached."""
+
+
+def load_static(loading: Loading, runtime: Runtime) -> Device:
+    config, spec, group, shares = loading.config, loading.spec, loading.group, runtime.shares
+    store = Store(runtime.place)
+    dtype, pool_bytes = loading.reader.dtype, runtime.least_pool_bytes
+    ops = StaticOps(store, dtype, len(shares), len(spec.layers), config.int8, pool_bytes)
+
+    # From sizes alone, and not from what is free: the count is part of each graph's shape.
+    block_bytes = sum(ops.block_bytes(shares[0].attention(each.attention)) for each in spec.layers)
+    if (left := runtime.memory_bytes - loading.checkpoint.weight_bytes) <= 0:
+        raise Refusal(
+            f"The weights need {size_text(loading.checkpoint.weight_bytes)} on each device, which "
+            f"has {size_text(runtime.memory_bytes)}. Raise --num-shard, or use --quantize int8."
+        )
+    affordable = int(left * KV_SHARE_OF_DEVICE_MEMORY) // block_bytes
+    limits = static_limits(config, spec.context_length, affordable)
+    buckets = buckets_for(limits)
+    group.require_agreement(hash((limits.num_blocks, *buckets)), "set of limits")
+
+    weights, spelled = loading.weights(ops, shares), loading.answerer.choosable
+    is_spelled = torch.zeros(spec.vocab_size)
+    is_spelled[slice(None) if spelled is None else torch.from_numpy(spelled)] = 1
+    inner = runtime.collectives(store)
+    graph = Graph(spec, store, ops, weights, shares, inner, limits.num_blocks, is_spelled)
+
+    runtime.prepare(graph, buckets)
+    compiled, num_cached = {}, 0
+    for count, bucket in enumerate(buckets, 1):
+        loading.enter(Phase.COMPILING, f"graph {count} of {len(buckets)}, {bucket}")
+        try:
+            compiled[bucket], was_cached = runtime.compile(graph, bucket)
+            try_out(graph, bucket, compiled[bucket], spelled)
+        except RuntimeError as error:
+            log.exception("The compiler or the runtime failed")
+            raise Refusal(
+                f"The graph {bucket} could not be compiled and run: {one_line(error)}. If memory "
+                "ran out, lower --max-total-tokens, --max-batch-size or --max-batch-total-tokens."
+            ) from None
+        num_cached += was_cached
+    log.info("  Compiled %d graphs, and found %d in the cache", count - num_cached, num_cached)
+
+    executor = StaticExecutor(graph, compiled, group, loading.answerer)
+    capabilities = Capabilities(
+        config.prefill_chunking,
+        config.prefix_caching,
+        False,
+        spec.kv_variant,
+        checks_drafts=True,
+        most_decode_rows=limits.max_batch_size,
+        is_asynchronous=runtime.is_asynchronous,
+    )
+    block_bytes *= config.num_parts
+    return Device(runtime.name, executor, capabilities, limits, block_bytes, executor.follow)

@@ -1,0 +1,42 @@
+"""Choose the ops for this machine's CPU."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.host import usable_cores
+from shardline_shard.ops.cpu.library import library_path, load_library, supported_sets
+from shardline_shard.ops.cpu.ops import CpuOps
+from shardline_shard.ops.interface import Ops
+from shardline_shard.ops.plain import PlainOps
+
+log = logging.getLogger(__name__)
+
+
+def set_threads(config: ShardConfig) -> int:
+    """Call this on the thread that will run the steps: torch keeps a thread count for each."""
+    ranks = len(config.ranks_of(config.node_rank))
+    own_cores = len(os.sched_getaffinity(0))  # a replica's, which its ranks divide
+    cores = usable_cores(own_cores * config.replicas) // config.replicas
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), cores) // ranks))
+    return torch.get_num_threads()
+
+
+def select_ops(config: ShardConfig, dtype: torch.dtype) -> Ops[Any, Any, Any]:
+    threads, quantise = torch.get_num_threads(), config.int8
+    if config.disable_custom_kernels:
+        return PlainOps(dtype, quantise=quantise)
+    sets = supported_sets()
+    for instruction_set in sets:
+        if path := library_path(instruction_set):
+            return CpuOps(load_library(path), instruction_set, dtype, threads, quantise=quantise)
+    log.warning(
+        "Running plain torch, which is slower: %s.",
+        "the CPU kernels were not compiled; install gcc, then reinstall Shardline"
+        if sets
+        else "the CPU kernels need AVX2",
+    )
+    return PlainOps(dtype, quantise=quantise)

@@ -1,0 +1,1 @@
+"""The ops with fixed shapes, to be traced into graphs."""

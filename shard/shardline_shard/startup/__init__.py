@@ -1,0 +1,1 @@
+"""Assemble a shard, and check it before it serves."""

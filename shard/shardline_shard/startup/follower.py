@@ -1,0 +1,66 @@
+"""The process of a rank other than 0: load a share of the model, and run the steps it is sent."""
+
+import gc
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+
+from shardline_proto.telemetry.logs import start_logging
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import Refusal
+from shardline_shard.base.plan import Step
+from shardline_shard.ranks.messages import End, Link, Meet, Pulse
+from shardline_shard.ranks.place import PULSE_S, Place
+from shardline_shard.ranks.processes import die_with_parent
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    # A signal to all processes at once must not end the ranks that rank 0 needs for its drain.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    config, rank, descriptor, parent_id = pickle.load(sys.stdin.buffer)
+    die_with_parent(parent_id)
+    start_logging(f"rank-{rank}", "error", config.json_output)  # rank 0 says the rest
+    link, place = Link(socket.socket(fileno=descriptor)), Place(rank)
+
+    def pulse() -> None:
+        while True:
+            link.send(Pulse(rank, place.progress))
+            time.sleep(PULSE_S)
+
+    threading.Thread(target=pulse, daemon=True).start()
+    try:
+        _follow(config, place, link)
+    except Refusal as refusal:
+        link.send(End(f"Rank {rank} failed: {refusal}"))
+    except BaseException as error:
+        log.exception("Stopped by an unexpected error")
+        link.send(End(f"Rank {rank} failed: {type(error).__name__}: {error}"))
+    os._exit(1)
+
+
+def _follow(config: ShardConfig, place: Place, link: Link) -> None:
+    gc.disable()  # as on rank 0, until the imports and the model can be frozen
+    from shardline_shard.ranks.group import join
+    from shardline_shard.startup.assembly import load_share
+
+    if not isinstance(meet := link.receive(), Meet):
+        return
+    run_step = load_share(config, join(config, place, meet))
+    gc.collect()
+    gc.freeze()
+    gc.enable()
+    for message in link:
+        if isinstance(message, Step):
+            run_step(message)
+
+
+if __name__ == "__main__":
+    main()

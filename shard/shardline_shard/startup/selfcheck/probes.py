@@ -1,0 +1,153 @@
+"""Generate probes through the production path, and keep the logits behind each token."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from shardline_shard.base.errors import ErrorCode, Refusal, RequestError
+from shardline_shard.base.request import Request, Sampling
+from shardline_shard.engine.engine import Engine
+from shardline_shard.engine.sequence import Sequence
+from shardline_shard.sampling.sampler import Scores
+from shardline_shard.startup.selfcheck.texts import SENTENCES, TEXTS
+
+NEW_TOKENS = 12
+# Where a batch has no fixed slots, this many stand for all: more than a kernel's tile of rows.
+MAX_TOGETHER = 8
+MAX_BLOCK_TOKENS = 64  # a larger block holds a whole sequence
+CUE_TOKENS = 6  # repeated from earlier in a prompt, to draw attention there
+# Greedy text soon repeats itself, and a model that is sure of the next token hides a fault.
+DRAWING = Sampling(temperature=1.0, top_k=20)
+
+
+@dataclass
+class Probe:
+    label: str
+    prompt_ids: tuple[int, ...]
+    sampling: Sampling = DRAWING
+    adapter: str = ""
+    generated_ids: list[int] = field(default_factory=list)
+    reported: list[float] = field(default_factory=list)  # their logprobs
+    logits: list[Tensor] = field(default_factory=list)  # behind each of them
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        return (*self.prompt_ids, *self.generated_ids)
+
+    @property
+    def logprobs(self) -> Tensor:
+        return torch.stack(self.logits).log_softmax(dim=1)
+
+    def keep(self, logits: Scores) -> None:
+        self.logits.append(torch.tensor(logits))
+
+    def again(self, label: str) -> "Probe":
+        return Probe(label, self.prompt_ids, self.sampling, self.adapter)
+
+
+def short_probes(engine: Engine, vocab_size: int, adapter: str) -> list[Probe]:
+    most = min(engine.limits.max_input_tokens, engine.limits.max_total_tokens // 2)
+    prompts = [_encode(engine, text, vocab_size)[: min(length, most)] for text, length in TEXTS]
+    probes = [
+        Probe(f"probe {number} alone", prompt, replace(DRAWING, seed=len(prompt)), adapter)
+        for number, prompt in enumerate(prompts, 1)
+    ]
+    # A device may leave filters to the host, and take a plain draw itself.
+    probes[-1].sampling = replace(probes[-1].sampling, temperature=0.7, top_k=None)
+    return probes
+
+
+def run_together(engine: Engine, alone: list[Probe], *, in_every_slot: bool) -> list[Probe]:
+    """The same probes, over and over, in one batch."""
+    slots = min(engine.limits.max_batch_size, engine.limits.num_blocks)
+    count = slots if in_every_slot else min(MAX_TOGETHER, engine.limits.max_batch_size)
+    together = [
+        alone[index].again(f"probe {index + 1} in slot {slot + 1} of a batch")
+        for slot, index in enumerate(slot % len(alone) for slot in range(count))
+    ]
+    # An adapter must find its own rows among the base model's.
+    company = [Probe("a probe of the base model", alone[0].prompt_ids)] if alone[0].adapter else []
+    generate(engine, [*together[:1], *company, *together[1:]], tokens_to_overlap(engine, together))
+    return together
+
+
+def run_long(engine: Engine, vocab_size: int, adapter: str) -> tuple[list[Probe], Probe]:
+    """Two prompts of three blocks side by side, and then one that begins with two cached blocks.
+
+    Each ends by quoting its second block, so that its answer depends on that. Chunks end inside
+    blocks, and answers run into a fourth.
+    """
+    limits, size = engine.limits, min(engine.limits.block_size, MAX_BLOCK_TOKENS)
+    length = min(3 * size - 5, limits.max_input_tokens, limits.max_total_tokens - NEW_TOKENS)
+    # The reference takes one pass, which is not the same where rope scales with the length.
+    while length > 1 and engine.capabilities.kv_variant(length + NEW_TOKENS, length + NEW_TOKENS):
+        length -= 1
+
+    def quoting(label: str, sentences: Iterable[str], start: int) -> Probe:
+        ids = _encode(engine, " ".join(sentences), vocab_size)[: max(1, length - CUE_TOKENS)]
+        prompt = (ids + ids[start : start + CUE_TOKENS])[: max(1, length)]
+        return Probe(label, prompt, Sampling(), adapter)
+
+    label = "long probe {} (in chunks and scattered blocks)"
+    pair = [
+        quoting(label.format(1), SENTENCES, size),
+        quoting(label.format(2), SENTENCES[::-1], size),
+    ]
+    cached = quoting("the probe from the prefix cache", SENTENCES, size - CUE_TOKENS // 2)
+    with engine.rehearsing(step_tokens=size + 5):
+        generate(engine, pair)
+        generate(engine, [cached])
+    return pair, cached
+
+
+def run_plainly(engine: Engine, probe: Probe) -> Probe:
+    """Its twin: alone, in one chunk, with nothing cached."""
+    with engine.rehearsing(step_tokens=len(probe.prompt_ids)):
+        generate(engine, [twin := probe.again(f"the twin of {probe.label}")])
+    return twin
+
+
+def tokens_to_overlap(engine: Engine, probes: Iterable[Probe]) -> int:
+    """So many that the first probe is still decoding when the last has begun to."""
+    limits = engine.limits
+    steps = sum(len(probe.prompt_ids) for probe in probes) // limits.max_batch_prefill_tokens
+    return min(max(NEW_TOKENS, steps + NEW_TOKENS // 2), limits.max_outputs_ahead)
+
+
+def generate(engine: Engine, probes: list[Probe], num_tokens: int = NEW_TOKENS) -> None:
+    waiting = list(probes)
+    running: dict[Sequence, Probe] = {}
+    while waiting or running:
+        try:
+            while waiting:
+                running[engine.submit(_request(engine, waiting[0], num_tokens))] = waiting[0]
+                del waiting[0]
+        except RequestError as error:
+            if error.code is not ErrorCode.BUSY:
+                raise
+        for sequence, output in engine.step():
+            probe = running[sequence] if output.end is None else running.pop(sequence)
+            if isinstance(output.end, RequestError):
+                for other in running:
+                    engine.cancel(other)
+                raise Refusal(f"The model failed on {probe.label}. {output.end}")
+            probe.generated_ids += [token.id for token in output.tokens]
+            probe.reported += [token.logprob for token in output.tokens]
+
+
+def _encode(engine: Engine, text: str, vocab_size: int) -> tuple[int, ...]:
+    return tuple(i for i in engine.vocabulary.tokenizer.encode(text).ids if i < vocab_size) or (0,)
+
+
+def _request(engine: Engine, probe: Probe, num_tokens: int) -> Request:
+    room = engine.limits.max_total_tokens - len(probe.prompt_ids)
+    return Request(
+        probe.prompt_ids,
+        min(num_tokens, room),
+        sampling=probe.sampling,
+        ignore_eos=True,
+        on_logits=probe.keep,
+        adapter=probe.adapter,
+    )

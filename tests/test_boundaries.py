@@ -8,16 +8,22 @@ from tests.support.tools import ROOT
 
 HEAVY = {"torch", "transformers", "numpy"}
 
+SHARD = ROOT / "shard/shardline_shard"
 
-def imports_in(folder):
-    found = set()
-    for path in (ROOT / folder).rglob("*.py"):
+
+def names_in(folder):
+    """All that is imported, also inside functions and for type checking."""
+    for path in folder.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
-                found |= {alias.name.split(".")[0] for alias in node.names}
+                yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                found.add(node.module.split(".")[0])
-    return found
+                assert not node.level, f"{path} has a relative import"
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def imports_in(folder):
+    return {name.split(".")[0] for name in names_in(ROOT / folder)}
 
 
 @pytest.mark.parametrize(
@@ -51,3 +57,29 @@ def test_scheduling_knows_no_transport_and_no_tensors(folder, forbidden):
 def test_listening_needs_no_torch(module):
     code = f"import sys, {module}; print(*sys.modules)"
     assert not HEAVY & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+# From the ground up. Packages on one floor do not know one another.
+FLOORS = [
+    {"base"},
+    {"ops"},
+    {"model", "ranks", "sampling"},
+    {"checkpoint", "engine"},
+    {"executors"},
+    {"startup"},
+    {"service"},
+]
+
+
+def test_every_part_of_the_shard_has_a_floor():
+    parts = {path.relative_to(SHARD).parts[0] for path in SHARD.rglob("*.py")}
+    assert parts - {"__init__.py"} == set().union(*FLOORS)
+
+
+@pytest.mark.parametrize(
+    ("package", "height"), [(p, n) for n, floor in enumerate(FLOORS) for p in sorted(floor)]
+)
+def test_a_floor_imports_only_from_those_below(package, height):
+    ours = (name.split(".") for name in names_in(SHARD / package))
+    used = {parts[1] for parts in ours if parts[0] == "shardline_shard"}
+    assert used <= {package}.union(*FLOORS[:height])

@@ -9,12 +9,11 @@ import pytest
 import torch
 
 from shardline_shard.base.plan import Span
-from shardline_shard.model.layout import INT8_GROUP
-from shardline_shard.model.spec import Activation, Attention
+from shardline_shard.model.layers.attention import Attention
 from shardline_shard.ops import int8
 from shardline_shard.ops.cpu.library import library_path, load_library, supported_sets
 from shardline_shard.ops.cpu.ops import CpuOps
-from shardline_shard.ops.interface import Norm
+from shardline_shard.ops.interface import INT8_GROUP, Activation, Norm
 from shardline_shard.ops.plain import PlainOps
 from tests.support.tools import ROOT, simde_include_folder
 

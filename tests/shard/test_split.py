@@ -15,7 +15,7 @@ from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.model.spec import Attention
+from shardline_shard.model.layers.attention import Attention
 from shardline_shard.model.weights import Weights
 from shardline_shard.ops.plain import PlainOps
 from shardline_shard.ranks.group import check_sums

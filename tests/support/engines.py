@@ -118,7 +118,7 @@ class FakeDevice:
         return [self._answer(chunk) for chunk in plan]
 
     def _slot(self, chunk, position):
-        return chunk.blocks[position // self._block_size], position % self._block_size
+        return chunk.tables[0][position // self._block_size], position % self._block_size
 
     def _answer(self, chunk):
         for position in range(chunk.end):

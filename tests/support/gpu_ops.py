@@ -6,7 +6,7 @@ import torch
 
 from shardline_shard.base.limits import blocks_for
 from shardline_shard.base.plan import Span
-from shardline_shard.model.spec import Attention
+from shardline_shard.model.layers.attention import Attention
 from shardline_shard.ops import int8
 from shardline_shard.ops.gpu.launches import Kernels
 from shardline_shard.ops.gpu.ops import GpuOps

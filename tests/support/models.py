@@ -25,6 +25,16 @@ TINY = {
 _SHAPE = {"intermediate_size": 100, "num_key_value_heads": 2}
 _GEMMA = _SHAPE | {"head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 24}
 _QWEN = _SHAPE | {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+_DELTA = _SHAPE | {
+    "head_dim": 16,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 # Each family that has a record, with what sets it apart switched on.
 FAMILIES = {
     "llama": _SHAPE,
@@ -32,7 +42,9 @@ FAMILIES = {
     "mixtral": _SHAPE | {"num_local_experts": 4, "sliding_window": 24},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 12, "attention_bias": True},
-    "qwen3_moe": _SHAPE | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20},
+    "qwen3_moe": _SHAPE | _EXPERTS,
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 28},
     "gemma": _SHAPE | {"head_dim": 12},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3},
@@ -59,8 +71,12 @@ def save_tiny(folder, model_type="llama", *, seed=0, dtype=torch.float32, spread
         transformers.AutoConfig.for_model(model_type, **config)
     )
     for name, parameter in model.named_parameters():
-        is_scale = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in model_type
+        is_scale = parameter.ndim == 1 and name.endswith("weight")
+        if any(word in model_type for word in ("gemma", "qwen3_5", "qwen3_next")):  # 1 + weight
+            is_scale = name.endswith("linear_attn.norm.weight")
         parameter.data.normal_(mean=1.0 if is_scale else 0.0, std=spread)
+        if name.endswith("A_log"):  # a state then fades over 10 to 200 tokens
+            parameter.data.uniform_(-5, -2)
     return save(folder, model.to(dtype), tokenizer)
 
 

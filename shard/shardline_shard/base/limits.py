@@ -20,6 +20,8 @@ class Limits:
     block_size: int
     max_outputs_ahead: int = 32
     max_draft_tokens: int = 0
+    windows: tuple[int | None, ...] = (None,)  # as in the model's StateLayout
+    num_slots: int = 0  # of recurrent state; none if the model has no such layer
 
     @property
     def max_batch_total_tokens(self) -> int:

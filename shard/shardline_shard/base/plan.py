@@ -12,14 +12,24 @@ from shardline_shard.base.request import Request
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """All that a forward pass needs of a chunk, and so all that the other ranks are sent."""
+    """All that a forward pass needs of a chunk, and so all that the other ranks are sent.
+
+    Position p lives in block `table[p // block_size]` of each table. Where a table has a window,
+    the blocks wholly before the first token's window are no longer the sequence's: never read them.
+
+    Recurrent state is read from the first of `slots`, or is zeros if `start` is 0. It is written
+    to the second, which may be the same, as it stands before the drafted tokens. No span reads a
+    slot that another of its step writes.
+    """
 
     token_ids: Sequence[int]  # only those to compute
     start: int
-    blocks: Sequence[int]
+    tables: Sequence[Sequence[int]]  # one for each of the StateLayout's windows
     prompt_length: int
     length: int  # of the prompt and all that has been generated
     adapter: str = ""
+    slots: tuple[int, int] = (0, 0)
+    num_drafted: int = 0  # the last so many tokens, and never the first
 
     @property
     def end(self) -> int:
@@ -35,16 +45,17 @@ class Step(Struct, tag=True):
 class Chunk:
     """One request's share of a step: compute `token_ids[start:end]`.
 
-    The lists belong to the engine. While the step runs, only `blocks` may change, by growing.
+    The lists belong to the engine. While the step runs, only `tables` may change, by growing.
     """
 
     request: Request
     token_ids: Sequence[int]  # the prompt and all that has been generated
     start: int
     end: int
-    blocks: Sequence[int]  # position p lives in blocks[p // block_size]
+    tables: Sequence[Sequence[int]]  # see Span
     scored: range  # the prompt positions whose logprobs this chunk must report
     num_drafted: int = 0  # the last so many of `token_ids` are guesses, to be checked
+    slots: tuple[int, int] = (0, 0)
 
     @property
     def samples(self) -> bool:
@@ -55,7 +66,8 @@ class Chunk:
     def span(self) -> Span:
         lengths = len(self.request.prompt_ids), len(self.token_ids)
         own = self.token_ids[self.start : self.end]
-        return Span(own, self.start, self.blocks, *lengths, self.request.adapter)
+        adapter = self.request.adapter
+        return Span(own, self.start, self.tables, *lengths, adapter, self.slots, self.num_drafted)
 
 
 class Choice(Struct, frozen=True):

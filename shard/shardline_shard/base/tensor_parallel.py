@@ -1,12 +1,10 @@
-"""Which part of each dimension a rank holds.
+"""Tensor parallelism: which part of each dimension a rank holds.
 
 Every rank holds the same shapes. What does not divide evenly is padded with zeros, which add
 nothing to any sum, and a KV head is copied to each rank that has some of its query heads.
 """
 
-from dataclasses import dataclass, replace
-
-from shardline_shard.model.spec import Attention
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -50,9 +48,9 @@ class Share:
     def of(self, length: int) -> Run:
         return Run.part(self.rank, -(-length // self.num_ranks), length)
 
-    def heads(self, attention: Attention) -> tuple[Run, Run]:
+    def heads(self, heads: int, kv_heads: int) -> tuple[Run, Run]:
         """The rank's query heads, and its KV heads."""
-        kv_heads, group = attention.kv_heads, attention.heads // attention.kv_heads
+        group = heads // kv_heads
         if (copies := self.num_ranks // kv_heads) <= 1:
             kv = self.of(kv_heads)
             return kv.times(group), kv
@@ -61,11 +59,6 @@ class Share:
         if head >= kv_heads:  # one of the ranks that are left over
             queries = Run(0, 0, queries.size)
         return queries, Run.part(head, 1, kv_heads)
-
-    def attention(self, attention: Attention) -> Attention:
-        """The attention that this rank computes."""
-        queries, kv = self.heads(attention)
-        return replace(attention, heads=queries.size, kv_heads=kv.size)
 
 
 WHOLE = Share()

@@ -17,13 +17,13 @@ from shardline_shard.checkpoint.hub import locate
 from shardline_shard.checkpoint.record import Record, blaming, size_text, some
 from shardline_shard.checkpoint.tokenizer import TextFormat, own_text_parts
 from shardline_shard.checkpoint.weight_files import hint
-from shardline_shard.model.layout import Weight
+from shardline_shard.model.layout import Form, Weight
+from shardline_shard.model.lora import changes as lora_changes
 from shardline_shard.model.lora.changes import (
     LOOKED_UP,
     Changes,
     Copy,
     Correction,
-    loaded_bytes,
     untied_table,
 )
 from shardline_shard.model.spec import ModelSpec
@@ -52,7 +52,6 @@ class Choosable:
     stored: Mapping[str, Stored]
     tensors: Tensors  # the whole model's, as if it were merged
     changes: Changes
-    weight_bytes: int  # on each rank, once loaded
 
 
 def blaming_adapter(name: str) -> AbstractContextManager[None]:
@@ -128,14 +127,23 @@ def fit(
                 base, stored, lora.options, Record(), is_transposed=spec.family.transposed
             )
             changes = _changes(spec, table, base, tensors)
-        size = loaded_bytes(changes, table, FLOAT_BYTES[dtype], config.int8)
+        size = lora_changes.loaded_bytes({name: changes}, table, FLOAT_BYTES[dtype], config.int8)
         value = f"{name}: {_describe(changes, table)}; {size_text(size)}"
         if trained_on := lora.options.base_model_name_or_path:
             value += f"; trained on {trained_on}"
         sha = lora.folder.sha
         record.note("adapter", value, f"{lora.folder} at {sha}" if sha else lora.folder)
         options = msgspec.structs.replace(lora.options, base_model_name_or_path="", revision=None)
-        yield Choosable(name, options, stored, tensors, changes, size)
+        yield Choosable(name, options, stored, tensors, changes)
+
+
+def loaded_bytes(
+    adapters: Sequence[Choosable], spec: ModelSpec, config: ShardConfig, dtype: str
+) -> int:
+    """On each rank."""
+    changes = {each.name: each.changes for each in adapters}
+    table = untied_table(spec, Share(0, config.num_parts)) if adapters else {}
+    return lora_changes.loaded_bytes(changes, table, FLOAT_BYTES[dtype], config.int8)
 
 
 def _changes(
@@ -150,14 +158,15 @@ def _changes(
             _check(entry, base[key], is_end=key in (embedding, head))
         if not changed:
             continue
-        if name.endswith(("query_norm", "key_norm")):  # the attention op applies these
+        # An op that mixes tokens applies these, to all of a step's rows alike.
+        if weight.form is Form.VECTOR or name.endswith(("query_norm", "key_norm")):
             raise Refusal(
                 f"Its modules_to_save changes {next(iter(changed))}, which cannot differ between "
                 f"requests. {MERGE_INSTEAD}"
             )
         if name == "head" and tensors[head] == tensors[embedding]:
             changes[name] = Copy("embedding")
-        elif name in LOOKED_UP or weight.inputs is None:
+        elif name in LOOKED_UP or weight.form is not Form.MATRIX:
             changes[name] = Copy(name)
         else:
             changes[name] = _correction(weight, changed, base) or Copy(name)
@@ -185,7 +194,8 @@ def _correction(weight: Weight, changed: Mapping[str, Entry], base: Tensors) -> 
             lora_ranks[module] = entry.down.shape[0]
             has_gain |= entry.magnitude is not None
     has_own_bias = len(changed) > len(lora_ranks)
-    return Correction(lora_ranks, has_gain, weight.has_bias and (has_gain or has_own_bias))
+    rank = max(sum(lora_ranks.get(module, 0) for module in dict(rows)) for rows in weight.entries)
+    return Correction(lora_ranks, rank, has_gain, weight.has_bias and (has_gain or has_own_bias))
 
 
 def _describe(changes: Changes, table: Mapping[str, Weight]) -> str:

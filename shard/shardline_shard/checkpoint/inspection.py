@@ -27,7 +27,6 @@ from shardline_shard.checkpoint.record import Record, size_text
 from shardline_shard.checkpoint.rope_config import with_rope_flags
 from shardline_shard.checkpoint.tokenizer import TextFormat, read_text_format
 from shardline_shard.checkpoint.weight_files import has_weights, hint, read_overridden, read_stored
-from shardline_shard.model.layout import weight_table
 from shardline_shard.model.spec import ModelSpec
 
 
@@ -83,10 +82,10 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     if isinstance(model, ModelSpec):
         model, tensors = matching.match(tensors, model, base, record)
         dtype, vocab_size = _choose_dtype(config, tensors, record), model.vocab_size
-        weights = weight_table(model, Share(0, config.num_parts)).values()
+        weights = model.weights(Share(0, config.num_parts)).values()
         weight_bytes = sum(w.loaded_bytes(FLOAT_BYTES[dtype], config.int8) for w in weights)
         adapters = tuple(choosable.fit(found, model, tensors, config, dtype, record))
-        weight_bytes += sum(each.weight_bytes for each in adapters)
+        weight_bytes += choosable.loaded_bytes(adapters, model, config, dtype)
     else:
         if config.dtype or config.device in ("cuda", "xpu"):
             dtype = _choose_dtype(config, tensors, record)
@@ -218,13 +217,11 @@ def _choose_dtype(config: ShardConfig, tensors: Tensors, record: Record) -> str:
 
 
 def _describe_split(spec: ModelSpec, num_ranks: int) -> str:
-    share, layer = Share(0, num_ranks), spec.layers[-1]
-    whole, own = layer.attention, share.attention(layer.attention)
-    return (
-        f"each rank has {own.heads} of {whole.heads} query heads, {own.kv_heads} of "
-        f"{whole.kv_heads} KV heads, {share.of(layer.mlp_size).size} of the MLP's {layer.mlp_size} "
-        f"columns and {share.of(spec.vocab_size).size} of {spec.vocab_size} tokens, with padding"
-    )
+    share, vocab_size = Share(0, num_ranks), spec.vocab_size
+    mixers, feed_forwards = zip(*((e.mixer, e.feed_forward) for e in spec.layers), strict=True)
+    parts = ", ".join(dict.fromkeys(block.describe(share) for block in mixers + feed_forwards))
+    tokens = f"{share.of(vocab_size).size} of {vocab_size} tokens"
+    return f"each rank has {parts} and {tokens}, with padding"
 
 
 def _compare_vocabularies(text: TextFormat, vocab_size: int, record: Record) -> None:

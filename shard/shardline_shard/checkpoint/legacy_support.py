@@ -5,10 +5,14 @@ within its window.
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
-from shardline_shard.model.spec import Activation, ModelSpec
+from shardline_shard.model.layers.attention import Attention
+from shardline_shard.model.layers.mlp import Mlp
+from shardline_shard.model.spec import ModelSpec
+from shardline_shard.ops.interface import Activation
 
 FAMILIES = ("llama", "mistral")
 ROPE_KINDS = ("default", "linear", "llama3")
@@ -40,15 +44,20 @@ def require_support(config: ShardConfig, spec: ModelSpec) -> None:
 
 def longest_sequence(spec: ModelSpec) -> int:
     """A sliding window changes nothing until a sequence outgrows it."""
-    windows = (layer.attention.window for layer in spec.layers)
-    return min([spec.context_length, *filter(None, windows)])
+    return min([spec.context_length, *filter(None, spec.states().windows)])
+
+
+def llama_layer(spec: ModelSpec) -> tuple[Attention, Mlp]:
+    """Of a family that the library runs, whose layers are all alike."""
+    layer = spec.layers[0]
+    return cast(Attention, layer.mixer), cast(Mlp, layer.feed_forward)
 
 
 def _model_faults(spec: ModelSpec) -> Iterator[str]:
     if (family := spec.family.model_type) not in FAMILIES:
         yield f"has continuous batching for {' and '.join(FAMILIES)} models, and not for {family}"
         return
-    attention, (rope,) = spec.layers[0].attention, spec.ropes
+    (attention, mlp), (rope,) = llama_layer(spec), spec.ropes
     if rope.kind not in ROPE_KINDS:
         yield f"has no rope of type {rope.kind!r}, only {', '.join(ROPE_KINDS)}"
     if rope.kind == "llama3" and rope.fast_turns <= rope.slow_turns:
@@ -58,9 +67,9 @@ def _model_faults(spec: ModelSpec) -> Iterator[str]:
             f"ignores head_dim, which is {attention.head_dim}, and would use hidden_size / "
             f"num_attention_heads, which is {spec.hidden_size / attention.heads:g}"
         )
-    if spec.qkv_bias or spec.attention_out_bias:
+    if attention.qkv_bias or attention.out_bias:
         yield "would drop the biases of attention_bias"
-    if spec.mlp_bias:
+    if mlp.bias:
         yield "would drop the biases of mlp_bias"
-    if spec.activation is not Activation.SILU:
-        yield f"ignores hidden_act, and would use silu in place of {spec.activation.name.lower()}"
+    if mlp.activation is not Activation.SILU:
+        yield f"ignores hidden_act, and would use silu in place of {mlp.activation.name.lower()}"

@@ -7,7 +7,6 @@ from dataclasses import replace
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.entries import FLOAT_BYTES, Entry, Quantised, Stored, Tensors
 from shardline_shard.checkpoint.record import Record, some
-from shardline_shard.model.layout import weight_table
 from shardline_shard.model.spec import ModelSpec
 
 # Buffers that older versions of transformers saved, and that hold nothing learned.
@@ -57,7 +56,7 @@ def match(
         record.note("repair", f"{head} is stored although it is tied, and is used", "config.json")
         spec = replace(spec, tied_head=False)
 
-    shapes = dict(item for weight in weight_table(spec).values() for item in weight.stored_shapes())
+    shapes = dict(item for weight in spec.weights().values() for item in weight.stored_shapes())
     if missing := [name for name in shapes if name not in tensors]:
         remedy = "Export the model again, with the config.json that belongs to it."
         if missing == [head]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -17,7 +18,12 @@ from shardline_shard.checkpoint.rope_config import (
     scaled_context,
 )
 from shardline_shard.model.families import FAMILIES, Family
-from shardline_shard.model.spec import Activation, Attention, Experts, LayerSpec, ModelSpec
+from shardline_shard.model.layers.attention import Attention
+from shardline_shard.model.layers.delta_net import DeltaNet
+from shardline_shard.model.layers.experts import Experts
+from shardline_shard.model.layers.mlp import Mlp
+from shardline_shard.model.spec import FeedForward, Layer, Mixer, ModelSpec
+from shardline_shard.ops.interface import Activation, Routing
 
 ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -81,11 +87,22 @@ class _Config(msgspec.Struct):
     use_sliding_window: bool = True
     max_window_layers: int = 0
     sliding_window_pattern: Count | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention", "linear_attention"]] | None = (
+        None
+    )
+
+    attn_output_gate: bool = False
+    full_attention_interval: Count = 1
+    linear_conv_kernel_dim: Annotated[int, msgspec.Meta(gt=1)] = 4
+    linear_key_head_dim: Count = 1
+    linear_value_head_dim: Count = 1
+    linear_num_key_heads: Count = 1
+    linear_num_value_heads: Count = 1
 
     num_local_experts: int = 0
     num_experts_per_tok: Count = 1
     moe_intermediate_size: Count | None = None
+    shared_expert_intermediate_size: Count | None = None
     norm_topk_prob: bool = False
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
@@ -168,8 +185,13 @@ def read_spec(
     if ropes:
         record.note("rope", "; in sliding layers, ".join(map(describe, ropes)), rope_source)
     rope_index = {layer_type: ropes.index(rope) for layer_type, rope in rope_of.items()}
-    layers = tuple(_layer(config, i, head_dim, rope_index) for i in range(config.num_hidden_layers))
-    if count := sum(bool(layer.attention.window) for layer in layers):
+    mlp_size = config.intermediate_size or 4 * config.hidden_size
+    mlp = Mlp(mlp_size, activation, family.gated_mlp, config.mlp_bias)
+    layers = tuple(
+        Layer(_mixer(config, i, head_dim, rope_index, activation), _feed_forward(config, i, mlp))
+        for i in range(config.num_hidden_layers)
+    )
+    if count := sum(bool(getattr(layer.mixer, "window", None)) for layer in layers):
         value = f"{config.sliding_window} tokens, in {count} of {len(layers)} layers"
         record.note("sliding window", value, "config.json")
 
@@ -181,10 +203,6 @@ def read_spec(
         layers=layers,
         ropes=ropes,
         norm_eps=config.rms_norm_eps,
-        activation=activation,
-        qkv_bias=config.attention_bias or config.qkv_bias,
-        attention_out_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
         tied_head=config.tie_word_embeddings,
         embedding_scale=config.hidden_size**0.5
         if family.scales_embedding
@@ -212,7 +230,23 @@ def _fields(raw: Mapping[str, Any], family: Family) -> dict[str, Any]:
     return {**family.options, **read, **family.fixed}
 
 
-def _layer(config: _Config, index: int, head_dim: int, rope_index: Mapping[str, int]) -> LayerSpec:
+def _mixer(
+    config: _Config,
+    index: int,
+    head_dim: int,
+    rope_index: Mapping[str, int],
+    activation: Activation,
+) -> Mixer:
+    types, interval = config.layer_types, config.full_attention_interval
+    if types[index] == "linear_attention" if types else (index + 1) % interval:
+        return DeltaNet(
+            key_heads=config.linear_num_key_heads,
+            value_heads=config.linear_num_value_heads,
+            key_dim=config.linear_key_head_dim,
+            value_dim=config.linear_value_head_dim,
+            kernel=config.linear_conv_kernel_dim,
+            activation=activation,
+        )
     if config.layer_types:
         slides = config.layer_types[index] == SLIDING
     else:
@@ -222,7 +256,7 @@ def _layer(config: _Config, index: int, head_dim: int, rope_index: Mapping[str, 
     scale = (config.query_pre_attn_scalar or head_dim) ** -0.5 if config.scale_attn_weights else 1.0
     if config.attention_multiplier is not None:
         scale = config.attention_multiplier
-    attention = Attention(
+    return Attention(
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_dim=head_dim,
@@ -230,11 +264,19 @@ def _layer(config: _Config, index: int, head_dim: int, rope_index: Mapping[str, 
         rope=rope_index.get(SLIDING if slides else FULL),
         window=(config.sliding_window or None) if slides and config.use_sliding_window else None,
         soft_cap=config.attn_logit_softcapping,
+        qkv_bias=config.attention_bias or config.qkv_bias,
+        out_bias=config.attention_bias,
+        gated=config.attn_output_gate,
     )
 
-    mlp_size = config.intermediate_size or 4 * config.hidden_size
+
+def _feed_forward(config: _Config, index: int, mlp: Mlp) -> FeedForward:
     is_dense = index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step
     if is_dense or config.num_local_experts <= 0:
-        return LayerSpec(attention, mlp_size, None)
-    experts = Experts(config.num_local_experts, config.num_experts_per_tok, config.norm_topk_prob)
-    return LayerSpec(attention, config.moe_intermediate_size or mlp_size, experts)
+        return mlp
+    shared_size = config.shared_expert_intermediate_size
+    return Experts(
+        Routing(config.num_local_experts, config.num_experts_per_tok, config.norm_topk_prob),
+        replace(mlp, size=config.moe_intermediate_size or mlp.size),
+        replace(mlp, size=shared_size, module="mlp.shared_expert.") if shared_size else None,
+    )

@@ -91,7 +91,7 @@ class Scheduler:
         """Give the sequence the tokens that its chunk has chosen."""
         if isinstance(result, RequestError):
             if result.code is not ErrorCode.INVALID:
-                self.pool.withdraw(chunk.blocks)  # they may hold NaN
+                self.pool.withdraw(chunk.tables[0])  # they may hold NaN
             result = ChunkResult(choice=Choice(0, 0))  # for a step that is already planned
         if chunk.samples:
             sequence.token_ids += [choice.id for choice in result.choices]
@@ -199,4 +199,4 @@ class Scheduler:
         if scored := sequence.unscored:
             scored = scored[: max(0, end + 1 - scored.start)]
             sequence.unscored = sequence.unscored[len(scored) :]
-        return Chunk(sequence.request, sequence.token_ids, start, end, sequence.blocks, scored)
+        return Chunk(sequence.request, sequence.token_ids, start, end, [sequence.blocks], scored)

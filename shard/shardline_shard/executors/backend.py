@@ -1,9 +1,12 @@
 """What start-up gives a device's back end, and what it gets back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
@@ -13,19 +16,36 @@ from shardline_shard.base.limits import Limits
 from shardline_shard.base.phases import Phase
 from shardline_shard.base.plan import Capabilities, Executor, Step
 from shardline_shard.base.tensor_parallel import Share
-from shardline_shard.checkpoint.choosable import blaming_adapter
+from shardline_shard.checkpoint.choosable import Choosable, blaming_adapter
 from shardline_shard.checkpoint.inspection import Checkpoint
 from shardline_shard.checkpoint.matching import end_names
-from shardline_shard.checkpoint.reader import Reader
+from shardline_shard.checkpoint.reader import ALL, Reader
 from shardline_shard.checkpoint.record import size_text
-from shardline_shard.model.lora.loading import load_adapter
+from shardline_shard.model.lora.applying import Lora
+from shardline_shard.model.lora.loading import load_lora
 from shardline_shard.model.spec import ModelSpec
-from shardline_shard.model.weights import Weights
-from shardline_shard.ops.interface import MatrixT, Ops
+from shardline_shard.model.weights import Loader
+from shardline_shard.ops.interface import Ops
 from shardline_shard.sampling.answers import Answerer
 
 # The rest is for activations, the router, and whatever else shares the host or the container.
 KV_SHARE_OF_HOST_MEMORY = 0.5
+
+
+class AdapterReader(Reader):
+    """Names the adapter in any refusal."""
+
+    def __init__(self, adapter: Choosable, dtype: torch.dtype) -> None:
+        super().__init__(adapter.tensors, dtype)
+        self._name = adapter.name
+
+    def stretches(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Iterator[Tensor]:
+        with blaming_adapter(self._name):
+            yield from super().stretches(name, rows, columns)
+
+    def factors(self, name: str) -> tuple[Tensor, Tensor, Tensor | None]:
+        with blaming_adapter(self._name):
+            return super().factors(name)
 
 
 @dataclass(frozen=True)
@@ -44,21 +64,19 @@ class Loading:
         assert isinstance(self.checkpoint.model, ModelSpec)
         return self.checkpoint.model
 
-    def weights(self, ops: Ops[MatrixT, Any, Any], shares: Sequence[Share]) -> Weights[MatrixT]:
+    def weights(self, ops: Ops, shares: Sequence[Share]) -> tuple[dict[str, Any], Lora | None]:
         spec, reader = self.spec, self.reader
         own_rows = (share.of(spec.vocab_size).stored for share in shares)
         if not spec.tied_head and all(reader.are_equal(*end_names(spec), r) for r in own_rows):
             spec = replace(spec, tied_head=True)  # stored twice, but held once
-        weights = Weights(spec, ops, reader, shares)
-        for adapter in self.checkpoint.adapters:
+        weights, lora = Loader(spec, ops, reader, shares).load_all(), None
+        if adapters := self.checkpoint.adapters:
             [share] = shares  # only static shapes stack several, and they take no adapters
-            own = adapter.changes, Reader(adapter.tensors, reader.dtype)
-            with blaming_adapter(adapter.name):
-                weights.adapters[adapter.name] = load_adapter(
-                    spec, ops, (weights, reader), own, share
-                )
+            changes = {each.name: each.changes for each in adapters}
+            readers = {each.name: AdapterReader(each, reader.dtype) for each in adapters}
+            lora = load_lora(spec, ops, share, (weights, reader), changes, readers)
         reader.close()
-        return weights
+        return weights, lora
 
     def require_host_memory(self) -> None:
         """For a device whose memory is the host's. Every rank calls this, before any loads."""

@@ -1,5 +1,6 @@
 """The back end of --device cpu."""
 
+from dataclasses import replace
 from functools import partial
 
 from shardline_shard.base.limits import derive_limits
@@ -16,14 +17,17 @@ def load(loading: Loading) -> Device:
     loading.require_host_memory()
     ops = select_ops(config, loading.reader.dtype)
     group.require_agreement(ops.block_size, "set of CPU kernels (see ATEN_CPU_CAPABILITY)")
-    weights = loading.weights(ops, [group.share])
+    weights, lora = loading.weights(ops, [group.share])
 
-    attentions = (group.share.attention(layer.attention) for layer in spec.layers)
-    block_bytes = sum(map(ops.block_bytes, attentions))
+    layout = spec.states(group.share)
+    block_bytes = layout.block_bytes(ops.block_size, loading.reader.dtype.itemsize)
     affordable = min(group.exchange(loading.host_bytes_for_kv() // block_bytes))
     limits = derive_limits(config, spec.context_length, ops.block_size, affordable)
+    limits = replace(limits, windows=layout.windows, num_slots=32 * bool(layout.slot_bytes))
     # Rank 0 hands out the blocks, so its settings decide how many there are.
-    decoder = Decoder(spec, ops, weights, group.exchange(limits.num_blocks)[0], group)
+    decoder = Decoder(
+        spec, ops, weights, lora, group, group.exchange(limits.num_blocks)[0], limits.num_slots
+    )
     ranks = f"{config.num_ranks} ranks of " * (config.num_ranks > 1)
     return Device(
         f"cpu ({ops.name}, {ranks}{threads} threads)",

@@ -1,7 +1,6 @@
 """Run a step plan on our own decoder, and sample on the host."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ LOGIT_ROWS = 48  # logits are wide, so only this many rows of them exist at a ti
 
 
 class DecoderExecutor:
-    def __init__(self, decoder: Decoder[Any, Any, Any], answerer: Answerer) -> None:
+    def __init__(self, decoder: Decoder, answerer: Answerer) -> None:
         self._decoder = decoder
         self._answerer = answerer
 
@@ -35,13 +34,13 @@ class DecoderExecutor:
 
 
 @torch.inference_mode()
-def follow(decoder: Decoder[Any, Any, Any], step: Step, logit_rows: int = LOGIT_ROWS) -> None:
+def follow(decoder: Decoder, step: Step, logit_rows: int = LOGIT_ROWS) -> None:
     """Play the part of a rank other than 0."""
     for _ in _logits(decoder, step, logit_rows):
         pass
 
 
-def _logits(decoder: Decoder[Any, Any, Any], step: Step, logit_rows: int) -> Iterator[Tensor]:
+def _logits(decoder: Decoder, step: Step, logit_rows: int) -> Iterator[Tensor]:
     states = decoder.forward(step.spans, step.rows)
     adapters = decoder.adapters_of(step.spans, step.rows)
     stretches = (slice(start, start + logit_rows) for start in range(0, len(states), logit_rows))

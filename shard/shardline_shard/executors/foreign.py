@@ -85,8 +85,8 @@ class TransformersExecutor:
         return [self._run_one(chunk) for chunk in plan]
 
     def _run_one(self, chunk: Chunk) -> ChunkResult | RequestError:
-        past = self._past_by_block[chunk.blocks[0]] if chunk.start else Past()
-        for block in chunk.blocks[chunk.start // BLOCK_SIZE :]:
+        past = self._past_by_block[chunk.tables[0][0]] if chunk.start else Past()
+        for block in chunk.tables[0][chunk.start // BLOCK_SIZE :]:
             # The engine has given this block away, so its last holder has ended or been set aside.
             if (previous := self._past_by_block.get(block, past)) is not past:
                 previous.cache = {}

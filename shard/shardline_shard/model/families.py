@@ -12,17 +12,17 @@ class TensorNames:
     embedding: str = "embed_tokens"
     positions: str | None = None
     layer: str = "layers.{}."
-    attention_norm: str = "input_layernorm"
+    mixer_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     query_norm: str | None = None  # of each head
     key_norm: str | None = None
     attention_out: str = "self_attn.o_proj"
-    attention_out_norm: str | None = None
+    mixer_out_norm: str | None = None
     mlp_norm: str = "post_attention_layernorm"
-    mlp: str = "mlp."
     expert: str = "mlp.experts.{}."
     router: str = "mlp.gate"
-    mlp_in: tuple[str, ...] = ("gate_proj", "up_proj")  # under `mlp` or `expert`
+    shared_gate: str = "mlp.shared_expert_gate"
+    mlp_in: tuple[str, ...] = ("gate_proj", "up_proj")  # under an MLP's own module
     mlp_out: str = "down_proj"
     mlp_out_norm: str | None = None
     final_norm: str = "norm"
@@ -128,6 +128,44 @@ QWEN3_MOE = Family(
     names=_HEAD_NORMS,
 )
 
+QWEN3_5 = Family(
+    "qwen3_5_text",
+    "Qwen3_5ForCausalLM",
+    {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "attention_bias": False,
+        "partial_rotary_factor": 0.25,
+        "layer_types": None,
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    },
+    fixed={"attn_output_gate": True},
+    names=_HEAD_NORMS,
+    norm_offset=1.0,
+)
+
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    model_type="qwen3_5_moe_text",
+    architecture="Qwen3_5MoeForCausalLM",
+    options={
+        **QWEN3_5.options,
+        "num_key_value_heads": 2,
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+    fixed={**QWEN3_5.fixed, "norm_topk_prob": True},
+    config_keys=MIXTRAL.config_keys,
+)
+
 GEMMA = Family(
     "gemma",
     "GemmaForCausalLM",
@@ -167,7 +205,7 @@ GEMMA2 = replace(
     config_keys={"hidden_act": "hidden_activation"},
     synonyms={},
     names=TensorNames(
-        attention_out_norm="post_attention_layernorm",
+        mixer_out_norm="post_attention_layernorm",
         mlp_norm="pre_feedforward_layernorm",
         mlp_out_norm="post_feedforward_layernorm",
     ),
@@ -239,7 +277,7 @@ GPT2 = Family(
         embedding="wte",
         positions="wpe",
         layer="h.{}.",
-        attention_norm="ln_1",
+        mixer_norm="ln_1",
         qkv=("attn.c_attn",),
         attention_out="attn.c_proj",
         mlp_norm="ln_2",
@@ -260,6 +298,8 @@ _ALL = (
     QWEN2,
     QWEN3,
     QWEN3_MOE,
+    QWEN3_5,
+    QWEN3_5_MOE,
     GEMMA,
     GEMMA2,
     GEMMA3,

@@ -1,125 +1,128 @@
-"""The one table of a model's weights: which stored tensors make each, and what a rank holds."""
+"""How a weight is declared: which stored tensors make it, and what part of them a rank holds."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
 
-from shardline_shard.base.tensor_parallel import WHOLE, Run, Share
-from shardline_shard.model.spec import LayerSpec, ModelSpec
+from shardline_shard.base.tensor_parallel import Run, Share
+from shardline_shard.model.families import Family
+from shardline_shard.ops.interface import num_groups
 
-INT8_GROUP = 64  # inputs that share one float32 scale, as in the CPU kernels
 
-
-def num_groups(inputs: int) -> int:
-    return -(-inputs // INT8_GROUP)
+class Form(Enum):
+    MATRIX = auto()
+    NORM = auto()  # scales by the stored weight, plus the family's offset
+    PLAIN_NORM = auto()  # with no offset
+    VECTOR = auto()  # a few float32 values for each output
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A matrix of [outputs, inputs] or, without `inputs`, a norm's vector."""
-
     modules: Mapping[str, int]  # of the checkpoint, and each one's outputs
     rows: tuple[tuple[str, Run], ...]  # the outputs that the rank stacks
-    inputs: int | None = None
+    stored_row: tuple[int, ...] = ()  # the shape of one output: a matrix's is (inputs,)
+    form: Form = Form.MATRIX
     columns: Run | None = None  # the rank's inputs, if the ranks each compute a part of every sum
     has_bias: bool = False
     transposed: bool = False
     delicate: bool = False  # small, and too sensitive to quantise
+    is_split: bool = True  # otherwise every rank holds it whole
+    stacked: int = 0  # its rows are those of so many experts in turn
+    suffix: str = ".weight"  # after a module's name
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of the matrix that the rank holds."""
-        inputs = self.columns.size if self.columns else self.inputs
-        return sum(run.size for _, run in self.rows), inputs or 1
+        """Of what the rank holds."""
+        inputs = self.columns.size if self.columns else (1, *self.stored_row)[-1]
+        return sum(run.size for _, run in self.rows), inputs
+
+    @property
+    def entries(self) -> list[tuple[tuple[str, Run], ...]]:
+        """The rows of each matrix in the stack, or of the only one."""
+        count = len(self.rows) // (self.stacked or 1)
+        return [self.rows[at : at + count] for at in range(0, len(self.rows), count)]
 
     def stored_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         for module, outputs in self.modules.items():
-            shape = (outputs,) if self.inputs is None else (outputs, self.inputs)
-            yield f"{module}.weight", shape[::-1] if self.transposed else shape
+            shape = outputs, *self.stored_row
+            yield module + self.suffix, shape[::-1] if self.transposed else shape
             if self.has_bias:
                 yield f"{module}.bias", (outputs,)
 
     def loaded_bytes(self, value_bytes: int, int8: bool) -> int:
-        """Vectors are always held in float32."""
         outputs, inputs = self.shape
-        if self.inputs is None:
-            row = 4
-        elif int8 and not self.delicate:
+        row = inputs * (value_bytes if self.form is Form.MATRIX else 4)
+        if int8 and not self.delicate:
             row = inputs + 4 * num_groups(inputs)
-        else:
-            row = inputs * value_bytes
         return outputs * (row + 4 * self.has_bias)
 
 
-def weight_table(spec: ModelSpec, share: Share = WHOLE) -> dict[str, Weight]:
-    """Keyed by the decoder's names: "embedding", "3.qkv", "3.0.mlp_in" and so on."""
-    names, hidden = spec.family.names, spec.hidden_size
+class Part(NamedTuple):
+    """Some of a module's outputs."""
 
-    def by_token(module: str) -> Weight:
-        return Weight({module: spec.vocab_size}, ((module, share.of(spec.vocab_size)),), hidden)
-
-    table = {"embedding": by_token(names.body + names.embedding)}
-    if names.positions:
-        table["positions"] = _copied(names.body + names.positions, spec.context_length, hidden)
-    for index, layer in enumerate(spec.layers):
-        weights = _layer_weights(spec, layer, share, names.body + names.layer.format(index))
-        table |= {f"{index}.{role}": weight for role, weight in weights}
-    table["final_norm"] = _copied(
-        names.body + names.final_norm, hidden, bias=spec.family.layer_norm
-    )
-    if not spec.tied_head:
-        table["head"] = by_token(names.head)
-    return table
+    module: str
+    outputs: int  # of the whole module
+    runs: Sequence[Run]
 
 
-def _copied(module: str, outputs: int, inputs: int | None = None, *, bias: bool = False) -> Weight:
-    """A small weight, which every rank holds whole."""
-    rows = ((module, Run.whole(outputs)),)
-    return Weight({module: outputs}, rows, inputs, has_bias=bias, delicate=True)
+def by_head(heads: Run, width: int, start_of: Callable[[int], int]) -> list[Run]:
+    """The outputs of these heads, where each lies apart from the next."""
+    starts = map(start_of, range(heads.start, heads.stop))
+    return [*(Run(at, at + width, width) for at in starts), Run(0, 0, heads.padding * width)]
 
 
-def _layer_weights(
-    spec: ModelSpec, layer: LayerSpec, share: Share, at: str
-) -> Iterator[tuple[str, Weight]]:
-    family, names, hidden = spec.family, spec.family.names, spec.hidden_size
-    attention, head_dim = layer.attention, layer.attention.head_dim
+def stack(weights: Sequence[Weight]) -> Weight:
+    modules = {module: outputs for each in weights for module, outputs in each.modules.items()}
+    rows = tuple(row for each in weights for row in each.rows)
+    return replace(weights[0], modules=modules, rows=rows, stacked=len(weights))
 
-    def widening(modules: list[str], parts: list[tuple[int, Run]], bias: bool) -> Weight:
-        """Each part is its stored outputs, and the rank's run of them."""
-        if len(modules) == 1:  # stored already fused
-            modules = modules * len(parts)
-        outputs, rows = dict.fromkeys((at + module for module in modules), 0), []
-        for module, (count, run) in zip(modules, parts, strict=True):
-            rows.append((at + module, run.after(outputs[at + module])))
-            outputs[at + module] += count
-        return Weight(outputs, tuple(rows), hidden, None, bias, family.transposed)
 
-    def narrowing(module: str, inputs: int, columns: Run, bias: bool) -> Weight:
-        rows = ((at + module, Run.whole(hidden)),)
-        return Weight({at + module: hidden}, rows, inputs, columns, bias, family.transposed)
+@dataclass(frozen=True)
+class Site:
+    """Where a layer declares its weights. Modules are named from `prefix` on."""
 
-    for role, module, width in (
-        ("attention_norm", names.attention_norm, hidden),
-        ("query_norm", names.query_norm, head_dim),
-        ("key_norm", names.key_norm, head_dim),
-        ("attention_out_norm", names.attention_out_norm, hidden),
-        ("mlp_norm", names.mlp_norm, hidden),
-        ("mlp_out_norm", names.mlp_out_norm, hidden),
-    ):
-        if module:
-            yield role, _copied(at + module, width, bias=family.layer_norm)
+    family: Family
+    hidden_size: int
+    share: Share
+    prefix: str
 
-    query_heads, kv_heads = share.heads(attention)
-    query = attention.heads * head_dim, query_heads.times(head_dim)
-    kv = attention.kv_heads * head_dim, kv_heads.times(head_dim)
-    yield "qkv", widening([*names.qkv], [query, kv, kv], spec.qkv_bias)
-    yield "attention_out", narrowing(names.attention_out, *query, spec.attention_out_bias)
+    def within(self, prefix: str) -> "Site":
+        return replace(self, prefix=self.prefix + prefix)
 
-    mlps = [names.mlp]
-    if layer.experts:
-        yield "router", _copied(at + names.router, layer.experts.count, hidden)
-        mlps = [names.expert.format(index) for index in range(layer.experts.count)]
-    inner = layer.mlp_size, share.of(layer.mlp_size)
-    for index, mlp in enumerate(mlps):
-        modules = [mlp + name for name in names.mlp_in]
-        yield f"{index}.mlp_in", widening(modules, [inner] * (1 + family.gated_mlp), spec.mlp_bias)
-        yield f"{index}.mlp_out", narrowing(mlp + names.mlp_out, *inner, spec.mlp_bias)
+    def column_parallel(self, parts: Sequence[Part], bias: bool = False) -> Weight:
+        """One product from the residual stream, whose outputs the ranks divide."""
+        modules = {self.prefix + part.module: part.outputs for part in parts}
+        rows = tuple((self.prefix + part.module, run) for part in parts for run in part.runs)
+        transposed = self.family.transposed
+        return Weight(modules, rows, (self.hidden_size,), has_bias=bias, transposed=transposed)
+
+    def row_parallel(self, module: str, inputs: int, columns: Run, bias: bool = False) -> Weight:
+        """A product back to the residual stream, whose inputs the ranks divide."""
+        whole = Part(module, self.hidden_size, [Run.whole(self.hidden_size)])
+        return replace(self.column_parallel([whole], bias), stored_row=(inputs,), columns=columns)
+
+    def replicated(self, module: str, outputs: int) -> Weight:
+        """A small matrix from the residual stream."""
+        weight = self.column_parallel([Part(module, outputs, [Run.whole(outputs)])])
+        return replace(weight, transposed=False, delicate=True, is_split=False)
+
+    def norm(self, module: str, width: int, form: Form = Form.NORM) -> Weight:
+        weight = self.replicated(module, width)
+        return replace(weight, stored_row=(), form=form, has_bias=self.family.layer_norm)
+
+    def vector(self, tensor: Part, stored_row: tuple[int, ...] = ()) -> Weight:
+        """`tensor` has the whole name of one, and not a module's."""
+        weight = self.column_parallel([tensor])
+        return replace(weight, stored_row=stored_row, form=Form.VECTOR, delicate=True, suffix="")
+
+
+def fused(modules: Sequence[str], parts: Sequence[tuple[int, Run]]) -> list[Part]:
+    """Each part is its stored outputs and the rank's run of them. One module may store them all."""
+    if len(modules) > 1:
+        return [Part(m, count, [run]) for m, (count, run) in zip(modules, parts, strict=True)]
+    runs, end = [], 0
+    for count, run in parts:
+        runs.append(run.after(end))
+        end += count
+    return [Part(modules[0], end, runs)]

@@ -1,19 +1,19 @@
-"""Everything that the decoder needs to know about a model, apart from its weights."""
+"""Everything that the decoder needs to know about a model, apart from its weights' values."""
 
-from dataclasses import dataclass
-from enum import Enum
+from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from shardline_shard.base.states import Paged, Recurrent, StateLayout
+from shardline_shard.base.tensor_parallel import WHOLE, Share
 from shardline_shard.model.families import Family
+from shardline_shard.model.layout import Part, Site, Weight
+from shardline_shard.ops.interface import Ops, Step
 
-
-class Activation(Enum):
-    """Numbered as in the CPU kernels."""
-
-    SILU = 0
-    GELU_TANH = 1
-    GELU = 2
-    RELU = 3
-    TANH = 4
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -46,29 +46,35 @@ class Rope:
         return 0
 
 
-@dataclass(frozen=True)
-class Attention:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    rope: int | None = None  # an index into the model's ropes
-    window: int | None = None  # how many positions a token sees, its own included
-    soft_cap: float | None = None
+class Block(Protocol):
+    """Half of a layer. Its result is a rank's part of a sum, which the decoder completes."""
+
+    def weights(self, site: Site) -> dict[str, Weight]:
+        """By role, which is how `forward` gets them back once they are loaded."""
+
+    def describe(self, share: Share) -> str:
+        """What part of it a rank has."""
+
+
+class Mixer(Block, Protocol):
+    @property
+    def state(self) -> Paged | Recurrent: ...
+
+    def split(self, share: Share) -> Mixer:
+        """The mixer that one rank computes, and keeps the state of."""
+
+    def forward(self, ops: Ops, x: Tensor, w: Mapping[str, Any], state: Any, step: Step) -> Tensor:
+        """`state` is a KV if it is paged, and otherwise the slots of each of its shapes."""
+
+
+class FeedForward(Block, Protocol):
+    def forward(self, ops: Ops, x: Tensor, w: Mapping[str, Any]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Experts:
-    count: int
-    chosen: int  # for each token
-    renormalise: bool  # the chosen ones' weights add up to 1
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    attention: Attention
-    mlp_size: int  # of each expert, if there are any
-    experts: Experts | None
+class Layer:
+    mixer: Mixer
+    feed_forward: FeedForward
 
 
 @dataclass(frozen=True)
@@ -77,18 +83,39 @@ class ModelSpec:
     vocab_size: int
     context_length: int
     hidden_size: int
-    layers: tuple[LayerSpec, ...]
+    layers: tuple[Layer, ...]
     ropes: tuple[Rope, ...]  # none with learned positions
     norm_eps: float
-    activation: Activation
-    qkv_bias: bool
-    attention_out_bias: bool
-    mlp_bias: bool
     tied_head: bool
     embedding_scale: float
     update_scale: float  # multiplies what each block adds to the residual stream
     logit_divisor: float
     logit_cap: float | None
+
+    def weights(self, share: Share = WHOLE) -> dict[str, Weight]:
+        """The one table of weights, keyed "embedding", "3.qkv", "3.mlp_in" and so on."""
+        names, hidden = self.family.names, self.hidden_size
+        top = Site(self.family, hidden, share, "")
+        body = top.within(names.body)
+
+        def by_token(site: Site, module: str) -> Weight:
+            part = Part(module, self.vocab_size, [share.of(self.vocab_size)])
+            return replace(site.column_parallel([part]), transposed=False)
+
+        table = {"embedding": by_token(body, names.embedding)}
+        if names.positions:
+            table["positions"] = body.replicated(names.positions, self.context_length)
+        for index, layer in enumerate(self.layers):
+            site = body.within(names.layer.format(index))
+            roles = "mixer_norm", "mixer_out_norm", "mlp_norm", "mlp_out_norm"
+            own = {r: site.norm(module, hidden) for r in roles if (module := getattr(names, r))}
+            own |= layer.mixer.weights(site) | layer.feed_forward.weights(site)
+            table |= {f"{index}.{role}": weight for role, weight in own.items()}
+        table["final_norm"] = body.norm(names.final_norm, hidden)
+        return table if self.tied_head else table | {"head": by_token(top, names.head)}
+
+    def states(self, share: Share = WHOLE) -> StateLayout:
+        return StateLayout.of([layer.mixer.split(share).state for layer in self.layers])
 
     def kv_variant(self, prompt_length: int, length: int) -> int:
         """Sequences whose variants differ have different KV for the very same tokens."""

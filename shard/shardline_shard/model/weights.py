@@ -1,18 +1,16 @@
-"""A rank's weights on a device, loaded a stretch at a time as the layout table says."""
+"""A rank's weights on a device, loaded a stretch at a time as the model's table says."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from shardline_shard.base.tensor_parallel import Run, Share
-from shardline_shard.model.layout import Weight, weight_table
-from shardline_shard.model.lora.applying import AdapterWeights
-from shardline_shard.model.spec import LayerSpec, ModelSpec
-from shardline_shard.ops.interface import MatrixT, Norm, Ops
+from shardline_shard.model.layout import Form, Weight
+from shardline_shard.model.spec import ModelSpec
+from shardline_shard.ops.interface import Matrix, Norm, Ops
 
 
 class TensorSource(Protocol):
@@ -20,104 +18,54 @@ class TensorSource(Protocol):
         """A part of the named tensor, a few rows at a time."""
 
 
-@dataclass(frozen=True)
-class Mlp(Generic[MatrixT]):
-    widen: MatrixT
-    narrow: MatrixT
-
-
-@dataclass(frozen=True)
-class Layer(Generic[MatrixT]):
-    spec: LayerSpec
-    attention_norm: Norm
-    qkv: MatrixT
-    head_norms: tuple[Norm, Norm] | None  # of queries, and of keys
-    attention_out: MatrixT
-    attention_out_norm: Norm | None
-    mlp_norm: Norm
-    router: MatrixT | None
-    mlps: list[Mlp[MatrixT]]  # the only one, or the experts
-    mlp_out_norm: Norm | None
-
-
-class Weights(Generic[MatrixT]):
-    """A process that drives several devices has several shares, stacked in each matrix."""
+class Loader:
+    """A process that drives several devices has several shares, which come in turn."""
 
     def __init__(
-        self,
-        spec: ModelSpec,
-        ops: Ops[MatrixT, Any, Any],
-        source: TensorSource,
-        shares: Sequence[Share],
-    ) -> None:
-        loader = Loader(spec, ops, source, shares)
-        self.embedding = loader.matrix("embedding")
-        self.positions = None if spec.ropes else loader.matrix("positions")
-        self.layers = [loader.layer(f"{index}.", each) for index, each in enumerate(spec.layers)]
-        self.final_norm = loader.norm("final_norm")
-        self.head = self.embedding if spec.tied_head else loader.matrix("head")
-        self.by_name = loader.loaded | {"head": self.head}
-        self.adapters: dict[str, AdapterWeights[MatrixT]] = {}  # that a request may choose
-
-
-class Loader(Generic[MatrixT]):
-    def __init__(
-        self,
-        spec: ModelSpec,
-        ops: Ops[MatrixT, Any, Any],
-        source: TensorSource,
-        shares: Sequence[Share],
+        self, spec: ModelSpec, ops: Ops, source: TensorSource, shares: Sequence[Share]
     ) -> None:
         self._shares = shares
         self._spec = spec
         self._ops = ops
         self._source = source
-        self._tables = [weight_table(spec, share) for share in shares]
-        self.loaded: dict[str, MatrixT | Norm] = {}
+        self._tables = [spec.weights(share) for share in shares]
 
-    def layer(self, at: str, spec: LayerSpec) -> Layer[MatrixT]:
-        def optional_norm(role: str) -> Norm | None:
-            return self.norm(at + role) if at + role in self._tables[0] else None
+    def load_all(self) -> dict[str, Any]:
+        loaded = {name: self.load(name) for name in self._tables[0]}
+        return {"head": loaded["embedding"]} | loaded
 
-        query_norm, key_norm = optional_norm("query_norm"), optional_norm("key_norm")
-        return Layer(
-            spec=spec,
-            attention_norm=self.norm(at + "attention_norm"),
-            qkv=self.matrix(at + "qkv"),
-            head_norms=(query_norm, key_norm) if query_norm and key_norm else None,
-            attention_out=self.matrix(at + "attention_out"),
-            attention_out_norm=optional_norm("attention_out_norm"),
-            mlp_norm=self.norm(at + "mlp_norm"),
-            router=self.matrix(at + "router") if spec.experts else None,
-            mlps=[
-                Mlp(self.matrix(f"{at}{index}.mlp_in"), self.matrix(f"{at}{index}.mlp_out"))
-                for index in range(spec.experts.count if spec.experts else 1)
-            ],
-            mlp_out_norm=optional_norm("mlp_out_norm"),
+    def load(self, name: str) -> Matrix | Norm | Tensor:
+        first, spec, store = self._tables[0][name], self._spec, self._ops.vector
+        parts = [table[name] for table in self._tables] if first.is_split else [first]
+        if first.form is Form.VECTOR:
+            return store(torch.cat([self._vector(each, "") for each in parts]), is_split=True)
+        bias = None
+        if first.has_bias:
+            bias = torch.cat([*map(self.bias, parts, (share.rank for share in self._shares))])
+        if first.form is not Form.MATRIX:
+            offset = spec.family.norm_offset * (first.form is Form.NORM)
+            scale = store(self._vector(first, ".weight") + offset)
+            bias = None if bias is None else store(bias)
+            return Norm(scale, bias, spec.norm_eps, spec.family.layer_norm, spec.update_scale)
+        return self._ops.matrix(
+            (stretch for weight in parts for stretch in self._rows(weight)),
+            (first.shape[0] * len(parts), first.shape[1]),
+            bias,
+            delicate=first.delicate,
+            is_split=first.is_split,
+            stacked=first.stacked,
         )
 
-    def norm(self, name: str) -> Norm:
-        spec, weight, store = self._spec, self._tables[0][name], self._ops.vector
-        scale = store(self._vector(weight, "weight") + spec.family.norm_offset)
-        bias = store(self._vector(weight, "bias")) if weight.has_bias else None
-        norm = Norm(scale, bias, spec.norm_eps, spec.family.layer_norm, spec.update_scale)
-        self.loaded[name] = norm
-        return norm
-
-    def matrix(self, name: str) -> MatrixT:
-        first = self._tables[0][name]
-        parts = [first] if first.delicate else [table[name] for table in self._tables]
-        rows = (stretch for weight in parts for stretch in self._rows(weight))
-        biases = [self.bias(w, s.rank) for w, s in zip(parts, self._shares, strict=False)]
-        bias = torch.cat(biases) if first.has_bias else None
-        shape = first.shape[0] * len(parts), first.shape[1]
-        self.loaded[name] = matrix = self._ops.matrix(rows, shape, bias, delicate=first.delicate)
-        return matrix
+    def bias(self, weight: Weight, rank: int) -> Tensor:
+        is_added_elsewhere = weight.columns and rank  # the ranks' results are summed
+        if weight.has_bias and not is_added_elsewhere:
+            return self._vector(weight, ".bias")
+        return torch.zeros(weight.shape[0])
 
     def _rows(self, weight: Weight) -> Iterator[Tensor]:
         columns = weight.columns or Run.whole(weight.shape[1])
         for module, run in weight.rows:
-            name, num_read = f"{module}.weight", 0
+            name, num_read = module + weight.suffix, 0
             if not weight.transposed:
                 stretches = self._source.stretches(name, run.stored, columns.stored)
             else:
@@ -129,15 +77,10 @@ class Loader(Generic[MatrixT]):
             if num_read < run.size:
                 yield torch.zeros(run.size - num_read, columns.size)
 
-    def bias(self, weight: Weight, rank: int) -> Tensor:
-        is_added_elsewhere = weight.columns and rank  # the ranks' results are summed
-        if weight.has_bias and not is_added_elsewhere:
-            return self._vector(weight, "bias")
-        return torch.zeros(weight.shape[0])
-
     def _vector(self, weight: Weight, suffix: str) -> Tensor:
+        row = weight.stored_row if weight.form is Form.VECTOR else ()
         parts: list[Tensor] = []
         for module, run in weight.rows:
-            parts += self._source.stretches(f"{module}.{suffix}", run.stored, slice(None))
-            parts.append(torch.zeros(run.padding))
-        return torch.cat([part.float() for part in parts])
+            parts += self._source.stretches(module + suffix, run.stored, slice(None))
+            parts.append(torch.zeros(run.padding, *row))
+        return torch.cat([part.float() for part in parts]).view(-1, *row[-1:])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shardline_shard.model.layout import INT8_GROUP
+from shardline_shard.ops.interface import INT8_GROUP
 
 
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,10 +13,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardline_shard.base.plan import Span
-from shardline_shard.model.layout import num_groups
-from shardline_shard.model.spec import Activation, Attention
-from shardline_shard.ops import int8
-from shardline_shard.ops.interface import Norm
+from shardline_shard.base.states import Paged
+from shardline_shard.ops import int8, plain_recurrent
+from shardline_shard.ops.interface import (
+    KV,
+    Activation,
+    DeltaHeads,
+    Heads,
+    Norm,
+    Routing,
+    num_groups,
+)
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
@@ -24,6 +31,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: F.gelu,
     Activation.RELU: F.relu,
     Activation.TANH: torch.tanh,
+    Activation.SIGMOID: torch.sigmoid,
 }
 
 WIDENED_VALUES = 2**20  # how much of a matrix is held as float32 at a time
@@ -34,6 +42,15 @@ class Matrix:
     weight: Tensor  # [outputs, inputs]
     scales: Tensor | None  # if the weight is int8
     bias: Tensor | None
+    stacked: int = 0  # its outputs are those of so many matrices in turn
+
+    def entry(self, index: int) -> "Matrix":
+        own = self.weight, self.scales, self.bias
+        weight, scales, bias = (
+            t if t is None else t.unflatten(0, (self.stacked, -1))[index] for t in own
+        )
+        assert weight is not None
+        return Matrix(weight, scales, bias)
 
     def rows(self, which: slice | Tensor) -> Tensor:
         return int8.widen(self.weight[which], None if self.scales is None else self.scales[which])
@@ -41,17 +58,13 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Cache:
-    keys: Tensor  # [slots, kv_heads, head_dim]
+    keys: Tensor  # [blocks x block_size, kv_heads, head_dim]
     values: Tensor
-    attention: Attention
-    head_norms: tuple[Norm, Norm] | None
 
 
 @dataclass(frozen=True)
 class Step:
-    positions: list[Tensor]  # for each span, of the tokens it computes
-    contexts: list[Tensor]  # for each span, the slots of all its tokens so far
-    slots: Tensor  # [tokens]
+    plan: Sequence[Span]
     rotations: Tensor | None
 
 
@@ -59,7 +72,6 @@ class PlainOps:
     name = "plain torch"
     block_size = 16
     batch_invariant = False
-    static_shapes = False
 
     def __init__(
         self, dtype: torch.dtype, *, quantise: bool = False, device: torch.device | None = None
@@ -69,7 +81,7 @@ class PlainOps:
         self._dtype = dtype
         self._quantise = quantise
 
-    def vector(self, values: Tensor) -> Tensor:
+    def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
         return values
 
     def matrix(
@@ -79,6 +91,8 @@ class PlainOps:
         bias: Tensor | None,
         *,
         delicate: bool = False,
+        is_split: bool = True,
+        stacked: int = 0,
     ) -> Matrix:
         is_int8 = self._quantise and not delicate
         weight = torch.empty(
@@ -94,26 +108,17 @@ class PlainOps:
                 weight[rows] = part
             else:
                 weight[rows], scales[rows] = int8.quantise(part.to(weight.device))
-        return Matrix(weight, scales, bias)
+        return Matrix(weight, scales, bias, stacked)
 
-    def block_bytes(self, attention: Attention) -> int:
-        return 2 * self.block_size * attention.kv_heads * attention.head_dim * self._dtype.itemsize
+    def paged(self, state: Paged, num_blocks: int) -> Cache:
+        size = (2, num_blocks * self.block_size, state.kv_heads, state.head_dim)
+        return Cache(*torch.empty(size, dtype=self._dtype, device=self._device))
 
-    def cache(
-        self, attention: Attention, num_blocks: int, head_norms: tuple[Norm, Norm] | None
-    ) -> Cache:
-        size = (2, num_blocks * self.block_size, attention.kv_heads, attention.head_dim)
-        keys, values = torch.empty(size, dtype=self._dtype, device=self._device)
-        return Cache(keys, values, attention, head_norms)
+    def slots(self, shape: tuple[int, ...], num_slots: int) -> Tensor:
+        return torch.empty(num_slots, *shape, device=self._device)
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
-        positions, contexts, offsets = [], [], torch.arange(self.block_size)
-        for span in plan:
-            slots = torch.tensor(span.blocks)[:, None] * self.block_size + offsets
-            contexts.append(slots.flatten()[: span.end])
-            positions.append(torch.arange(span.start, span.end))
-        written = torch.cat([slots[new] for slots, new in zip(contexts, positions, strict=True)])
-        return Step(positions, contexts, written, rotations)
+        return Step(plan, rotations)
 
     def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
         return function(x, step)
@@ -129,12 +134,16 @@ class PlainOps:
         out = torch.cat([F.linear(x, stretch) for stretch in stretches], dim=1)
         return out if matrix.bias is None else out + matrix.bias
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         if update is not None:
             residual = residual + update * norm.update_scale
-        return residual, _normalise(residual, norm)
+        heads = residual.unflatten(-1, (-1, len(norm.weight)))
+        return residual, _normalise(heads, norm).flatten(-2)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if not gated:
@@ -142,25 +151,80 @@ class PlainOps:
         gate, up = x.chunk(2, dim=1)
         return ACTIVATIONS[activation](gate) * up
 
-    def attention(self, qkv: Tensor, cache: Cache, step: Step) -> Tensor:
-        query = store(qkv, cache, step.slots, step.rotations)
-        queries = query.split([len(positions) for positions in step.positions])
-        spans = zip(queries, step.positions, step.contexts, strict=True)
-        return torch.cat([attend(cache, *span) for span in spans])
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        parts = x.unflatten(-1, (gates.shape[-1], -1))
+        return (parts * ACTIVATIONS[activation](gates)[..., None]).flatten(-2)
+
+    def attention(
+        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+    ) -> Tensor:
+        size, seen, positions, contexts = self.block_size, [], [], []
+        for span in step.plan:
+            oldest = max(0, span.start + 1 - (heads.window or span.end))
+            seen.append(own := torch.arange(oldest, span.end))
+            positions.append(own[span.start - oldest :])
+            contexts.append(torch.tensor(span.tables[kv.table])[own // size] * size + own % size)
+        counts = [len(each) for each in positions]
+        written = torch.cat([each[-n:] for each, n in zip(contexts, counts, strict=True)])
+        query, key, value = prepare(qkv, heads, norms, step.rotations, torch.cat(positions))
+        cache = kv.cache
+        cache.keys[written], cache.values[written] = storable(key, value, cache.keys.dtype)
+        spans = zip(query.split(counts), positions, seen, contexts, strict=True)
+        return torch.cat([attend(heads, cache, q, p[:, None] - s, c) for q, p, s, c in spans])
+
+    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        scores = scores.float()
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen]
+        weights = scores.softmax(1).gather(1, chosen)
+        return chosen.int(), weights / weights.sum(1, True) if routing.renormalise else weights
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
+        x = x.repeat_interleave(chosen.shape[1], dim=0) if len(x) == len(chosen) else x
+        out = x.new_zeros(len(x), len(stack.weight) // stack.stacked)
+        for index in chosen[chosen >= 0].unique().tolist():
+            rows = chosen.flatten() == index
+            out[rows] = self.linear(x[rows], stack.entry(index))
+        return out
+
+    def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
+        return (x.unflatten(-2, weights.shape) * weights[..., None]).sum(-2)
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, activation: Activation, history: Tensor, step: Step
+    ) -> Tensor:
+        return ACTIVATIONS[activation](plain_recurrent.convolve(x, taps, history, step.plan))
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        heads: DeltaHeads,
+        rates: tuple[Tensor, Tensor],
+        memory: Tensor,
+        step: Step,
+    ) -> Tensor:
+        return plain_recurrent.delta_rule(qkv, gates, heads, rates, memory, step.plan)
 
 
-def store(qkv: Tensor, cache: Cache, slots: Tensor, rotations: Tensor | None) -> Tensor:
-    """Apply the heads' norms and rope, and store KV. Returns [tokens, heads, head_dim] queries."""
-    spec = cache.attention
-    heads = qkv.view(len(qkv), -1, spec.head_dim)
-    query: Tensor
-    query, key, value = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-    if cache.head_norms:
-        query, key = map(_normalise, (query, key), cache.head_norms)
-    if rotations is not None:
-        query, key = (_rotate(each, rotations[spec.rope]) for each in (query, key))
-    cache.keys[slots], cache.values[slots] = storable(key, value, cache.keys.dtype)
-    return query
+def prepare(
+    qkv: Tensor,
+    heads: Heads,
+    norms: tuple[Norm, Norm] | None,
+    rotations: Tensor | None,
+    positions: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values as [..., tokens, heads, head_dim], normed, turned and scaled."""
+    ends = [heads.heads, heads.heads + heads.kv_heads]
+    query, key, value = qkv.unflatten(-1, (-1, heads.head_dim)).tensor_split(ends, dim=-2)
+    if norms:
+        query, key = map(_normalise, (query, key), norms)
+    if heads.rope is not None:
+        assert rotations is not None
+        query, key = (_rotate(each, rotations[heads.rope]) for each in (query, key))
+    if heads.growth:
+        periods = (positions // heads.growth_period).float()[:, None, None]
+        query = query * (1 + heads.growth * periods.log1p())
+    return query * heads.scale, key, value
 
 
 def storable(key: Tensor, value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -184,23 +248,23 @@ def _normalise(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    (cos, sin), half = rotation.chunk(2, dim=1), rotation.shape[2]
-    low, high, still = heads.tensor_split([half, 2 * half], dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
+    cos, sin, half = rotation[:, :1], rotation[:, 1:], rotation.shape[2]
+    low, high = heads[..., :half], heads[..., half : 2 * half]
+    still = [heads[..., 2 * half :]] if 2 * half < heads.shape[-1] else []
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, *still], dim=-1)
 
 
-def attend(cache: Cache, query: Tensor, positions: Tensor, context: Tensor) -> Tensor:
+def attend(heads: Heads, cache: Cache, query: Tensor, age: Tensor, context: Tensor) -> Tensor:
     """One sequence or, with one more dimension in front, several.
 
+    `age` is [t, c]: how far each of the context's places in the cache lies behind each new token.
     t: new token, c: context token, k: KV head, g: its query heads, d: dimension
     """
-    spec, length = cache.attention, context.shape[-1]
-    query = query.unflatten(-2, (spec.kv_heads, -1)) * spec.scale
+    query = query.unflatten(-2, (heads.kv_heads, -1))
     scores = torch.einsum("...tkgd,...ckd->kg...tc", query, cache.keys[context].float())
-    if spec.soft_cap:
-        scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
-    age = positions[..., None] - torch.arange(length, device=context.device)
-    unseen = (age < 0) | (age >= (spec.window or length))
+    if heads.soft_cap:
+        scores = torch.tanh(scores / heads.soft_cap) * heads.soft_cap
+    unseen = (age < 0) | (age >= heads.window) if heads.window else age < 0
     weights = scores.masked_fill(unseen, -torch.inf).softmax(dim=-1)
     mixed = torch.einsum("kg...tc,...ckd->...tkgd", weights, cache.values[context].float())
     return mixed.flatten(-3)

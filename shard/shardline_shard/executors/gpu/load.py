@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 
 class GpuExecutor(DecoderExecutor):
-    def __init__(self, decoder: Decoder[Any, Any, Any], gpu: Gpu, loading: Loading) -> None:
+    def __init__(self, decoder: Decoder, gpu: Gpu, loading: Loading) -> None:
         super().__init__(decoder, loading.answerer)
         self._sampler = GpuSampler(gpu, loading.answerer)
         self._config = loading.config
@@ -159,9 +159,7 @@ def _limits(
 
 
 @torch.inference_mode()
-def _warm_up(
-    loading: Loading, gpu: Gpu, ops: GpuOps, decoder: Decoder[Any, Any, Any], spare_block: int
-) -> None:
+def _warm_up(loading: Loading, gpu: Gpu, ops: GpuOps, decoder: Decoder, spare_block: int) -> None:
     """Every rank runs the same steps, with no word from rank 0."""
     sizes = _graph_sizes(loading, ops)
     with _trying(gpu, "--disable-custom-kernels"):

@@ -71,4 +71,4 @@ class LegacyExecutor:
 
 
 def _slot(chunk: Chunk) -> int:
-    return chunk.blocks[0]
+    return chunk.tables[0][0]

@@ -8,9 +8,10 @@ from shardline_shard.base.errors import Refusal
 from shardline_shard.base.kinds import KV_SHARE_OF_DEVICE_MEMORY
 from shardline_shard.base.limits import Limits, derive_limits
 from shardline_shard.checkpoint.entries import FLOAT_BYTES
-from shardline_shard.checkpoint.legacy_support import longest_sequence
+from shardline_shard.checkpoint.legacy_support import llama_layer, longest_sequence
 from shardline_shard.checkpoint.record import size_text
-from shardline_shard.model.spec import Attention, ModelSpec
+from shardline_shard.model.layers.attention import Attention
+from shardline_shard.model.spec import ModelSpec
 
 CORE_BYTES = 16 * 2**30  # on inf2 and on trn1
 # A prompt is one graph, and every slot has room for the longest, so a whole context is opt-in.
@@ -40,7 +41,7 @@ class Shapes:
 
 def choose_shapes(config: ShardConfig, spec: ModelSpec, dtype: str) -> Shapes:
     """A length or a batch size that was not given shrinks to fit. One that was is refused."""
-    attention, cores = spec.layers[0].attention, config.num_parts
+    attention, cores = llama_layer(spec)[0], config.num_parts
     kv_width = 2 * _own_kv_heads(attention, cores) * attention.head_dim
     token_bytes = len(spec.layers) * kv_width * FLOAT_BYTES[dtype]
     weight_bytes = _weight_bytes(config, spec, FLOAT_BYTES[dtype], kv_width)
@@ -81,8 +82,8 @@ def _own_kv_heads(attention: Attention, cores: int) -> int:
 
 def _weight_bytes(config: ShardConfig, spec: ModelSpec, value_bytes: int, kv_width: int) -> int:
     """The embedding stays on the host, and the head is never quantised."""
-    layer, cores = spec.layers[0], config.num_parts
-    query_width = math.ceil(layer.attention.heads / cores) * layer.attention.head_dim
-    layer_rows = 2 * query_width + kv_width + 3 * math.ceil(layer.mlp_size / cores)
+    (attention, mlp), cores = llama_layer(spec), config.num_parts
+    query_width = math.ceil(attention.heads / cores) * attention.head_dim
+    layer_rows = 2 * query_width + kv_width + 3 * math.ceil(mlp.size / cores)
     layers = len(spec.layers) * layer_rows * (1 if config.int8 else value_bytes)
     return spec.hidden_size * (layers + math.ceil(spec.vocab_size / cores) * value_bytes)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from shardline_shard.base.tensor_parallel import WHOLE, Share
-from shardline_shard.model.layout import Weight, weight_table
+from shardline_shard.model.layout import Weight
 from shardline_shard.model.spec import ModelSpec
 
 LOOKED_UP = ("embedding", "positions")
@@ -22,6 +22,7 @@ class Correction:
     """The base's outputs become (outputs + up @ down @ inputs) x gain + offset."""
 
     lora_ranks: Mapping[str, int]  # of the modules that have one
+    rank: int  # of their factors once fused, and the largest among a stack's entries
     has_gain: bool  # DoRA's
     has_offset: bool
 
@@ -31,19 +32,28 @@ Changes = Mapping[str, Copy | Correction]  # by the table's names
 
 def untied_table(spec: ModelSpec, share: Share = WHOLE) -> dict[str, Weight]:
     """An adapter may change just one end of a tied model."""
-    return weight_table(replace(spec, tied_head=False), share)
+    return replace(spec, tied_head=False).weights(share)
+
+
+def corrections(adapters: Mapping[str, Changes]) -> dict[str, dict[str, Correction]]:
+    """For each weight, the adapters that have a slot in its stack."""
+    found: dict[str, dict[str, Correction]] = {}
+    for adapter, changes in adapters.items():
+        for name, change in changes.items():
+            if isinstance(change, Correction):
+                found.setdefault(name, {})[adapter] = change
+    return found
 
 
 def loaded_bytes(
-    changes: Changes, table: Mapping[str, Weight], value_bytes: int, int8: bool
+    adapters: Mapping[str, Changes], table: Mapping[str, Weight], value_bytes: int, int8: bool
 ) -> int:
-    """Corrections are never quantised."""
-    total = 0
-    for name, change in changes.items():
-        if isinstance(change, Correction):
-            outputs, inputs = table[name].shape
-            total += sum(change.lora_ranks.values()) * (outputs + inputs) * value_bytes
-            total += 4 * outputs * (change.has_gain + change.has_offset)
-        elif change.name == name:
-            total += table[name].loaded_bytes(value_bytes, int8)
+    """Corrections are never quantised, and each slot is as large as its stack's largest."""
+    copied = (n for changes in adapters.values() for n, each in changes.items() if each == Copy(n))
+    total = sum(table[name].loaded_bytes(value_bytes, int8) for name in copied)
+    for name, by_adapter in corrections(adapters).items():
+        (outputs, inputs), own = table[name].shape, by_adapter.values()
+        factors = max(each.rank for each in own) * (outputs + inputs * (table[name].stacked or 1))
+        vectors = any(each.has_gain for each in own) + any(each.has_offset for each in own)
+        total += len(own) * (factors * value_bytes + 4 * outputs * vectors)
     return total

@@ -1,6 +1,6 @@
-"""Load a rank's part of an adapter, fused, padded and split as its base's weights are."""
+"""Load a rank's part of the adapters, fused, padded and split as their base's weights are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, Protocol
@@ -11,11 +11,11 @@ from torch.nn import functional as F
 
 from shardline_shard.base.tensor_parallel import Run, Share
 from shardline_shard.model.layout import Weight
-from shardline_shard.model.lora.applying import AdapterWeights, Mend
-from shardline_shard.model.lora.changes import LOOKED_UP, Changes, Copy, Correction, untied_table
+from shardline_shard.model.lora.applying import Lora, Slots
+from shardline_shard.model.lora.changes import LOOKED_UP, Changes, Copy, corrections, untied_table
 from shardline_shard.model.spec import ModelSpec
-from shardline_shard.model.weights import Loader, TensorSource, Weights
-from shardline_shard.ops.interface import MatrixT, Ops
+from shardline_shard.model.weights import Loader, TensorSource
+from shardline_shard.ops.interface import Ops
 
 Factors = tuple[Tensor, Tensor, Tensor | None]  # [rank, inputs], [outputs, rank], and [outputs]
 
@@ -27,58 +27,60 @@ class AdapterSource(TensorSource, Protocol):
         """Down, up and any gain, such that the matrix is (its base + up @ down) x gain."""
 
 
-def load_adapter(
+def load_lora(
     spec: ModelSpec,
-    ops: Ops[MatrixT, Any, Any],
-    base: tuple[Weights[MatrixT], TensorSource],
-    own: tuple[Changes, AdapterSource],
+    ops: Ops,
     share: Share,
-) -> AdapterWeights[MatrixT]:
-    (weights, base_source), (changes, source) = base, own
+    base: tuple[Mapping[str, Any], TensorSource],
+    changes: Mapping[str, Changes],
+    sources: Mapping[str, AdapterSource],
+) -> Lora:
+    """`changes` and `sources` are by the adapters' names."""
+    (weights, base_source), lora = base, Lora()
     spec, table = replace(spec, tied_head=False), untied_table(spec, share)
-    base_loader, loader = (Loader(spec, ops, each, [share]) for each in (base_source, source))
-    copy_of = cache(loader.matrix)
+    base_loader = Loader(spec, ops, base_source, [share])
+    loaders = {name: Loader(spec, ops, source, [share]) for name, source in sources.items()}
+    for adapter, own in changes.items():
+        copy_of = cache(loaders[adapter].load)
+        for name, change in own.items():
+            if isinstance(change, Copy):
+                copies = lora.tables if name in LOOKED_UP else lora.copies
+                copies.setdefault(id(weights[name]), {})[adapter] = copy_of(change.name)
 
-    def mend(weight: Weight, correction: Correction) -> Mend[MatrixT]:
-        factors = {module: source.factors(f"{module}.weight") for module in correction.lora_ranks}
-        gain, pair, offset = _gain(weight, factors), None, None
-        if factors:
-            down, up = (
-                ops.matrix([each], (len(each), each.shape[1]), None, delicate=True)
-                for each in _fuse(weight, factors)
-            )
-            pair = down, up
-        if correction.has_offset:  # the base's outputs come with the base's bias
-            biases = [each.bias(weight, share.rank) for each in (loader, base_loader)]
-            offset = ops.vector(biases[0] - gain * biases[1])
-        return Mend(pair, ops.vector(gain) if correction.has_gain else None, offset)
-
-    adapter: AdapterWeights[MatrixT] = AdapterWeights()
-    for name, change in changes.items():
-        key = id(weights.by_name[name])
-        if not isinstance(change, Copy):
-            adapter.mends[key] = mend(table[name], change)
-        elif table[name].inputs is None:
-            adapter.norms[key] = loader.norm(name)
-        else:
-            (adapter.tables if name in LOOKED_UP else adapter.matrices)[key] = copy_of(change.name)
-    return adapter
-
-
-def _fuse(weight: Weight, factors: Mapping[str, Factors]) -> tuple[Tensor, Tensor]:
-    """One pair for all of a weight's modules: each `up` has zeros against the others' `down`."""
-    columns = weight.columns or Run.whole(weight.shape[1])
-    downs = [_part(down.T, columns).T for down, _, _ in factors.values()]
-    ups = [
-        torch.cat(
-            [
-                _part(up, run) if owner == module else torch.zeros(run.size, up.shape[1])
-                for owner, run in weight.rows
-            ]
+    for name, by_adapter in corrections(changes).items():
+        weight, pairs, gains, offsets = table[name], [], [], []
+        rank = max(each.rank for each in by_adapter.values())
+        for adapter, correction in by_adapter.items():
+            factors = {m: sources[adapter].factors(f"{m}.weight") for m in correction.lora_ranks}
+            pairs += [_fuse(weight, rows, factors, rank) for rows in weight.entries]
+            gains.append(_gain(weight, factors))
+            biases = [each.bias(weight, share.rank) for each in (loaders[adapter], base_loader)]
+            offsets.append(biases[0] - gains[-1] * biases[1])  # the outputs have the base's bias
+        down, up = (_stack(ops, each) if rank else None for each in zip(*pairs, strict=True))
+        outputs, own = len(pairs[0][1]), by_adapter.values()
+        lora.slots[id(weights[name])] = Slots(
+            tuple(by_adapter),
+            len(weight.entries),
+            (down, up) if rank else None,
+            _by_entry(ops, gains, outputs, 1) if any(each.has_gain for each in own) else None,
+            _by_entry(ops, offsets, outputs, 0) if any(each.has_offset for each in own) else None,
         )
-        for module, (_, up, _) in factors.items()
-    ]
-    return torch.cat(downs), torch.cat(ups, dim=1)
+    return lora
+
+
+def _fuse(
+    weight: Weight, rows: Sequence[tuple[str, Run]], factors: Mapping[str, Factors], rank: int
+) -> tuple[Tensor, Tensor]:
+    """One pair for all of these modules: each `up` has zeros against the others' `down`."""
+    columns = weight.columns or Run.whole(weight.shape[1])
+    down, up = torch.zeros(rank, columns.size), torch.zeros(sum(r.size for _, r in rows), rank)
+    end = 0
+    for module in (module for module in dict(rows) if module in factors):
+        own_down, own_up, _ = factors[module]
+        own = slice(end, end := end + len(own_down))
+        down[own] = _part(own_down.T, columns).T
+        up[:, own] = torch.cat([_part(own_up, run, owner == module) for owner, run in rows])
+    return down, up
 
 
 def _gain(weight: Weight, factors: Mapping[str, Factors]) -> Tensor:
@@ -91,5 +93,15 @@ def _gain(weight: Weight, factors: Mapping[str, Factors]) -> Tensor:
     )
 
 
-def _part(matrix: Tensor, rows: Run) -> Tensor:
-    return F.pad(matrix[rows.stored], (0, 0, 0, rows.padding))
+def _part(matrix: Tensor, rows: Run, is_own: bool = True) -> Tensor:
+    part = matrix[rows.stored] if is_own else matrix[:0]
+    return F.pad(part, (0, 0, 0, rows.size - len(part)))
+
+
+def _stack(ops: Ops, matrices: Sequence[Tensor]) -> Any:
+    shape = len(matrices) * len(matrices[0]), matrices[0].shape[1]
+    return ops.matrix(matrices, shape, None, delicate=True, stacked=len(matrices))
+
+
+def _by_entry(ops: Ops, values: Sequence[Tensor], outputs: int, neutral: float) -> Tensor:
+    return ops.vector(F.pad(torch.cat([*values]).view(-1, outputs), (0, 0, 0, 1), value=neutral))

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardline_shard.base.limits import blocks_for
-from shardline_shard.model.layout import num_groups
 from shardline_shard.ops import int8
 from shardline_shard.ops.cpu.library import DTYPE_CODES, PACKED, MatrixStruct, address
 from shardline_shard.ops.cpu.memory import Arena
+from shardline_shard.ops.interface import num_groups
 
 UNIT_ROWS = 4  # as in kernels/matrix.h
 

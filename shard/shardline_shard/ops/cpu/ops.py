@@ -10,8 +10,7 @@ from torch import Tensor
 
 from shardline_shard.base.limits import blocks_for
 from shardline_shard.base.plan import Span
-from shardline_shard.model.layout import INT8_GROUP, num_groups
-from shardline_shard.model.spec import Activation, Attention
+from shardline_shard.base.states import Paged
 from shardline_shard.ops.cpu.calls import Caller
 from shardline_shard.ops.cpu.library import (
     DTYPE_CODES,
@@ -24,15 +23,14 @@ from shardline_shard.ops.cpu.library import (
 )
 from shardline_shard.ops.cpu.matrices import Matrix, Store
 from shardline_shard.ops.cpu.memory import zeroed_pages
-from shardline_shard.ops.interface import Norm
+from shardline_shard.ops.interface import INT8_GROUP, KV, Activation, Heads, Norm, num_groups
 
 
 @dataclass(frozen=True)
 class Cache:
-    struct: CacheStruct
+    num_blocks: int
     keys: Tensor
     values: Tensor
-    head_norms: tuple[Norm, Norm] | None
 
 
 Step = tuple[object, ...]  # the memory that the one StepStruct points into
@@ -47,7 +45,6 @@ class CpuOps:
     """The kernels take contiguous float32 activations, which is all that these ops ever return."""
 
     batch_invariant = True
-    static_shapes = False
 
     def __init__(
         self,
@@ -68,7 +65,7 @@ class CpuOps:
         self._threads = threads
         self._store = Store(library, threads)
 
-    def vector(self, values: Tensor) -> Tensor:
+    def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
         return values
 
     def matrix(
@@ -78,40 +75,16 @@ class CpuOps:
         bias: Tensor | None,
         *,
         delicate: bool = False,
+        is_split: bool = True,
+        stacked: int = 0,
     ) -> Matrix:
         dtype = torch.int8 if self._quantise and not delicate else self._dtype
         return self._store.matrix(parts, shape, bias, dtype)
 
-    def _head_bytes(self, attention: Attention) -> tuple[int, int]:
-        """The bytes of one head's keys in one block, and of its values."""
-        width, head_dim = self.block_size, attention.head_dim
-        row = width * self._dtype.itemsize
-        return head_dim * row, blocks_for(head_dim, width) * width * row
-
-    def block_bytes(self, attention: Attention) -> int:
-        return attention.kv_heads * sum(self._head_bytes(attention))
-
-    def cache(
-        self, attention: Attention, num_blocks: int, head_norms: tuple[Norm, Norm] | None
-    ) -> Cache:
-        sizes = (attention.kv_heads * num_blocks * size for size in self._head_bytes(attention))
-        keys, values = (zeroed_pages(size, huge=False) for size in sizes)
-        struct = CacheStruct(
-            keys=keys.data_ptr(),
-            values=values.data_ptr(),
-            dtype=DTYPE_CODES[self._dtype],
-            num_blocks=num_blocks,
-            heads=attention.heads,
-            kv_heads=attention.kv_heads,
-            head_dim=attention.head_dim,
-            rope=attention.rope or 0,
-            window=attention.window or 2**62,
-            scale=attention.scale,
-            soft_cap=attention.soft_cap or 0,
-        )
-        if head_norms:
-            struct.query_norm, struct.key_norm = map(_norm_struct, head_norms)
-        return Cache(struct, keys, values, head_norms)
+    def paged(self, state: Paged, num_blocks: int) -> Cache:
+        row = state.kv_heads * num_blocks * self.block_size * self._dtype.itemsize
+        dims = state.head_dim, state.head_dim + -state.head_dim % self.block_size
+        return Cache(num_blocks, *(zeroed_pages(row * dim, huge=False) for dim in dims))
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         tiles, blocks, row = array("i"), array("i"), 0
@@ -121,7 +94,7 @@ class CpuOps:
                 count = min(self._tile_rows, span.end - position)
                 tiles.extend((row, count, position, len(blocks)))
                 row += count
-            blocks.extend(span.blocks)
+            blocks.extend(span.tables[0])
 
         # An odd number of panels, so that the rows of scores do not compete for one cache set.
         stride = (blocks_for(max(span.end for span in plan), self.block_size) | 1) * self.block_size
@@ -164,8 +137,25 @@ class CpuOps:
         struct = ActivationStruct(activation.value, x.shape[1] // (2 if gated else 1), gated)
         return self._caller.call(Kernel.ACTIVATE, struct, x, struct.width)
 
-    def attention(self, qkv: Tensor, cache: Cache, step: Step) -> Tensor:
-        struct, extra = cache.struct, ctypes.addressof(self._step)
+    def attention(
+        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+    ) -> Tensor:
+        struct = CacheStruct(
+            keys=kv.cache.keys.data_ptr(),
+            values=kv.cache.values.data_ptr(),
+            dtype=DTYPE_CODES[self._dtype],
+            num_blocks=kv.cache.num_blocks,
+            heads=heads.heads,
+            kv_heads=heads.kv_heads,
+            head_dim=heads.head_dim,
+            rope=heads.rope or 0,
+            window=heads.window or 2**62,
+            scale=heads.scale,
+            soft_cap=heads.soft_cap or 0,
+        )
+        if norms:
+            struct.query_norm, struct.key_norm = map(_norm_struct, norms)
+        extra = ctypes.addressof(self._step)
         return self._caller.call(
             Kernel.ATTENTION, struct, qkv, struct.heads * struct.head_dim, extra
         )

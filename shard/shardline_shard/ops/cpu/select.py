@@ -2,7 +2,6 @@
 
 import logging
 import os
-from typing import Any
 
 import torch
 
@@ -25,7 +24,7 @@ def set_threads(config: ShardConfig) -> int:
     return torch.get_num_threads()
 
 
-def select_ops(config: ShardConfig, dtype: torch.dtype) -> Ops[Any, Any, Any]:
+def select_ops(config: ShardConfig, dtype: torch.dtype) -> Ops:
     threads, quantise = torch.get_num_threads(), config.int8
     if config.disable_custom_kernels:
         return PlainOps(dtype, quantise=quantise)

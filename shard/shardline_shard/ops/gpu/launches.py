@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from shardline_shard.base.limits import blocks_for
-from shardline_shard.model.layout import INT8_GROUP
 from shardline_shard.ops.gpu import kernels
 from shardline_shard.ops.gpu.runtime import Gpu
 from shardline_shard.ops.gpu.steps import BLOCK_SIZE, Step
-from shardline_shard.ops.interface import Norm
+from shardline_shard.ops.interface import INT8_GROUP, Norm
 from shardline_shard.ops.plain import Cache, Matrix
 
 SMALLEST_DOT = 16  # along each side

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardline_shard.base.plan import Span
-from shardline_shard.model.spec import Activation, Attention
+from shardline_shard.model.layers.attention import Attention
 from shardline_shard.ops import plain
 from shardline_shard.ops.gpu.graphs import Graphs, Layers
 from shardline_shard.ops.gpu.steps import BLOCK_SIZE, Step
-from shardline_shard.ops.interface import Norm
+from shardline_shard.ops.interface import Activation, Norm
 from shardline_shard.ops.plain import Cache, Matrix, PlainOps
 
 if TYPE_CHECKING:

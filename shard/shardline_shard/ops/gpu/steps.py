@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardline_shard.base.limits import blocks_for
 from shardline_shard.base.plan import Span
-from shardline_shard.model.spec import Attention
+from shardline_shard.model.layers.attention import Attention
 from shardline_shard.ops.plain import PlainOps
 
 BLOCK_SIZE = PlainOps.block_size

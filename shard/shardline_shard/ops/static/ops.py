@@ -14,10 +14,9 @@ from torch.nn import functional as F
 
 from shardline_shard.base.kinds import STATIC_BLOCK_SIZE as BLOCK_SIZE
 from shardline_shard.base.plan import Span
-from shardline_shard.model.layout import INT8_GROUP
-from shardline_shard.model.spec import Activation, Attention
+from shardline_shard.model.layers.attention import Attention
 from shardline_shard.ops import plain
-from shardline_shard.ops.interface import Norm
+from shardline_shard.ops.interface import INT8_GROUP, Activation, Norm
 from shardline_shard.ops.static.store import Store
 
 UNSEEN = -1e30

@@ -21,6 +21,7 @@ from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.engine.engine import Engine
 from shardline_shard.model.rope import rotations
 from shardline_shard.model.spec import ModelSpec
+from shardline_shard.ops.interface import Heads
 from shardline_shard.startup.selfcheck.choices import wrong_choice
 from shardline_shard.startup.selfcheck.divergence import Yardstick
 from shardline_shard.startup.selfcheck.probes import (
@@ -126,12 +127,15 @@ def _verify(
     longest = subject.engine.limits.max_total_tokens
     counts = {probe.token_ids: len(probe.generated_ids) for probe in chain(*stages)}
     # Rope is the same in all layers of one kind, and may change for long sequences.
-    kinds = {(each.attention.rope, each.attention.window): i for i, each in enumerate(spec.layers)}
-    places = [(layer, n) for n in (2, longest) for layer in kinds.values() if spec.ropes]
+    mixers = enumerate(layer.mixer for layer in spec.layers)
+    kinds = {
+        (m.rope, m.window): i for i, m in mixers if isinstance(m, Heads) and m.rope is not None
+    }
+    places = [(i, rope, n) for n in (2, longest) for (rope, _), i in kinds.items()]
 
     def judge(answers: Answers, source: str) -> Verdict:
-        for (layer, length), theirs in zip(places, answers.turns, strict=True):
-            for fault in _rope_faults(_own_turn(spec, layer, length), theirs):
+        for (layer, rope, length), theirs in zip(places, answers.turns, strict=True):
+            for fault in _rope_faults(_own_turn(spec, rope, length), theirs):
                 raise _Differs(
                     f"rope differs from transformers' in layer {layer}, at length {length}: {fault}"
                 )
@@ -161,16 +165,16 @@ def _verify(
     reference = subject.reference(spec)
     answers = Answers(
         reference.score(list(counts), list(counts.values())),
-        [reference.turn(layer, length) for layer, length in places],
+        [reference.turn(layer, length) for layer, _, length in places],
     )
     store.write(answers)
     return judge(answers, "computed")
 
 
-def _own_turn(spec: ModelSpec, layer: int, length: int) -> Turn:
+def _own_turn(spec: ModelSpec, rope: int, length: int) -> Turn:
     own = rotations(spec.ropes, [Span([0], 1, (), length, length)])
     assert own is not None
-    return turn_of(*own[spec.layers[layer].attention.rope, 0])
+    return turn_of(*own[rope, 0])
 
 
 def _rope_faults(ours: Turn, theirs: Turn) -> Iterator[str]:

@@ -4,17 +4,11 @@ import asyncio
 import tempfile
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from shardline.layout import Layout
-from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.record import size_text
-from shardline_shard.service.errand import Enter, run_errand
-from shardline_shard.startup.loaded import LoadedModel
-
-if TYPE_CHECKING:
-    from shardline_shard.base.group import Group
+from shardline_shard.service.errand import run_errand
 
 
 async def fill_cache(layout: Layout, stop: asyncio.Event) -> None:
@@ -24,7 +18,7 @@ async def fill_cache(layout: Layout, stop: asyncio.Event) -> None:
         return print(nothing, flush=True)
     folder = _writable(config.cache_dir)
     before = _graph_files(folder)
-    await run_errand(config, _load, stop)
+    await run_errand(config, stop)
     if not (after := _graph_files(folder)):
         if config.kind.static_shapes:
             raise Refusal(f"The model started, but its graphs were not kept in {folder}.")
@@ -53,12 +47,6 @@ def _writable(cache_dir: str) -> Path:
             f"{folder} cannot be written to ({error.strerror}). Change --cache-dir."
         ) from None
     return folder
-
-
-def _load(config: ShardConfig, enter: Enter, group: "Group") -> LoadedModel:
-    from shardline_shard.startup.assembly import load_model
-
-    return load_model(config, enter, group)
 
 
 def _graph_files(folder: Path) -> dict[Path, tuple[int, int]]:

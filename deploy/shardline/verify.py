@@ -13,7 +13,8 @@ from shardline.report import LIBRARIES
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.phases import Phase, SelfCheck
-from shardline_shard.service.errand import Enter, Interrupted, run_errand
+from shardline_shard.service.errand import Interrupted, run_errand
+from shardline_shard.service.lifecycle import Enter
 from shardline_shard.startup.loaded import LoadedModel
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ async def verify(layout: Layout, stop: asyncio.Event) -> None:
     """The report is printed whatever happens. Raises if anything failed."""
     report = Report(layout, stop)
     try:
-        await run_errand(layout.config, report.fill, stop)
+        await run_errand(layout.config, stop, report.fill)
     except BaseException as error:
         report.error = error
         raise

@@ -134,10 +134,10 @@ async def test_a_long_wait_for_room_holds_up_others_unless_it_may_be_for_ones_ow
     monkeypatch.setattr("shardline_shard.service.servicer.PATIENCE_S", -1)
     shard = SimpleNamespace(config=ShardConfig("m"), phase=Phase.READY, is_stalled=False)
     servicer, waiter = Servicer(shard), Caller(CAP)
-    waiter.batches.add(Mock(running={0: None} if has_running else {}))
+    waiter.batches["id"] = Mock(running={0: None} if has_running else {})
     CALLER.set(waiter)
     batch = SimpleNamespace(members={}, add=no_room)
-    waiting = asyncio.create_task(servicer.wait_for_room(batch, pb.Request(), None, None))
+    waiting = asyncio.create_task(servicer.wait_for_room(batch, pb.Request(), None))
     await asyncio.sleep(0)
     assert servicer._must_give_way(waiter)
     assert servicer._must_give_way(Caller(CAP)) is not has_running

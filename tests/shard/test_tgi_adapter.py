@@ -28,8 +28,8 @@ def test_the_end_of_a_long_text_has_the_tokens_that_the_whole_has(make):
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 30)), min_size=1, max_size=6))
 def test_every_request_gets_each_turn_though_kv_holds_only_one(lengths):
     engine, _ = fake_engine(num_blocks=16, max_outputs_ahead=2)
-    batches, owned = Batches(engine, lease_s=60), set()
-    running, prompts = batches.open_as(Lockstep, owned), random_prompts(n for n, _ in lengths)
+    batches, owned = Batches(engine, lease_s=60), {}
+    running, prompts = Lockstep(batches, owned), random_prompts(n for n, _ in lengths)
     received = [[] for _ in lengths]
 
     def step():
@@ -41,18 +41,17 @@ def test_every_request_gets_each_turn_though_kv_holds_only_one(lengths):
                 break
             step()
         for turn in batch.take_turns():
-            received[turn.request_id].append(turn.token.id)
+            received[turn.request_id] += turn.tokens.ids
 
     for n, (_, num_new) in enumerate(lengths):
         for _ in range(100):  # those that are running pause, which makes their blocks spare
             step()
-        new = batches.open_as(Lockstep, owned)
+        new = Lockstep(batches, owned)
         new.add(
             pb.Request(id=n), engine.prepare(Request(prompts[n], num_new, prompt_logprobs=True))
         )
         take(new)
         running.absorb(new)
-        batches.close(new)
         take(running)
     while running.streams:
         take(running)

@@ -10,25 +10,21 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 from shardline_proto import shard_pb2 as pb
+from shardline_proto.telemetry.tracing import begin_span
 from shardline_shard.base.errors import ErrorCode, RequestError
 from shardline_shard.base.request import Output
 from shardline_shard.engine.engine import Engine, StepOutputs
 from shardline_shard.engine.reply import Reply
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.service.messages import output_message
-from shardline_shard.service.spans import Spans
+from shardline_shard.service.spans import Trace
 
 log = logging.getLogger(__name__)
 
 MAX_REPLY_BYTES = 2**20  # well under the 4 MB that a gRPC client accepts by default
-
-Routes = dict[Sequence, tuple["Batch", int]]  # where running sequences report
-BatchT = TypeVar("BatchT", bound="Batch")
 
 
 @dataclass(frozen=True)
@@ -51,21 +47,27 @@ class Entry:
 
 
 class Batch:
-    def __init__(self, engine: Engine, routes: Routes, owned: set["Batch"]) -> None:
-        self.owned = owned  # its owner's open batches
+    """Its id cannot be guessed, which keeps apart even clients that count as one caller."""
+
+    def __init__(self, batches: "Batches", owned: dict[str, "Batch"]) -> None:
+        """It is among `batches`, and among its owner's in `owned`, until it closes."""
         self.id = secrets.token_hex(16)
         self.members: dict[int, Member] = {}
         self.running: dict[int, Sequence] = {}
         self.cursor = 0  # of the newest output
-        self._engine = engine
-        self._routes = routes
+        self._batches, self._owned, self._engine = batches, owned, batches.engine
         self._admitted_at: dict[int, float] = {}  # of running requests, until their first output
         self._paused_at: dict[int, tuple[float, int]] = {}  # when, and at what length
         self._entries: deque[Entry] = deque()
         self._sent = 0  # the newest cursor that has gone out in a reply
         self._news = asyncio.Event()
-        self._spans = Spans()
+        self._traces: dict[int, Trace] = {}  # empty unless traces are on
         self._last_used = time.monotonic()
+        batches.open[self.id] = owned[self.id] = self
+
+    @property
+    def is_open(self) -> bool:
+        return self.id in self._owned
 
     @property
     def idle_s(self) -> float:
@@ -89,8 +91,9 @@ class Batch:
         self._admitted_at[message.id] = now
         self.members[message.id] = Member(digest_of(message), sequence.request.seed)
         self.running[message.id] = sequence
-        self._routes[sequence] = (self, message.id)
-        self._spans.begin(message, sequence)
+        self._batches.routes[sequence] = (self, message.id)
+        if span := begin_span("shard", message.traceparent):
+            self._traces[message.id] = Trace(span, sequence)
 
     def append(self, request_id: int, output: Output) -> None:
         is_last = output.end is not None
@@ -100,7 +103,8 @@ class Batch:
             started_at = self.running[request_id].started_at or time.monotonic()
             message.queue_s = started_at - admitted_at
         self._entries.append(Entry(self.cursor, message, is_last))
-        self._spans.note(request_id, output)
+        if trace := self._traces.get(request_id):
+            trace.note(output)
         if is_last:
             self._stop(request_id)
         self._news.set()
@@ -111,6 +115,11 @@ class Batch:
             del self.members[request_id]
         self._entries = deque(e for e in self._entries if e.output.request_id in self.members)
         self._news.set()
+
+    def close(self) -> None:
+        self.drop(list(self.members))
+        self._owned.pop(self.id, None)
+        self._batches.open.pop(self.id, None)
 
     async def collect(self, cursor: int, max_wait_s: float) -> tuple[list[pb.Output], int]:
         """Forget the outputs up to `cursor`, and return those after it with the next cursor."""
@@ -156,72 +165,45 @@ class Batch:
         self._admitted_at.pop(request_id, None)
         if sequence := self.running.pop(request_id, None):
             self._engine.cancel(sequence)
-            del self._routes[sequence]
-            self._spans.end(request_id)
+            del self._batches.routes[sequence]
+        if trace := self._traces.pop(request_id, None):
+            trace.end()
 
 
 class Batches:
-    """A batch's id cannot be guessed, which keeps apart even clients that count as one caller."""
+    """Those of all callers."""
 
     def __init__(self, engine: Engine, lease_s: float) -> None:
-        self._engine = engine
+        self.engine = engine
+        self.open: dict[str, Batch] = {}
+        self.routes: dict[Sequence, tuple[Batch, int]] = {}  # where running sequences report
         self._lease_s = lease_s
-        self._batches: dict[str, Batch] = {}
-        self._routes: Routes = {}
-
-    def open(self, owned: set[Batch]) -> Batch:
-        return self.open_as(Batch, owned)
-
-    def open_as(self, kind: type[BatchT], owned: set[Batch]) -> BatchT:
-        """The batch is in `owned` until it closes."""
-        batch = kind(self._engine, self._routes, owned)
-        owned.add(batch)
-        self._batches[batch.id] = batch
-        return batch
-
-    def find(self, batch_id: str, owned: set[Batch]) -> Batch | None:
-        if (batch := self._batches.get(batch_id)) is None or batch not in owned:
-            return None
-        batch.renew()
-        return batch
-
-    def holds(self, sequence: Sequence) -> bool:
-        return sequence in self._routes
-
-    def close(self, batch: Batch) -> None:
-        batch.drop(list(batch.members))
-        batch.owned.discard(batch)
-        self._batches.pop(batch.id, None)
 
     def deliver(self, outputs: StepOutputs) -> None:
         for sequence, output in outputs:
-            if route := self._routes.get(sequence):  # none if it was dropped meanwhile
+            if route := self.routes.get(sequence):  # none if it was dropped meanwhile
                 batch, request_id = route
                 batch.append(request_id, output)
 
     def fail_running(self, error: RequestError) -> None:
-        self.deliver([(sequence, Output(end=error)) for sequence in self._routes])
+        self.deliver([(sequence, Output(end=error)) for sequence in self.routes])
 
     async def wait_until_collected(self, timeout_s: float) -> None:
         """Until every request has ended and its caller has been told, or the time is up."""
-
-        async def poll() -> None:
-            while any(batch.num_unfinished() for batch in self._batches.values()):  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
-
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(poll(), timeout_s)
+        deadline, batches = time.monotonic() + timeout_s, self.open.values()
+        while any(batch.num_unfinished() for batch in batches) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
 
     async def expire_forever(self) -> None:
         while True:
             await asyncio.sleep(self._lease_s / 4)
-            for batch in [b for b in self._batches.values() if b.idle_s > self._lease_s]:
+            for batch in [b for b in self.open.values() if b.idle_s > self._lease_s]:
                 if count := batch.num_unfinished():
                     log.warning("Dropped %d request(s) whose caller has gone silent.", count)
-                self.close(batch)
+                batch.close()
             # Naming a batch keeps it, but must not keep the places that others could use.
-            slow = [s for b in self._batches.values() for s in b.find_laggards(self._lease_s)]
-            if slow and not self._engine.load().free_requests:
+            slow = [s for b in self.open.values() for s in b.find_laggards(self._lease_s)]
+            if slow and not self.engine.load().free_requests:
                 log.warning("Ended %d request(s) whose caller collects too slowly.", len(slow))
                 message = "The shard is full, and this request's output is collected too slowly."
                 error = RequestError(ErrorCode.BUSY, f"{message} Resume it when you can keep up.")

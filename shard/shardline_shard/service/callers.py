@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from grpc.aio import ServicerContext
 
 from shardline_shard.service.batches import Batch
+from shardline_shard.service.statuses import too_many
 
 MAX_CALLERS = 4096
 MAX_HELD_BYTES = 32 * 2**20  # in the messages of one caller's calls in progress
@@ -18,6 +19,7 @@ SPARE_CALLS = 2 * MAX_BATCHES  # beyond a Generate for each request
 REST_FACTOR, MIN_REST_S = 9, 0.001
 
 T = TypeVar("T")
+Context: TypeAlias = "ServicerContext[Any, Any]"
 
 
 @dataclass(eq=False)
@@ -26,15 +28,19 @@ class Caller:
     num_calls: int = 0
     num_bytes: int = 0
     num_streams: int = 0  # Generate calls, and TGI's requests that have yet to be admitted
-    batches: set[Batch] = field(default_factory=set)  # those that Prefill has opened
-    streaming: set[Batch] = field(default_factory=set)  # Generate's, which no other call may name
+    batches: dict[str, Batch] = field(default_factory=dict)  # those that Prefill has opened, by id
+    streaming: dict[str, Batch] = field(default_factory=dict)  # Generate's, which no call may name
     line: asyncio.Lock = field(default_factory=asyncio.Lock)  # of its calls that wait for room
     _thread: asyncio.Lock = field(default_factory=asyncio.Lock)
     _loop: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def has_running(self) -> bool:
-        return any(batch.running for batch in self.batches | self.streaming)
+        return any(batch.running for batch in (self.batches | self.streaming).values())
+
+    def require_room_for_batch(self) -> None:
+        if len(self.batches) >= MAX_BATCHES:
+            raise too_many(f"You have {MAX_BATCHES} open batches, the limit.")
 
     async def in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         """It gets one at a time, even if it hangs up on work that has begun."""
@@ -61,8 +67,8 @@ class Caller:
     def free_requests(self) -> int:
         # A request that has ended gives up its place at once, so that a router can fill it. Its
         # outputs stay until they are confirmed, so those have a looser bound.
-        running = self.num_streams + sum(len(batch.running) for batch in self.batches)
-        held = sum(len(batch.members) for batch in self.batches)
+        running = self.num_streams + sum(len(batch.running) for batch in self.batches.values())
+        held = sum(len(batch.members) for batch in self.batches.values())
         return max(0, min(self.max_requests - running, 2 * self.max_requests - held))
 
 
@@ -71,18 +77,18 @@ class Callers:
         self._max_requests = max_requests
         self._callers: dict[str, Caller] = {}
 
-    def find(self, context: "ServicerContext[Any, Any]") -> Caller | None:
-        """None for a newcomer, if there are as many callers as there may be."""
-        name = _name(context)
-        if name not in self._callers:
+    def find(self, context: Context) -> Caller:
+        """A newcomer is refused, if there are as many callers as there may be."""
+        if (name := _name(context)) not in self._callers:
             if len(self._callers) >= MAX_CALLERS:
                 self._callers = {n: c for n, c in self._callers.items() if c.num_calls or c.batches}
-            if len(self._callers) < MAX_CALLERS:
-                self._callers[name] = Caller(self._max_requests)
-        return self._callers.get(name)
+            if len(self._callers) >= MAX_CALLERS:
+                raise too_many(f"The shard has {MAX_CALLERS} other callers.")
+            self._callers[name] = Caller(self._max_requests)
+        return self._callers[name]
 
 
-def _name(context: "ServicerContext[Any, Any]") -> str:
+def _name(context: Context) -> str:
     """The names in its certificate, else its IP address. All on a Unix socket are one caller."""
     if identities := context.peer_identities():
         return repr(sorted(identities))

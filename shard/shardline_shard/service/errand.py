@@ -1,28 +1,18 @@
 """Start a shard for one job and no callers, with its usual ranks, progress and deadlines."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
-from shardline_shard.base.phases import Phase
-from shardline_shard.service.lifecycle import Lifecycle, Serving
-from shardline_shard.startup.loaded import LoadedModel
-
-if TYPE_CHECKING:
-    from shardline_shard.base.group import Group
-
-Enter = Callable[[Phase, str], None]
-Job = Callable[[ShardConfig, Enter, "Group"], LoadedModel]  # in place of `load_model`
+from shardline_shard.service.lifecycle import Lifecycle, Load, Serving
 
 
 class Interrupted(Refusal):
     """The shard was told to stop, which says nothing about the model or the device."""
 
 
-async def run_errand(config: ShardConfig, job: Job, stop: asyncio.Event) -> None:
-    """Raises what ended the shard before the job was done."""
+async def run_errand(config: ShardConfig, stop: asyncio.Event, job: Load | None = None) -> None:
+    """The job is to load the model, unless another is given. Raises what ended the shard first."""
     errand = _Errand(config, stop, job)
     errand.start()
     endings = [asyncio.create_task(event.wait()) for event in (errand.settled, stop)]
@@ -36,12 +26,5 @@ async def run_errand(config: ShardConfig, job: Job, stop: asyncio.Event) -> None
 
 
 class _Errand(Lifecycle):
-    def __init__(self, config: ShardConfig, stop: asyncio.Event, job: Job) -> None:
-        super().__init__(config, stop)
-        self._job = job
-
-    def _load(self, enter: Enter, group: "Group") -> LoadedModel:
-        return self._job(self.config, enter, group)
-
     def _become_ready(self, serving: Serving) -> None:
         self.settled.set()

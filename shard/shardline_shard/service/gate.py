@@ -5,16 +5,18 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
-from grpc.aio import ServicerContext
 
 from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import RequestError
 from shardline_shard.service import callers
-from shardline_shard.service.callers import Caller, Callers
+from shardline_shard.service.callers import Caller, Callers, Context
+from shardline_shard.service.messages import error_message
+from shardline_shard.service.statuses import Abort, invalid, status_of, too_many
 from shardline_shard.service.wire import has_more_fields, holds_lists
 
 MESSAGE_TIMEOUT_S = 20
@@ -44,14 +46,19 @@ class Gate(grpc.aio.ServerInterceptor):
         )
         return make(partial(self._serve, handler), None, handler.response_serializer)
 
-    async def _serve(
-        self, handler: Any, messages: Any, context: "ServicerContext[Any, Any]"
-    ) -> Any:
+    async def _serve(self, handler: Any, messages: Any, context: Context) -> Any:
+        try:
+            return await _answer(handler, await self._receive(handler, context), context)
+        except Abort as abort:
+            await context.abort(*abort.args)
+        except RequestError as error:
+            await context.abort(*status_of(error_message(error)))
+
+    async def _receive(self, handler: Any, context: Context) -> Any:
+        """The call's message, or an iterator of them."""
         caller, size, task = self._callers.find(context), 0, asyncio.current_task()
-        if caller is None:
-            await refuse(context, f"The shard has {callers.MAX_CALLERS} other callers.")
         if caller.num_calls >= caller.max_calls:
-            await refuse(context, f"You have {caller.max_calls} calls in progress, the limit.")
+            raise too_many(f"You have {caller.max_calls} calls in progress, the limit.")
 
         async def receive(timeout_s: float) -> Any:
             """None once the caller has sent its last."""
@@ -62,13 +69,13 @@ class Gate(grpc.aio.ServerInterceptor):
             size = len(data)
             if size > callers.SMALL_MESSAGE_BYTES and caller.num_bytes > callers.MAX_HELD_BYTES:
                 limit = callers.MAX_HELD_BYTES
-                await refuse(context, f"Your calls in progress would hold over {limit} bytes.")
+                raise too_many(f"Your calls in progress would hold over {limit} bytes.")
             try:
                 if size <= BULKY_BYTES:
                     return handler.request_deserializer(data)
                 return await caller.on_loop(partial(self._parse, handler, data))
             except DecodeError as error:
-                await context.abort(StatusCode.INVALID_ARGUMENT, f"Not a valid message: {error}")
+                raise invalid(f"Not a valid message: {error}") from None
 
         async def stream() -> AsyncIterator[Any]:
             while (message := await receive(self._stream_timeout_s)) is not None:
@@ -84,8 +91,8 @@ class Gate(grpc.aio.ServerInterceptor):
         task.add_done_callback(release)  # the task goes on until the last reply has been taken
         request = stream() if handler.request_streaming else await receive(MESSAGE_TIMEOUT_S)
         if request is None:
-            await context.abort(StatusCode.INVALID_ARGUMENT, "The call has no message.")
-        return await _answer(handler, request, context)
+            raise invalid("The call has no message.")
+        return request
 
     def _parse(self, handler: Any, data: bytes) -> Any:
         kind = handler.request_deserializer(b"").DESCRIPTOR
@@ -94,7 +101,7 @@ class Gate(grpc.aio.ServerInterceptor):
         return handler.request_deserializer(data)
 
 
-async def _read(context: "ServicerContext[Any, Any]", timeout_s: float) -> Any:
+async def _read(context: Context, timeout_s: float) -> Any:
     """A timer, since `wait_for` would start a task for every Decode."""
     task, is_late = asyncio.current_task(), False
 
@@ -109,16 +116,12 @@ async def _read(context: "ServicerContext[Any, Any]", timeout_s: float) -> Any:
         if not is_late:
             raise
         message = f"No whole message arrived within {timeout_s:g} s."
-        await context.abort(StatusCode.DEADLINE_EXCEEDED, message)
+        raise Abort(StatusCode.DEADLINE_EXCEEDED, message) from None
     finally:
         timer.cancel()
 
 
-async def refuse(context: "ServicerContext[Any, Any]", cause: str) -> NoReturn:
-    await context.abort(StatusCode.RESOURCE_EXHAUSTED, f"{cause} Try again when one has ended.")
-
-
-async def _answer(handler: Any, request: Any, context: "ServicerContext[Any, Any]") -> Any:
+async def _answer(handler: Any, request: Any, context: Context) -> Any:
     serve = handler.unary_unary or handler.unary_stream or handler.stream_unary
     answer = (serve or handler.stream_stream)(request, context)
     if not isinstance(answer, AsyncGenerator):

@@ -1,14 +1,13 @@
 """grpc.health.v1. The library's servicer cannot change its answer while a watcher does not read."""
 
 from collections.abc import AsyncIterator, Collection
-from typing import Any
 
 from grpc import StatusCode
-from grpc.aio import ServicerContext
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthServicer
 
 from shardline_shard.service.lifecycle import Lifecycle
+from shardline_shard.service.statuses import Abort
 
 
 class Health(HealthServicer):
@@ -16,15 +15,13 @@ class Health(HealthServicer):
         self._shard = shard
         self._names = names
 
-    async def Check(
-        self, request: HealthCheckRequest, context: "ServicerContext[Any, Any]"
-    ) -> HealthCheckResponse:
+    async def Check(self, request: HealthCheckRequest, context: object) -> HealthCheckResponse:
         if request.service not in self._names:
-            await context.abort(StatusCode.NOT_FOUND, "No such service. Leave out `service`.")
+            raise Abort(StatusCode.NOT_FOUND, "No such service. Leave out `service`.")
         return self._answer(request)
 
     async def Watch(
-        self, request: HealthCheckRequest, context: "ServicerContext[Any, Any]"
+        self, request: HealthCheckRequest, context: object
     ) -> AsyncIterator[HealthCheckResponse]:
         last = None
         while True:

@@ -27,6 +27,15 @@ log = logging.getLogger(__name__)
 LAST_COLLECTION_S = 1  # for callers to learn that the drain's deadline ended their requests
 MAX_TICK_S = 1  # a longer gap between two looks at a step means that the host was paused
 
+Enter = Callable[[Phase, str], None]
+Load = Callable[[ShardConfig, Enter, "Group"], LoadedModel]
+
+
+def _load(config: ShardConfig, enter: Enter, group: "Group") -> LoadedModel:
+    from shardline_shard.startup.assembly import load_model
+
+    return load_model(config, enter, group)
+
 
 @dataclass(frozen=True)
 class Serving:
@@ -37,7 +46,7 @@ class Serving:
 class Lifecycle:
     """Owns the engine thread. Its attributes change only on the event loop's thread."""
 
-    def __init__(self, config: ShardConfig, stop: asyncio.Event) -> None:
+    def __init__(self, config: ShardConfig, stop: asyncio.Event, load: Load | None = None) -> None:
         """It sets `stop` if another of the shard's nodes is told to stop."""
         self.config = config
         self.boot_id = secrets.token_hex(8)
@@ -47,7 +56,7 @@ class Lifecycle:
         self.changed = asyncio.Event()  # is set, and replaced, when `is_ready` may have changed
         self.serving: Serving | None = None
         self.settled = asyncio.Event()  # start-up is over, one way or another
-        self._stop = stop
+        self._stop, self._load = stop, load or _load
         self._phase_began_at = time.monotonic()
         self._pace = Pace()
         self._watched_step: float | None = None  # by when it began
@@ -105,7 +114,7 @@ class Lifecycle:
             from shardline_shard.ranks.group import lead
 
             group = lead(self.config, self._leader) if self._leader else Group()
-            model = self._load(enter, group)
+            model = self._load(self.config, enter, group)
             gc.collect()
             gc.freeze()  # or each full collection walks all of torch's objects, between two tokens
             gc.enable()
@@ -122,11 +131,6 @@ class Lifecycle:
                     post(batches.deliver, outputs)
         except BaseException as error:  # a native library's panic is no Exception
             post(self._fail, error)
-
-    def _load(self, enter: Callable[[Phase, str], None], group: "Group") -> LoadedModel:
-        from shardline_shard.startup.assembly import load_model
-
-        return load_model(self.config, enter, group)
 
     def _become_ready(self, serving: Serving) -> None:
         self.serving = serving
@@ -198,7 +202,7 @@ class Lifecycle:
     def _enter(self, phase: Phase, detail: str) -> None:
         if self.phase not in (Phase.DRAINING, Phase.FAILED):
             self.phase, self.detail, self._phase_began_at = phase, detail, time.monotonic()
-            log.info("%s: %s", phase.name.replace("_", " ").capitalize(), detail)
+            log.info("%s: %s", phase.name.capitalize(), detail)
             self._announce()
         if phase in (Phase.READY, Phase.DRAINING):
             self.settled.set()

@@ -13,6 +13,7 @@ from shardline_shard.base.request import Request, Sampling
 from shardline_shard.engine.reply import Reply
 from shardline_shard.service.callers import Caller
 from shardline_shard.service.lifecycle import Serving
+from shardline_shard.service.statuses import invalid
 from shardline_shard.startup.loaded import LoadedModel
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ async def read_request(message: pb.Request, serving: Serving, caller: Caller) ->
         compiled = guide.compiled
         # Nothing else would stop the work for a request that this call does not get admitted.
         call.add_done_callback(
-            lambda _: (reply and serving.batches.holds(reply.sequence)) or compiled.cancel()
+            lambda _: (reply and reply.sequence in serving.batches.routes) or compiled.cancel()
         )
     if message.text or message.generated_ids or len(message.prompt_ids) > MAX_IDS_ON_LOOP:
         return (reply := await caller.in_thread(_read, message, model, guide))
@@ -145,4 +146,4 @@ def _read_sampling(message: pb.Sampling) -> Sampling:
 
 def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise RequestError(ErrorCode.INVALID, message)
+        raise invalid(message)

@@ -66,7 +66,7 @@ async def run_shard(config: ShardConfig, on_ready: Callable[[], None], stop: asy
     servicer = Servicer(shard)
     shard_pb2_grpc.add_ShardServicer_to_server(servicer, server)
     for version, stubs in TGI_SERVICES.items():
-        adapter = TgiServicer(shard, version, address, servicer.wait_for_room)
+        adapter = TgiServicer(shard, version, address, servicer)
         stubs.add_TextGenerationServiceServicer_to_server(adapter, server)
     health_pb2_grpc.add_HealthServicer_to_server(Health(shard, ("", SERVICE_NAME)), server)
     _enable_reflection(server)

@@ -3,13 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Sized
-from dataclasses import asdict
+from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any
 
 from grpc import StatusCode
-from grpc.aio import ServicerContext
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.shard_pb2_grpc import ShardServicer
@@ -17,11 +14,19 @@ from shardline_shard.base.errors import ErrorCode, RequestError
 from shardline_shard.base.phases import Phase
 from shardline_shard.engine.reply import Reply
 from shardline_shard.service.batches import Batch, digest_of
-from shardline_shard.service.callers import MAX_BATCHES, Caller
-from shardline_shard.service.gate import CALLER, refuse
-from shardline_shard.service.lifecycle import Lifecycle, Serving
-from shardline_shard.service.messages import error_message, limits_message, model_message
+from shardline_shard.service.callers import Caller
+from shardline_shard.service.gate import CALLER
+from shardline_shard.service.lifecycle import Lifecycle
+from shardline_shard.service.messages import error_message, filled, limits_message, model_message
 from shardline_shard.service.requests import read_request
+from shardline_shard.service.statuses import (
+    Abort,
+    invalid,
+    limit_list,
+    require_serving,
+    status_of,
+    too_many,
+)
 
 TOKENIZER_CHUNK_BYTES = 2**16
 MAX_DROP_IDS = 2**16
@@ -33,13 +38,6 @@ PATIENCE_S = 1  # after this, others give way to a Generate that waits for room
 WAITING = "An earlier request is waiting for room."
 STALLED = "A step is far past its usual time."
 
-STATUS_CODES = {
-    pb.ERROR_CODE_INVALID: StatusCode.INVALID_ARGUMENT,
-    pb.ERROR_CODE_NEVER_FITS: StatusCode.OUT_OF_RANGE,
-    pb.ERROR_CODE_BUSY: StatusCode.RESOURCE_EXHAUSTED,
-    pb.ERROR_CODE_DRAINING: StatusCode.UNAVAILABLE,
-}
-
 
 class Servicer(ShardServicer):
     def __init__(self, shard: Lifecycle) -> None:
@@ -50,62 +48,53 @@ class Servicer(ShardServicer):
             f"--max-requests-per-caller ({shard.config.requests_per_caller}) allows."
         )
 
-    async def Describe(
-        self, request: pb.DescribeRequest, context: "ServicerContext[Any, Any]"
-    ) -> pb.DescribeResponse:
+    async def Describe(self, request: pb.DescribeRequest, context: object) -> pb.DescribeResponse:
         reply = pb.DescribeResponse(status=self._status(), detail=self._shard.activity)
         if serving := self._shard.serving:
-            reply.model.CopyFrom(model_message(serving.model))
-            reply.limits.CopyFrom(self._limits(serving))
-            reply.counters.CopyFrom(pb.Counters(**asdict(serving.model.engine.counters())))
+            reply.model.CopyFrom(model_message(model := serving.model))
+            reply.limits.CopyFrom(limits_message(model.engine.limits, self._shard.config))
+            reply.counters.CopyFrom(filled(pb.Counters, model.engine.counters()))
         return reply
 
     async def Tokenizer(
-        self, request: pb.TokenizerRequest, context: "ServicerContext[Any, Any]"
+        self, request: pb.TokenizerRequest, context: object
     ) -> AsyncIterator[pb.TokenizerChunk]:
-        data = (await self._serving(context)).model.tokenizer_json
+        data = require_serving(self._shard).model.tokenizer_json
         for start in range(0, len(data), TOKENIZER_CHUNK_BYTES):
             piece = data[start : start + TOKENIZER_CHUNK_BYTES]
             yield await CALLER.get().on_loop(partial(pb.TokenizerChunk, data=piece))
 
-    async def Warmup(
-        self, request: pb.WarmupRequest, context: "ServicerContext[Any, Any]"
-    ) -> pb.WarmupResponse:
+    async def Warmup(self, request: pb.WarmupRequest, context: object) -> pb.WarmupResponse:
         await self._shard.settled.wait()
-        serving = await self._serving(context)
-        limits = self._limits(serving)
+        model = require_serving(self._shard).model
+        limits = limits_message(model.engine.limits, self._shard.config)
         for field, wanted in request.ListFields():
             if wanted > (own := getattr(limits, field.name)):
-                await context.abort(
+                raise Abort(
                     StatusCode.FAILED_PRECONDITION,
                     f"{field.name} is {wanted}, but this shard allows {own}. Lower it, or raise "
                     f"the shard's --{field.name.replace('_', '-')}.",
                 )
-        return pb.WarmupResponse(
-            status=self._status(), model=model_message(serving.model), limits=limits
-        )
+        return pb.WarmupResponse(status=self._status(), model=model_message(model), limits=limits)
 
-    async def Prefill(
-        self, request: pb.PrefillRequest, context: "ServicerContext[Any, Any]"
-    ) -> pb.PrefillResponse:
-        serving, caller = await self._serving(context), CALLER.get()
-        await limit_list(context, "requests", request.requests, self._shard.config.most_requests)
+    async def Prefill(self, request: pb.PrefillRequest, context: object) -> pb.PrefillResponse:
+        serving, caller = require_serving(self._shard), CALLER.get()
+        limit_list("requests", request.requests, self._shard.config.most_requests)
         # Reading may wait for the tokenizer. Admitting must not, or the batch could close midway.
-        read: list[Reply | RequestError] = []
+        read: list[Reply | pb.Error] = []
         for message in request.requests:
             try:
                 read.append(await read_request(message, serving, caller))
             except RequestError as error:
-                read.append(error.with_traceback(None))  # whose frames hold the prompt's ids
+                read.append(error_message(error))  # the error's own frames hold the prompt's ids
             if len(read) % READS_PER_TURN == 0:
                 await asyncio.sleep(0)
 
         if request.batch_id:
-            batch = await self._batch(request.batch_id, context)
-        elif len(caller.batches) < MAX_BATCHES:
-            batch = serving.batches.open(caller.batches)
+            batch = self._batch(request.batch_id, caller.batches)
         else:
-            await refuse(context, f"You have {MAX_BATCHES} open batches, the limit.")
+            caller.require_room_for_batch()
+            batch = Batch(serving.batches, caller.batches)
         admissions: list[pb.Admission] = []
         most_members = len(batch.members) + caller.free_requests
         busy = WAITING if self._must_give_way(caller) else None
@@ -117,20 +106,14 @@ class Servicer(ShardServicer):
                 busy = busy or WAITING
         return pb.PrefillResponse(batch_id=batch.id, admissions=admissions, status=self._status())
 
-    async def Decode(
-        self, request: pb.DecodeRequest, context: "ServicerContext[Any, Any]"
-    ) -> pb.DecodeResponse:
-        engine = (await self._serving(context)).model.engine
-        batch = await self._batch(request.batch_id, context)
+    async def Decode(self, request: pb.DecodeRequest, context: object) -> pb.DecodeResponse:
+        engine = require_serving(self._shard).model.engine
+        batch = self._batch(request.batch_id, CALLER.get().batches)
         wait_ms = request.max_wait_ms if request.HasField("max_wait_ms") else DEFAULT_WAIT_MS
         if wait_ms > MAX_WAIT_MS:
-            await context.abort(
-                StatusCode.INVALID_ARGUMENT, f"max_wait_ms can be {MAX_WAIT_MS} at most."
-            )
+            raise invalid(f"max_wait_ms can be {MAX_WAIT_MS} at most.")
         if request.cursor > batch.cursor:
-            await context.abort(
-                StatusCode.INVALID_ARGUMENT, f"This batch never gave the cursor {request.cursor}."
-            )
+            raise invalid(f"This batch never gave the cursor {request.cursor}.")
         outputs, cursor = await batch.collect(request.cursor, wait_ms / 1000)
         steps = engine.steps_after(request.steps_after) if request.HasField("steps_after") else []
         return pb.DecodeResponse(
@@ -143,52 +126,42 @@ class Servicer(ShardServicer):
         )
 
     async def DecodeStream(
-        self, requests: AsyncIterator[pb.DecodeRequest], context: "ServicerContext[Any, Any]"
+        self, requests: AsyncIterator[pb.DecodeRequest], context: object
     ) -> AsyncIterator[pb.DecodeResponse]:
         async for request in requests:
             yield await self.Decode(request, context)
 
-    async def Filter(
-        self, request: pb.FilterRequest, context: "ServicerContext[Any, Any]"
-    ) -> pb.FilterResponse:
-        batch = await self._batch(request.batch_id, context)
-        await limit_list(context, "drop_ids", request.drop_ids, MAX_DROP_IDS)
+    async def Filter(self, request: pb.FilterRequest, context: object) -> pb.FilterResponse:
+        batch = self._batch(request.batch_id, CALLER.get().batches)
+        limit_list("drop_ids", request.drop_ids, MAX_DROP_IDS)
         batch.drop(request.drop_ids)
         if request.close:
-            (await self._serving(context)).batches.close(batch)
+            batch.close()
         return pb.FilterResponse(num_unfinished=batch.num_unfinished(), status=self._status())
 
-    async def Generate(
-        self, request: pb.Request, context: "ServicerContext[Any, Any]"
-    ) -> AsyncIterator[pb.Output]:
-        serving, caller = await self._serving(context), CALLER.get()
+    async def Generate(self, request: pb.Request, context: object) -> AsyncIterator[pb.Output]:
+        serving, caller = require_serving(self._shard), CALLER.get()
         if not caller.free_requests:
-            await refuse(context, self._at_cap)
-        batch, cursor = serving.batches.open(caller.streaming), 0
+            raise too_many(self._at_cap)
+        batch, cursor = Batch(serving.batches, caller.streaming), 0
         batch.renew(math.inf)
         caller.num_streams += 1
         try:
-            try:
-                read = await read_request(request, serving, caller)
-            except RequestError as error:
-                await _abort(context, error_message(error))
-            await self.wait_for_room(batch, request, read, context)
+            await self.wait_for_room(batch, request, await read_request(request, serving, caller))
             while True:
-                await self._batch(batch.id, context, caller.streaming)  # its lease may have run out
+                self._batch(batch.id, caller.streaming)  # its lease may have run out
                 outputs, cursor = await batch.collect(cursor, DEFAULT_WAIT_MS / 1000)
                 for output in outputs:
                     if output.HasField("error"):
-                        await _abort(context, output.error)
+                        raise Abort(*status_of(output.error))
                     yield output
                     if output.HasField("finish"):
                         return
         finally:
             caller.num_streams -= 1
-            serving.batches.close(batch)
+            batch.close()
 
-    async def wait_for_room(
-        self, batch: Batch, message: pb.Request, read: Reply, context: "ServicerContext[Any, Any]"
-    ) -> None:
+    async def wait_for_room(self, batch: Batch, message: pb.Request, read: Reply) -> None:
         """Each caller's calls wait in order, and only its first competes with other callers."""
         async with (caller := CALLER.get()).line:
             deadline = time.monotonic() + PATIENCE_S
@@ -198,7 +171,7 @@ class Servicer(ShardServicer):
                     if not (admission := self._admit(batch, message, read, busy)).HasField("error"):
                         return
                     if admission.error.code != pb.ERROR_CODE_BUSY:
-                        await _abort(context, admission.error)
+                        raise Abort(*status_of(admission.error))
                     if time.monotonic() > deadline:
                         self._overdue[caller] = None
                     await asyncio.sleep(BUSY_RETRY_S)
@@ -215,20 +188,14 @@ class Servicer(ShardServicer):
         return False
 
     def _admit(
-        self,
-        batch: Batch,
-        message: pb.Request,
-        read: Reply | RequestError,
-        busy: str | None = None,
+        self, batch: Batch, message: pb.Request, read: Reply | pb.Error, busy: str | None
     ) -> pb.Admission:
-        if isinstance(read, RequestError):
-            return pb.Admission(request_id=message.id, error=error_message(read))
+        if isinstance(read, pb.Error):
+            return pb.Admission(request_id=message.id, error=read)
         try:
             if member := batch.members.get(message.id):
                 if member.digest != digest_of(message):
-                    raise RequestError(
-                        ErrorCode.INVALID, f"The batch has another request with id {message.id}."
-                    )
+                    raise invalid(f"The batch has another request with id {message.id}.")
             elif self._shard.phase is Phase.DRAINING:
                 raise RequestError(ErrorCode.DRAINING, "The shard is shutting down.")
             elif busy or self._shard.is_stalled:
@@ -239,29 +206,13 @@ class Servicer(ShardServicer):
             return pb.Admission(request_id=message.id, error=error_message(error))
         return pb.Admission(request_id=message.id, seed=batch.members[message.id].seed)
 
-    async def _serving(self, context: "ServicerContext[Any, Any]") -> Serving:
-        shard = self._shard
-        if shard.serving is None or shard.phase is Phase.FAILED:
-            phase = shard.phase.name.lower().replace("_", " ")
-            await context.abort(
-                StatusCode.UNAVAILABLE, f"The shard is not ready ({phase}: {shard.detail})"
-            )
-        return shard.serving
-
-    async def _batch(
-        self, batch_id: str, context: "ServicerContext[Any, Any]", owned: set[Batch] | None = None
-    ) -> Batch:
-        owned = CALLER.get().batches if owned is None else owned
-        batch = (await self._serving(context)).batches.find(batch_id, owned)
-        if batch is None:
-            await context.abort(
-                StatusCode.NOT_FOUND,
-                "No such batch: it was closed, its lease ran out, or the shard restarted.",
-            )
+    def _batch(self, batch_id: str, owned: dict[str, Batch]) -> Batch:
+        require_serving(self._shard)
+        if (batch := owned.get(batch_id)) is None:
+            message = "No such batch: it was closed, its lease ran out, or the shard restarted."
+            raise Abort(StatusCode.NOT_FOUND, message)
+        batch.renew()
         return batch
-
-    def _limits(self, serving: Serving) -> pb.Limits:
-        return limits_message(serving.model.engine.limits, self._shard.config)
 
     def _status(self) -> pb.Status:
         shard = self._shard
@@ -279,17 +230,3 @@ class Servicer(ShardServicer):
                 status.free_requests = min(load.free_requests, CALLER.get().free_requests)
                 status.free_tokens = load.free_tokens
         return status
-
-
-async def limit_list(
-    context: "ServicerContext[Any, Any]", name: str, items: Sized, most: int
-) -> None:
-    if len(items) > most:
-        await context.abort(
-            StatusCode.INVALID_ARGUMENT,
-            f"{name} has {len(items)} items, and one call takes {most}. Send several calls.",
-        )
-
-
-async def _abort(context: "ServicerContext[Any, Any]", error: pb.Error) -> None:
-    await context.abort(STATUS_CODES.get(error.code, StatusCode.INTERNAL), error.message)

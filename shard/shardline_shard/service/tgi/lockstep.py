@@ -10,23 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from shardline_proto import shard_pb2 as pb
+from shardline_proto import tgi_pb2 as tgi
 from shardline_shard.base.errors import RequestError
-from shardline_shard.base.request import Candidate, Finish, Output, Token
-from shardline_shard.engine.engine import Engine
+from shardline_shard.base.request import Candidate, Finish, Output
 from shardline_shard.engine.reply import Reply
 from shardline_shard.engine.sequence import Sequence
-from shardline_shard.service.batches import Batch, Routes
-
-
-@dataclass(frozen=True, slots=True)
-class Turn:
-    """What one call says about one request."""
-
-    request_id: int
-    prompt_tokens: list[Candidate]
-    token: Token
-    finish: Finish | None
-    text: str  # all of it, with the finish
+from shardline_shard.service.batches import Batch, Batches
+from shardline_shard.service.tgi.messages import end_message, generation_message
 
 
 @dataclass(slots=True)
@@ -38,15 +28,11 @@ class Stream:
 
 
 class Lockstep(Batch):
-    def __init__(self, engine: Engine, routes: Routes, owned: set[Batch]) -> None:
-        super().__init__(engine, routes, owned)
+    def __init__(self, batches: Batches, owned: dict[str, Batch]) -> None:
+        super().__init__(batches, owned)
         self.name: tuple[int, int] | None = None  # the protocol's version, and the caller's id
         self.streams: dict[int, Stream] = {}
         self._num_holds = 0
-
-    @property
-    def is_open(self) -> bool:
-        return self in self.owned
 
     @property
     def idle_s(self) -> float:
@@ -95,39 +81,40 @@ class Lockstep(Batch):
             del self.streams[request_id]
 
     def absorb(self, other: "Lockstep") -> None:
-        """Take over the requests of `other`, whose ids must differ from ours."""
+        """Take over the requests of `other`, whose ids must differ from ours, and close it."""
         for request_id, sequence in other.running.items():
-            self._routes[sequence] = (self, request_id)
+            self._batches.routes[sequence] = (self, request_id)
         self.members |= other.members
         self.running |= other.running
         self.streams |= other.streams
         other.members, other.running, other.streams = {}, {}, {}
+        other.close()
 
     async def wait_for_all(self) -> None:
         while not all(stream.waiting for stream in self.streams.values()):
             self._news.clear()
             await self._news.wait()
 
-    def take_turns(self) -> list[Turn]:
+    def take_turns(self) -> list[tgi.Generation]:
         """After `wait_for_all`. If a request has failed, drop it, take nothing and raise."""
         for request_id, stream in self.streams.items():
             if isinstance(error := stream.waiting[0].end, RequestError):
                 self.drop([request_id])
                 raise about(request_id, error)
         turns = [self._take(request_id, stream) for request_id, stream in self.streams.items()]
-        self.drop(turn.request_id for turn in turns if turn.finish)
+        self.drop(turn.request_id for turn in turns if turn.HasField("generated_text"))
         return turns
 
-    def _take(self, request_id: int, stream: Stream) -> Turn:
+    def _take(self, request_id: int, stream: Stream) -> tgi.Generation:
         output = stream.waiting.popleft()
         if sequence := self.running.get(request_id):
             self._engine.confirm(sequence)
         [token] = output.tokens
         stream.texts.append(token.text)
         prompt_tokens, stream.prompt_tokens = stream.prompt_tokens, []
-        finish = output.end if isinstance(output.end, Finish) else None
-        text = "".join(stream.texts) if finish else ""
-        return Turn(request_id, prompt_tokens, token, finish, text)
+        end = output.end
+        ending = end_message(end, "".join(stream.texts)) if isinstance(end, Finish) else None
+        return generation_message(request_id, prompt_tokens, token, ending)
 
 
 def about(request_id: int, error: RequestError) -> RequestError:

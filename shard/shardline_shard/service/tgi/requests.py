@@ -8,6 +8,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_proto import tgi_pb2 as tgi
 from shardline_shard.base.errors import ErrorCode, RequestError
 from shardline_shard.service.requests import MAX_STOPS
+from shardline_shard.service.statuses import invalid
 from shardline_shard.startup.loaded import LoadedModel
 
 TAIL_CHARACTERS = 16384
@@ -15,14 +16,14 @@ MARGIN_TOKENS = 256  # just after a cut, tokens may differ from those of the who
 
 
 def translate(request: tgi.Request, version: int, model: LoadedModel) -> pb.Request:
-    """It tokenises, so call it in a thread. Raises RequestError."""
+    """It tokenizes, so call it in a thread. Raises RequestError."""
     choosing, stopping = request.parameters, request.stopping_parameters
     if choosing.watermark:
-        raise _invalid("Watermarking is not supported. Leave out `watermark`.")
+        raise invalid("Watermarking is not supported. Leave out `watermark`.")
     if any(chunk.HasField("image") for chunk in request.input_chunks.chunks):
-        raise _invalid("Images are not supported. Send only text.")
+        raise invalid("Images are not supported. Send only text.")
     if request.HasField("chunk_len"):
-        raise _invalid("The shard divides prompts itself. Leave out `chunk_len`.")
+        raise invalid("The shard divides prompts itself. Leave out `chunk_len`.")
 
     prompt_ids, num_unasked = _prompt_ids(request, version, model)
     # A v2 router may have counted a chat's prompt without the tokens that were added here.
@@ -48,7 +49,7 @@ def _prompt_ids(request: tgi.Request, version: int, model: LoadedModel) -> tuple
     """The ids, and how many of them are special ones that the caller had no way to decline."""
     text = "".join(chunk.text for chunk in request.input_chunks.chunks) or request.inputs
     if not text:
-        raise _invalid("The prompt is empty.")
+        raise invalid("The prompt is empty.")
     tokenizer, limit = model.engine.vocabulary.tokenizer, model.engine.limits.max_input_tokens
     before, after = _special_ids(tokenizer)
     if version == 2:
@@ -113,7 +114,7 @@ def _grammar(choosing: tgi.NextTokenChooserParameters) -> pb.Grammar | None:
             return pb.Grammar(json_schema=choosing.grammar)
         case tgi.GRAMMAR_TYPE_REGEX:
             return pb.Grammar(regex=choosing.grammar)
-    raise _invalid("With a `grammar`, `grammar_type` must be JSON or REGEX.")
+    raise invalid("With a `grammar`, `grammar_type` must be JSON or REGEX.")
 
 
 def _adapter(request: tgi.Request, model: LoadedModel) -> str:
@@ -122,7 +123,3 @@ def _adapter(request: tgi.Request, model: LoadedModel) -> str:
         return name
     is_chat = not request.add_special_tokens
     return "" if name == model.id or (is_chat and not model.adapters) else name
-
-
-def _invalid(message: str) -> RequestError:
-    return RequestError(ErrorCode.INVALID, message)

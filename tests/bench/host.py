@@ -7,8 +7,9 @@ import time
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from shardline_shard.base.kinds import Capabilities
 from shardline_shard.base.limits import Limits
-from shardline_shard.base.plan import Capabilities, Choice, ChunkResult
+from shardline_shard.base.plan import Choice, ChunkResult
 from shardline_shard.base.request import Request
 from shardline_shard.engine.engine import Engine
 from shardline_shard.sampling.detokenizer import Vocabulary

@@ -110,11 +110,11 @@ def test_a_frozen_rank_is_not_orphaned_when_serve_is_killed(tiny_model):
     ("function", "fault", "flags", "message"),
     [
         ("join", "raise OSError('no card')", (), "Rank 1 failed: OSError: no card"),
-        ("Weights", "os.abort()", (), "Rank 1 failed: it was ended by a signal: Aborted"),
+        ("Loader", "os.abort()", (), "Rank 1 failed: it was ended by a signal: Aborted"),
         ("follow", "raise ValueError('bad step')", (), "Rank 1 failed: ValueError: bad step"),
         ("join", "time.sleep(999)", ("--start-timeout", 15), "Rank 1 kept the others waiting"),
         (
-            "Weights",
+            "Loader",
             "time.sleep(999)",
             ("--start-timeout", 15),
             "waiting. Start-up has been loading",

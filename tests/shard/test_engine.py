@@ -1,3 +1,4 @@
+import os
 import random
 from collections import defaultdict
 
@@ -67,7 +68,7 @@ def test_eviction_keeps_the_start_of_a_prefix_longest():
     assert finish_all(engine)[sequence][-1].end.cached_tokens == 8
 
 
-def test_when_kv_runs_out_the_newest_gives_way_and_is_rebuilt():
+def test_when_kv_runs_out_the_newest_is_preempted_and_recomputed():
     engine, _ = fake_engine(num_blocks=6)
     requests = [request(4, new=18), request(4, new=18, first=50)]
     oldest, newest = map(engine.submit, requests)
@@ -154,19 +155,35 @@ def test_the_next_step_has_begun_when_an_asynchronous_devices_outputs_come_back(
 
 
 @pytest.mark.parametrize("mode", [{}, {"ahead": True}, {"max_draft_tokens": 4}], ids=str)
-@pytest.mark.parametrize("seed", range(200))
-def test_random_arrivals_cancellations_and_too_little_memory(seed, mode):
-    rng = random.Random(seed)
+@pytest.mark.parametrize("layers", ["full", "mixed"])
+def test_random_arrivals_cancellations_and_too_little_memory(mode, layers):
+    for seed in range(int(os.environ.get("ENGINE_SEEDS", 150))):
+        print("seed", seed)
+        play_randomly(random.Random(seed), mode, layers == "mixed")
+
+
+def play_randomly(rng, mode, is_mixed):
+    num_blocks, block_size = rng.randint(4, 12), rng.choice([2, 4, 5])
+    capacity, step_tokens, chunks = num_blocks * block_size, rng.randint(1, 12), rng.random() < 0.8
+    if is_mixed:
+        window = rng.randint(1, 9)
+        windows = rng.choice([(None,), (window,), (None, window), (None, None, window, 3)])
+        mode = mode | {"windows": windows, "max_total_tokens": capacity}
+        if rng.random() < 0.7:
+            batch_size = rng.randint(1, 6)
+            mode |= {"max_batch_size": batch_size, "num_slots": batch_size + rng.choice([1, 2, 9])}
+        longest_step = max(step_tokens, 5) if chunks else capacity  # 5, with drafts to redo
+        shape = fake_engine(block_size=block_size, **mode)[0].limits
+        num_blocks = shape.blocks_held(capacity, longest_step) * rng.choice([1, 1, 3])
     engine, device = fake_engine(
-        num_blocks=(num_blocks := rng.randint(4, 12)),
-        block_size=(block_size := rng.choice([2, 4, 5])),
-        step_tokens=rng.randint(1, 12),
-        chunks=rng.random() < 0.8,
+        num_blocks=num_blocks,
+        block_size=block_size,
+        step_tokens=step_tokens,
+        chunks=chunks,
         reuses=rng.random() < 0.8,
         max_outputs_ahead=rng.randint(1, 6),
         **mode,
     )
-    capacity = num_blocks * block_size
     openings = [[rng.randrange(10, 13) for _ in range(capacity)] for _ in range(2)]
     outputs, unconfirmed, cancelled = {}, [], set()
 
@@ -214,6 +231,7 @@ def test_random_arrivals_cancellations_and_too_little_memory(seed, mode):
 
     # No block has leaked or is listed twice: one request can still use them all.
     assert engine.load().kv_tokens_used == 0
+    assert (slots := engine._scheduler.states.slots).num_free == slots.num_blocks
     [tokens] = generate(engine, [Request((99,), capacity - 1)])
     assert ids(tokens) == fake_continuation([99], capacity - 1)
 

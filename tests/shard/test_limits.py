@@ -3,13 +3,13 @@ import pytest
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.host import free_memory_bytes, usable_cores
-from shardline_shard.base.limits import check_lengths, derive_limits
+from shardline_shard.base.limits import check_lengths
+from tests.support.engines import limits_with
 
 
 def limits(affordable_blocks, **settings):
-    config = ShardConfig("m", **settings)
-    check_lengths(config, 1024)
-    return derive_limits(config, 1024, 16, affordable_blocks)
+    check_lengths(ShardConfig("m", **settings), 1024)
+    return limits_with(affordable_blocks, 1024, **settings)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from shardline_shard.base.plan import ChunkResult
 from shardline_shard.engine.blocks import block_key
 from shardline_shard.engine.scheduler import Scheduler
 from shardline_shard.engine.sequence import Sequence
+from shardline_shard.engine.state_manager import StateManager
 from shardline_shard.ops.cpu.library import supported_sets
 from shardline_shard.sampling import masks, sampler
 from shardline_shard.sampling.answers import Answerer, predicting_positions
@@ -117,14 +118,18 @@ def penalties_that_forget_what_came_before_a_resume():
 
 
 def a_preempted_request_that_keeps_its_count_of_computed_tokens():
-    release = Scheduler._release
+    start, release = StateManager.start, StateManager.release
+
+    def remembering(self, sequence):
+        sequence.stale = 0 if self._reuses_prefixes else sequence.num_computed
+        release(self, sequence)
 
     def wrong(self, sequence):
-        computed = sequence.num_computed
-        release(self, sequence)
-        sequence.num_computed = 0 if self._capabilities.reuses_prefixes else computed
+        has_started = start(self, sequence)
+        sequence.num_computed += getattr(sequence, "stale", 0)
+        return has_started
 
-    return patch.object(Scheduler, "_release", wrong)
+    return patch.multiple(StateManager, start=wrong, release=remembering)
 
 
 def a_chunk_that_starts_one_token_late():

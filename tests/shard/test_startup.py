@@ -1,11 +1,9 @@
 import pytest
 
-from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
-from shardline_shard.base.limits import derive_limits
 from shardline_shard.executors import backend
 from shardline_shard.ops.cpu import select
-from tests.support.engines import load
+from tests.support.engines import limits_with, load
 
 
 def test_weights_that_do_not_fit_are_refused_before_they_are_loaded(folder, monkeypatch):
@@ -22,7 +20,7 @@ def test_the_kv_cache_takes_half_of_the_free_memory(folder, monkeypatch):
 
 
 def test_replicas_with_slightly_different_memory_have_the_same_length_limits():
-    limits = [derive_limits(ShardConfig(""), 10**6, 16, blocks) for blocks in (700, 710)]
+    limits = [limits_with(blocks, 10**6) for blocks in (700, 710)]
     assert [each.max_total_tokens for each in limits] == [8192, 8192]
 
 

@@ -5,14 +5,17 @@ import random
 import time
 import zlib
 from collections import defaultdict
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.group import Group
+from shardline_shard.base.kinds import Capabilities
 from shardline_shard.base.limits import Limits
-from shardline_shard.base.plan import Capabilities, Choice, ChunkResult
+from shardline_shard.base.plan import Choice, ChunkResult
 from shardline_shard.base.request import Request
 from shardline_shard.engine.engine import Engine
+from shardline_shard.executors.memory import Needs, plan_memory
 from shardline_shard.sampling.detokenizer import Vocabulary
 from shardline_shard.startup.assembly import load_model
 from tests.support import tokenizers
@@ -100,29 +103,48 @@ def fake_continuation(prompt_ids, count):
 
 
 class FakeDevice:
-    """Its "KV" for a position is the whole prefix, so a block that is wrongly shared, stale or
-    overwritten is caught when it is read."""
+    """Its "KV" for a position, like its recurrent state, is the whole prefix. So a block or a slot
+    that is wrongly shared, stale or overwritten is caught when it is read."""
 
-    def __init__(self, block_size):
+    def __init__(self, limits):
         self.plans = []
         self.during_step = lambda: None
-        self._block_size = block_size
-        self._slots = {}
+        self._limits = limits
+        self._kv = {}
+        self._states = {}
 
     def run(self, plan):
         self.plans.append([(chunk.start, chunk.end) for chunk in plan])
         self.during_step()
         for chunk in plan:
-            for position in range(chunk.start, chunk.end):
-                self._slots[self._slot(chunk, position)] = chunk.token_ids[: position + 1]
+            self._kv |= self._expected(chunk, lambda window, chunk=chunk: chunk.start)
+        if self._limits.num_slots:
+            self._recur(plan)
         return [self._answer(chunk) for chunk in plan]
 
-    def _slot(self, chunk, position):
-        return chunk.tables[0][position // self._block_size], position % self._block_size
+    def _expected(self, chunk, first_position):
+        size, kv = self._limits.block_size, {}
+        for number, (table, window) in enumerate(
+            zip(chunk.tables, self._limits.windows, strict=True)
+        ):
+            for position in range(max(0, first_position(window)), chunk.end):
+                block = table[position // size]
+                assert 0 <= block < self._limits.num_blocks
+                assert (block, position % size) not in kv
+                kv[block, position % size] = number, chunk.token_ids[: position + 1]
+        return kv
+
+    def _recur(self, plan):
+        for chunk in plan:
+            source, target = chunk.slots
+            assert 0 <= target < self._limits.num_slots
+            assert not any(target in other.slots for other in plan if other is not chunk)
+            assert chunk.start == 0 or self._states[source] == chunk.token_ids[: chunk.start]
+            self._states[target] = chunk.token_ids[: chunk.end - chunk.num_drafted]
 
     def _answer(self, chunk):
-        for position in range(chunk.end):
-            assert self._slots[self._slot(chunk, position)] == chunk.token_ids[: position + 1]
+        seen = self._expected(chunk, lambda window: chunk.start + 1 - window if window else 0)
+        assert {place: self._kv[place] for place in seen} == seen
         assert all(chunk.start < position <= chunk.end for position in chunk.scored)
         scored = [Choice(chunk.token_ids[p], -float(p)) for p in chunk.scored]
         if not chunk.samples:
@@ -135,10 +157,17 @@ class FakeDevice:
         return ChunkResult(scored, chosen.pop(), chosen)
 
 
+def limits_with(num_blocks, context_length, **settings):
+    """The limits of a plain model, on a device that can afford so many blocks."""
+    config = ShardConfig("m", **settings)
+    can = replace(config.kind, kv_share=1)
+    return plan_memory(config, can, Needs(context_length, 1), num_blocks).limits
+
+
 def fake_engine(
     *, num_blocks=16, block_size=4, step_tokens=8, chunks=True, reuses=True, ahead=False, **limits
 ):
-    total = num_blocks * block_size
+    total = limits.pop("max_total_tokens", num_blocks * block_size)
     limits = Limits(
         max_input_tokens=total - 1,
         max_total_tokens=total,
@@ -147,6 +176,6 @@ def fake_engine(
         block_size=block_size,
         **{"max_batch_size": 64} | limits,
     )
-    device = FakeDevice(block_size)
+    device = FakeDevice(limits)
     can = Capabilities(chunks, reuses, True, checks_drafts=True, is_asynchronous=ahead)
     return Engine(device, can, limits, VOCABULARY), device

@@ -19,6 +19,11 @@ def wrong_rope_base():
     )
 
 
+def with_blocks(chunk, blocks):
+    """In place of its first table."""
+    return replace(chunk, tables=[blocks, *chunk.tables[1:]])
+
+
 def crossed_kv_slots():
     """In a batch, two requests that are decoding get each other's KV."""
     run = DecoderExecutor.run
@@ -29,7 +34,7 @@ def crossed_kv_slots():
         ):
             pairs = zip(plan[:2], plan[1::-1], strict=True)
             plan = [
-                replace(own, blocks=[other.blocks[0], *own.blocks[1:]]) for own, other in pairs
+                with_blocks(own, [other.tables[0][0], *own.tables[0][1:]]) for own, other in pairs
             ] + plan[2:]
         return run(self, plan)
 
@@ -38,7 +43,7 @@ def crossed_kv_slots():
 
 def transposed_weight(name="1.attention_out"):
     """One matrix, of one layer, is laid out the wrong way round."""
-    matrix = weights.Loader.matrix
+    matrix = weights.Loader.load
 
     def wrong(self, own_name):
         if own_name != name:
@@ -46,7 +51,7 @@ def transposed_weight(name="1.attention_out"):
         values = torch.cat([*self._rows(weight := self._tables[0][name])]).T
         return self._ops.matrix([values.reshape(weight.shape)], weight.shape, None)
 
-    return patch.object(weights.Loader, "matrix", wrong)
+    return patch.object(weights.Loader, "load", wrong)
 
 
 def corrupt_scales():
@@ -84,10 +89,10 @@ def adjacent_blocks():
     """The block table is read as if each block followed the first."""
 
     def wrong(chunk):
-        first = chunk.blocks[0]
-        if len(chunk.blocks) < 3 or first > max(chunk.blocks[1:]) - len(chunk.blocks):
+        first = chunk.tables[0][0]
+        if len(chunk.tables[0]) < 3 or first > max(chunk.tables[0][1:]) - len(chunk.tables[0]):
             return chunk  # which keeps it within the pool
-        return replace(chunk, blocks=range(first, first + len(chunk.blocks)))
+        return with_blocks(chunk, range(first, first + len(chunk.tables[0])))
 
     return _with_chunks(wrong)
 
@@ -96,8 +101,8 @@ def second_block_unread():
     """Once a request is decoding in its third block, it reads the first in place of the second."""
     return _with_chunks(
         lambda c: (
-            replace(c, blocks=[c.blocks[0], c.blocks[0], *c.blocks[2:]])
-            if len(c.blocks) > 2 and c.start >= len(c.request.prompt_ids)
+            with_blocks(c, [c.tables[0][0], c.tables[0][0], *c.tables[0][2:]])
+            if len(c.tables[0]) > 2 and c.start >= len(c.request.prompt_ids)
             else c
         )
     )

@@ -63,7 +63,7 @@ def split_engine(model, num_ranks, **settings):
 
 def faulty_rank(folder, rank, function, fault):
     """Variables under which one rank runs the statement `fault` before a function of start-up."""
-    module = {"join": "ranks.group", "Weights": "executors.backend", "follow": "executors.cpu"}[
+    module = {"join": "ranks.group", "Loader": "executors.backend", "follow": "executors.cpu"}[
         function
     ]
     (folder / "sitecustomize.py").write_text(f"""

@@ -16,7 +16,6 @@ from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.outline import outline
 from shardline_shard.checkpoint.record import Decision, Record, size_text
-from shardline_shard.executors.gpu.budget import DEFAULT_PREFILL_TOKENS
 from shardline_shard.model.spec import ModelSpec
 
 
@@ -111,7 +110,7 @@ def _changes(
     length, count = config.max_total_tokens or 0, len(devices.ids)
     sizes = [size for size in group_sizes(devices) if size * config.num_nodes > config.num_parts]
     lengths = (2**power for power in reversed(range(4, max(0, length - 1).bit_length())))
-    prefill = config.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS
+    prefill = config.max_batch_prefill_tokens or config.kind.default_prefill_tokens
     prefills = (2**power for power in reversed(range(8, (prefill - 1).bit_length())))
     ladders: list[list[dict[str, Any]]] = [
         [{"dtype": "bfloat16" if instance.has_bfloat16 else "float16"}]

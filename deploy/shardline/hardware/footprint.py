@@ -6,17 +6,13 @@ from dataclasses import dataclass
 from shardline.hardware.instances import Instance
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
-from shardline_shard.base.kinds import KV_SHARE_OF_DEVICE_MEMORY
-from shardline_shard.base.limits import Limits, derive_limits
 from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint.entries import FLOAT_BYTES
 from shardline_shard.checkpoint.record import size_text
-from shardline_shard.executors.gpu import budget
+from shardline_shard.executors.memory import MemoryPlan, Needs, left_by_weights, plan_memory
 from shardline_shard.executors.static import buckets, compilers
-from shardline_shard.model.layout import weight_table
 from shardline_shard.model.spec import ModelSpec
 
-GPU_BLOCK_SIZE = 16
 # Allowances, not measurements: a shard's own libraries take 0.4 GB, and a vendor's runtime more.
 PROCESS_BYTES = 1_500_000_000
 ROUTER_BYTES = 200_000_000
@@ -51,11 +47,10 @@ def footprint(config: ShardConfig, spec: ModelSpec, instance: Instance) -> Footp
     share = config.cuda_memory_fraction if config.device == "cuda" else 1
     device_bytes = int(instance.device_bytes * share)
     if config.device == "neuron-legacy":
-        weight_bytes, kv_bytes, limits, num_graphs = _dense(config, spec, config.dtype)
+        weight_bytes, memory, num_graphs = _dense(config, spec, config.dtype)
     else:
-        weight_bytes, kv_bytes, limits, num_graphs = _paged(
-            config, spec, config.dtype, device_bytes
-        )
+        weight_bytes, memory, num_graphs = _paged(config, spec, config.dtype, device_bytes)
+    limits, kv_bytes = memory.limits, memory.state_bytes
 
     host_bytes = _host_bytes(config, spec)
     if host_bytes > (instance.host_bytes or math.inf):
@@ -70,7 +65,7 @@ def footprint(config: ShardConfig, spec: ModelSpec, instance: Instance) -> Footp
         host_bytes,
         limits.max_batch_total_tokens,
         limits.max_total_tokens,
-        min(limits.max_batch_size, limits.num_blocks),
+        min(limits.max_batch_size, limits.num_blocks_each),
         num_graphs,
         _compiling(config, instance, host_bytes, weight_bytes + kv_bytes, num_graphs),
     )
@@ -91,60 +86,29 @@ def _compiling(
 
 def _paged(
     config: ShardConfig, spec: ModelSpec, dtype: str, device_bytes: int
-) -> tuple[int, int, Limits, int]:
+) -> tuple[int, MemoryPlan, int]:
     share, value_bytes = Share(0, config.num_parts), FLOAT_BYTES[dtype]
-    weights = weight_table(spec, share).values()
+    weights = spec.weights(share).values()
     weight_bytes = sum(each.loaded_bytes(value_bytes, config.int8) for each in weights)
-    if weight_bytes >= device_bytes:
-        raise Refusal(
-            f"The weights need {size_text(weight_bytes)} on each device, where "
-            f"{size_text(device_bytes)} may be used."
-        )
-    attentions = (share.attention(layer.attention) for layer in spec.layers)
-    layer_bytes = [2 * each.kv_heads * each.head_dim * value_bytes for each in attentions]
-    left, token_bytes = device_bytes - weight_bytes, sum(layer_bytes)
-    if config.kind.static_shapes:
-        room = int(left * KV_SHARE_OF_DEVICE_MEMORY) // token_bytes
-        limits = buckets.static_limits(config, spec.context_length, room // buckets.BLOCK_SIZE)
-        num_graphs = len(buckets.buckets_for(limits))
-    else:
-        limits, num_graphs = _on_gpu(config, spec, layer_bytes, left)
-    num_blocks = limits.num_blocks + buckets.SPARE_BLOCKS
-    return weight_bytes, num_blocks * limits.block_size * token_bytes, limits, num_graphs
+    left, can = left_by_weights(device_bytes, weight_bytes), config.kind
+    memory = plan_memory(config, can, needs := Needs.of(spec, config, can, dtype), left)
+    if can.static_shapes:
+        return weight_bytes, memory, len(buckets.buckets_for(memory.limits))
+    sizes = {min(size, memory.limits.max_batch_size) for size in config.cuda_graphs if size}
+    return weight_bytes, memory, 0 if needs.copy_bytes else len(sizes)  # plain attention has none
 
 
-def _on_gpu(
-    config: ShardConfig, spec: ModelSpec, layer_bytes: list[int], left: int
-) -> tuple[Limits, int]:
-    """`layer_bytes` is the KV of one token, and `left` the bytes that the weights leave."""
-    needed = budget.step_bytes(config, spec, Share(0, config.num_parts)) + budget.SCRATCH_BYTES
-    if left < needed:
-        raise Refusal(
-            f"The weights leave {size_text(left)} on each device, and a step needs about "
-            f"{size_text(needed)}, before any KV cache."
-        )
-    is_plain = config.disable_custom_kernels or not config.use_flash_attention
-    copy_bytes = budget.PLAIN_COPIES * max(layer_bytes) * GPU_BLOCK_SIZE * is_plain
-    blocks = budget.kv_blocks(left, needed, sum(layer_bytes) * GPU_BLOCK_SIZE, copy_bytes)
-    affordable = max(0, blocks - buckets.SPARE_BLOCKS)
-    sizes = {min(size, config.batch_size) for size in config.cuda_graphs if size}
-    can_capture = not is_plain and not any(each.experts for each in spec.layers)
-    limits = derive_limits(config, spec.context_length, GPU_BLOCK_SIZE, affordable)
-    return limits, len(sizes) * can_capture
-
-
-def _dense(config: ShardConfig, spec: ModelSpec, dtype: str) -> tuple[int, int, Limits, int]:
+def _dense(config: ShardConfig, spec: ModelSpec, dtype: str) -> tuple[int, MemoryPlan, int]:
     """transformers-neuronx splits a model in its own way, and has a cache of batch x length."""
     from shardline_shard.checkpoint.legacy_support import require_support
     from shardline_shard.executors.legacy.shapes import choose_shapes
 
     require_support(config, spec)
     shapes = choose_shapes(config, spec, dtype)
-    kv_bytes = shapes.slot_bytes * shapes.limits.num_blocks
-    return shapes.weight_bytes, kv_bytes, shapes.limits, shapes.num_graphs
+    return shapes.weight_bytes, MemoryPlan(shapes.limits, shapes.kv_bytes), shapes.num_graphs
 
 
 def _host_bytes(config: ShardConfig, spec: ModelSpec) -> int:
     """Weights pass through one at a time, and the self-check holds the largest as float32."""
-    largest = max(math.prod(weight.shape) for weight in weight_table(spec).values())
+    largest = max(math.prod(w.shape) // (w.stacked or 1) for w in spec.weights().values())
     return ROUTER_BYTES + config.num_host_processes * PROCESS_BYTES + config.replicas * 4 * largest

@@ -1,8 +1,8 @@
 """The settings that a shard is started with."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from shardline_shard.base.kinds import KINDS, Kind
+from shardline_shard.base.kinds import KINDS, Capabilities
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,14 @@ class ShardConfig:
     otlp_service_name: str = "text-generation-inference.router"
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> Capabilities:
         """The command has replaced `auto` by then, wherever there is an accelerator."""
-        return KINDS["cpu" if self.device == "auto" else self.device]
+        kind = KINDS["cpu" if self.device == "auto" else self.device]
+        return replace(
+            kind,
+            chunks_prompts=kind.chunks_prompts and self.prefill_chunking,
+            reuses_prefixes=kind.reuses_prefixes and self.prefix_caching,
+        )
 
     @property
     def int8(self) -> bool:

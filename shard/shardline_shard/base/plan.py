@@ -1,6 +1,6 @@
 """The boundary between the engine and a device: a step's plan goes in, its results come out."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -84,26 +84,6 @@ class ChunkResult(Struct, frozen=True):
     @property
     def choices(self) -> Sequence[Choice]:
         return (*self.confirmed, self.choice) if self.choice else ()
-
-
-@dataclass(frozen=True)
-class Capabilities:
-    """What an executor can do. The engine plans within it."""
-
-    chunks_prompts: bool
-    reuses_prefixes: bool
-    batch_invariant: bool
-    # From a sequence's prompt length and its length so far. KV is shared only within one variant,
-    # and a sequence whose variant changes is rebuilt. Rope that scales with the length needs this.
-    kv_variant: Callable[[int, int], int] = lambda prompt_length, length: 0
-    # Each sequence has one block, its slot, and is given one row of logits a step. So a chunk
-    # starts at 0 or has one token, and a prompt is scored token by token. A step writes to every
-    # slot, so a sequence that has KV and sits the step out is in the plan too, as an empty chunk.
-    fixed_slots: bool = False
-    checks_drafts: bool = False  # it can compute a position again, with another token
-    most_decode_rows: int = 2**31  # more cost another whole pass, so drafts stay within them
-    # `run` returns once the device has begun, and its results wait for it as they are read.
-    is_asynchronous: bool = False
 
 
 class Executor(Protocol):

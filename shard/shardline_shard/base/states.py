@@ -57,8 +57,10 @@ class StateLayout:
         slot_bytes = 4 * sum(map(math.prod, shapes))
         return cls(tuple(windows) or (None,), tuple(c for c, _ in caches), places, slot_bytes)
 
-    def block_bytes(self, block_size: int, value_bytes: int) -> int:
-        return 2 * block_size * value_bytes * sum(c.kv_heads * c.head_dim for c in self.caches)
+    def block_bytes(self, block_size: int, value_bytes: int, lanes: int = 1) -> int:
+        """A device may pad each head's values to a multiple of `lanes`."""
+        widths = (c.kv_heads * (2 * c.head_dim + -c.head_dim % lanes) for c in self.caches)
+        return block_size * value_bytes * sum(widths)
 
 
 def _depth(counts: Sequence[int]) -> int:

@@ -1,9 +1,9 @@
-"""Track who holds each KV block, and which prefix each full block continues."""
+"""Track who holds each KV block or recurrent slot, and which prefix each is worth keeping for."""
 
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
 
 
@@ -24,24 +24,27 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # longest unused first
         # A stack, so that memory which was touched before is reused before any that was not.
         self._blank = list(reversed(range(num_blocks)))
-        self._block_by_key: dict[bytes, int] = {}
-        self._key_by_block: dict[int, bytes] = {}
+        self._block_by_key: dict[Hashable, int] = {}
+        self._key_by_block: dict[int, Hashable] = {}
         self._last_count: tuple[object, int] | None = None  # until any block's holders change
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._block_by_key
 
     @property
     def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def num_held_only_by(self, holders: Sequence[Sequence[int]]) -> int:
-        """How many more would be free if each of these lists of blocks were released."""
+    def num_held_only_by(self, holders: Sequence[tuple[Sequence[int], int]]) -> int:
+        """How many more would be free if each of these tables were released, from an index on."""
         # It is asked for every token, and the lists can be long, so the last answer is kept.
-        question = [(id(blocks), len(blocks)) for blocks in holders]
+        question = [(id(table), len(table)) for table, _ in holders]
         if self._last_count is None or self._last_count[0] != question:
-            counts = Counter(chain.from_iterable(holders)).items()
+            counts = Counter(chain.from_iterable(table[first:] for table, first in holders)).items()
             self._last_count = question, sum(self._num_holders[b] == n for b, n in counts)
         return self._last_count[1]
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
+    def find(self, keys: Iterable[Hashable]) -> list[int]:
         """The blocks of the longest cached run of `keys`, from the first."""
         blocks = []
         for key in keys:
@@ -74,7 +77,7 @@ class BlockPool:
                 else:
                     self._blank.append(block)
 
-    def publish(self, block: int, key: bytes) -> None:
+    def publish(self, block: int, key: Hashable) -> None:
         """Let others find a held block, unless another block has that prefix already."""
         if self._block_by_key.setdefault(key, block) == block:
             self._key_by_block[block] = key

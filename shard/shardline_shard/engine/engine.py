@@ -18,8 +18,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from shardline_shard.base.errors import ErrorCode, RequestError
+from shardline_shard.base.kinds import Capabilities
 from shardline_shard.base.limits import Limits
-from shardline_shard.base.plan import Capabilities, Chunk, ChunkResult, Executor
+from shardline_shard.base.plan import Chunk, ChunkResult, Executor
 from shardline_shard.base.request import Output, Request
 from shardline_shard.engine.drafts import Drafter
 from shardline_shard.engine.reply import Reply
@@ -44,7 +45,7 @@ class Load:
 class Counters:
     steps: int
     computed_tokens: int
-    set_asides: int
+    set_asides: int  # preemptions, as shard.proto spells them
 
 
 class StepTime(NamedTuple):
@@ -163,7 +164,8 @@ class Engine:
         """
         limits = replace(self.limits, max_batch_prefill_tokens=step_tokens)
         self._scheduler = Scheduler(limits, self.capabilities)
-        self._scheduler.pool.scatter()
+        self._scheduler.states.blocks.scatter()
+        self._scheduler.states.slots.scatter()
         try:
             yield
         finally:
@@ -175,16 +177,16 @@ class Engine:
 
     def load(self) -> Load:
         with self._changed:
-            pool, size = self._scheduler.pool, self.limits.block_size
+            pool, as_tokens = self._scheduler.states.blocks, self.limits.as_tokens
             return Load(
                 num_requests=len(self._replies),
-                kv_tokens_used=(pool.num_blocks - pool.num_free) * size,
+                kv_tokens_used=as_tokens(pool.num_blocks - pool.num_free),
                 free_requests=self.limits.max_batch_size - len(self._replies),
-                free_tokens=self._scheduler.num_spare_blocks * size,
+                free_tokens=as_tokens(self._scheduler.num_spare_blocks),
             )
 
     def counters(self) -> Counters:
-        return Counters(self._num_steps, self._num_computed_tokens, self._scheduler.num_set_asides)
+        return Counters(self._num_steps, self._num_computed_tokens, self._scheduler.num_preemptions)
 
     def check_fit(self, request: Request) -> None:
         """Raise RequestError for a request that even an idle engine would refuse."""

@@ -9,11 +9,17 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.token_ids = [*request.prompt_ids, *request.generated_ids]
-        self.blocks: list[int] = []  # empty until it starts, and while it is set aside
-        self.num_computed = 0  # tokens whose KV is in `blocks`
+        self.tables: list[list[int]] = []  # none until it starts, and while it is preempted
+        self.num_freed: list[int] = []  # of each table's first blocks, which its window has passed
+        self.slots = 0, 0  # where its recurrent state is, and where its next chunk leaves it
+        self.num_computed = 0  # tokens that its state has taken in
+        self.num_to_redo = 0  # drafts that were right, but have yet to reach the recurrent state
+        self.copy_points: set[int] = set()  # positions where a copy of that state is wanted
+        self.reply_copy = b""  # the key of the latest copy within its reply
         self.length = len(self.token_ids)  # counts tokens that planned steps have yet to choose
         self.num_published = 0  # blocks that have been offered to the prefix cache
         self.num_shared_blocks = 0  # with other sequences, when it was admitted
+        self.leader: Sequence | None = None  # the one of those that it shares most with
         self.drafter: Drafter | None = None
         self.num_cached: int | None = None  # prompt tokens that were cached when it first started
         self.started_at: float | None = None  # when a step first took it, by the monotonic clock
@@ -21,11 +27,11 @@ class Sequence:
         # Prompt positions that still owe a logprob. The first has none.
         self.unscored = range(1, len(request.prompt_ids) if request.prompt_logprobs else 1)
         self.variant = 0  # see Capabilities.kv_variant
-        self._keys: list[bytes] = []
+        self.keys: list[bytes] = []
 
     @property
     def num_pending(self) -> int:
-        """Many for a prompt or a rebuild, one when decoding."""
+        """Many for a prompt or a recompute, one when decoding."""
         return self.length - self.num_computed
 
     @property
@@ -49,7 +55,7 @@ class Sequence:
         return self.next_predicted - 1
 
     def change_variant(self, variant: int) -> None:
-        self.variant, self._keys = variant, []
+        self.variant, self.keys = variant, []
 
     def _root_key(self) -> bytes:
         """KV is shared only within one variant and one adapter."""
@@ -57,8 +63,8 @@ class Sequence:
 
     def key(self, index: int, block_size: int) -> bytes:
         """The prefix key of full block number `index`."""
-        while len(self._keys) <= index:
-            start = len(self._keys) * block_size
-            previous = self._keys[-1] if self._keys else self._root_key()
-            self._keys.append(block_key(previous, self.token_ids[start : start + block_size]))
-        return self._keys[index]
+        while len(self.keys) <= index:
+            start = len(self.keys) * block_size
+            previous = self.keys[-1] if self.keys else self._root_key()
+            self.keys.append(block_key(previous, self.token_ids[start : start + block_size]))
+        return self.keys[index]

@@ -12,24 +12,22 @@ from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.group import Group
 from shardline_shard.base.host import free_memory_bytes, return_freed_memory, shared_memory_bytes
-from shardline_shard.base.limits import Limits
+from shardline_shard.base.kinds import Capabilities
 from shardline_shard.base.phases import Phase
-from shardline_shard.base.plan import Capabilities, Executor, Step
+from shardline_shard.base.plan import Executor, Step
 from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint.choosable import Choosable, blaming_adapter
 from shardline_shard.checkpoint.inspection import Checkpoint
 from shardline_shard.checkpoint.matching import end_names
 from shardline_shard.checkpoint.reader import ALL, Reader
 from shardline_shard.checkpoint.record import size_text
+from shardline_shard.executors.memory import MemoryPlan, Needs, plan_memory
 from shardline_shard.model.lora.applying import Lora
 from shardline_shard.model.lora.loading import load_lora
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.model.weights import Loader
 from shardline_shard.ops.interface import Ops
 from shardline_shard.sampling.answers import Answerer
-
-# The rest is for activations, the router, and whatever else shares the host or the container.
-KV_SHARE_OF_HOST_MEMORY = 0.5
 
 
 class AdapterReader(Reader):
@@ -64,6 +62,10 @@ class Loading:
         assert isinstance(self.checkpoint.model, ModelSpec)
         return self.checkpoint.model
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return replace(self.config.kind, kv_variant=self.spec.kv_variant)
+
     def weights(self, ops: Ops, shares: Sequence[Share]) -> tuple[dict[str, Any], Lora | None]:
         spec, reader = self.spec, self.reader
         own_rows = (share.of(spec.vocab_size).stored for share in shares)
@@ -96,14 +98,25 @@ class Loading:
             )
         self.group.exchange(0)
 
-    def host_bytes_for_kv(self) -> int:
+    def plan_memory(
+        self, can: Capabilities, free_bytes: int, needs: Needs | None = None
+    ) -> MemoryPlan:
+        """Every rank calls this. Rank 0 hands out the state, so its settings decide how much."""
+        needs = needs or Needs.of(self.spec, self.config, can, self.checkpoint.dtype)
+        plan = plan_memory(self.config, can, needs, min(self.group.exchange(free_bytes)))
+        blocks, slots = (
+            self.group.exchange(n)[0] for n in (plan.limits.num_blocks, plan.limits.num_slots)
+        )
+        return replace(plan, limits=replace(plan.limits, num_blocks=blocks, num_slots=slots))
+
+    def free_host_bytes(self) -> int:
         """This process's part, on such a device. Every rank calls this, once it has its weights."""
         return_freed_memory()
         self.group.exchange(0)
         free = free_memory_bytes()
         if self._shared_bytes is not None:  # some of what is free is for slower replicas' weights
             free = min(free, self._shared_bytes - self._host_weight_bytes * self.config.replicas)
-        return int(max(0, free) * KV_SHARE_OF_HOST_MEMORY / self.config.num_host_processes)
+        return max(0, free) // self.config.num_host_processes
 
     @property
     def _host_weight_bytes(self) -> int:
@@ -121,6 +134,5 @@ class Device:
     name: str  # begins with the kind: "cpu (avx2, 8 threads)"
     executor: Executor  # for rank 0
     capabilities: Capabilities
-    limits: Limits
-    block_bytes: int  # of the whole shard
+    memory: MemoryPlan
     follow: Callable[[Step], None] | None = None  # how any other rank runs a step

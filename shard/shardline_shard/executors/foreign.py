@@ -14,20 +14,20 @@ import torch
 from torch import Tensor
 
 from shardline_shard.base.errors import ErrorCode, RequestError
-from shardline_shard.base.limits import derive_limits
-from shardline_shard.base.plan import Capabilities, Chunk, ChunkResult
+from shardline_shard.base.kinds import Capabilities, with_own_cache
+from shardline_shard.base.plan import Chunk, ChunkResult
 from shardline_shard.checkpoint.foreign import ForeignModel
 from shardline_shard.executors.backend import Device, Loading
 from shardline_shard.executors.gpu.memory import Memory, explaining_exhaustion
+from shardline_shard.executors.memory import Needs
 from shardline_shard.ops.cpu.select import set_threads
 from shardline_shard.ops.gpu.runtime import VENDORS, open_gpu
 from shardline_shard.sampling.answers import Answerer, predicting_positions
 
 log = logging.getLogger(__name__)
 
-BLOCK_SIZE = 16  # blocks only account for memory here
+BLOCK_SIZE = Capabilities.block_size
 CACHE_NAMES = ("cache", "past_key_values")  # the second is the older
-CAPABILITIES = Capabilities(chunks_prompts=False, reuses_prefixes=False, batch_invariant=False)
 
 
 def load(loading: Loading) -> Device:
@@ -44,15 +44,15 @@ def load(loading: Loading) -> Device:
             on_gpu = loaded.to(gpu.device)
             executor = TransformersExecutor(on_gpu, loading.answerer, gpu.runtime.synchronize)
             block_bytes = executor.block_bytes()
-        affordable = memory.affordable_blocks(block_bytes, step_bytes=0)
+        free_bytes = memory.free_bytes()
         name = f"{config.device} ({gpu.name}, transformers)"
     else:
         executor = TransformersExecutor(loaded, loading.answerer)
         block_bytes = executor.block_bytes()
-        affordable = loading.host_bytes_for_kv() // block_bytes
+        free_bytes = loading.free_host_bytes()
         name = f"cpu (transformers, {threads} threads)"
-    limits = derive_limits(config, model.context_length, BLOCK_SIZE, affordable)
-    return Device(name, executor, CAPABILITIES, limits, block_bytes)
+    can, needs = with_own_cache(config.kind), Needs(model.context_length, block_bytes)
+    return Device(name, executor, can, loading.plan_memory(can, free_bytes, needs))
 
 
 @dataclass(eq=False)
@@ -87,7 +87,7 @@ class TransformersExecutor:
     def _run_one(self, chunk: Chunk) -> ChunkResult | RequestError:
         past = self._past_by_block[chunk.tables[0][0]] if chunk.start else Past()
         for block in chunk.tables[0][chunk.start // BLOCK_SIZE :]:
-            # The engine has given this block away, so its last holder has ended or been set aside.
+            # The engine has given this block away, so its last holder has ended or been preempted.
             if (previous := self._past_by_block.get(block, past)) is not past:
                 previous.cache = {}
             self._past_by_block[block] = past

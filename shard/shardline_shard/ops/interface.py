@@ -91,7 +91,6 @@ class Routing:
 class Ops(Protocol):
     name: str
     block_size: int  # tokens in a KV block
-    batch_invariant: bool
 
     def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
         """Store small float32 weights. See `matrix`."""

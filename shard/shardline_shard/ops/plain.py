@@ -71,7 +71,6 @@ class Step:
 class PlainOps:
     name = "plain torch"
     block_size = 16
-    batch_invariant = False
 
     def __init__(
         self, dtype: torch.dtype, *, quantise: bool = False, device: torch.device | None = None

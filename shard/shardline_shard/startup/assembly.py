@@ -52,10 +52,10 @@ def load_model(
     files.require_unchanged()
     if config.speculate and not device.capabilities.checks_drafts:
         log.info("--speculate has nothing to do: this executor cannot take back a token.")
-    limits, vocabulary = device.limits, Vocabulary(text.tokenizer, text.eos_ids)
+    limits, vocabulary = device.memory.limits, Vocabulary(text.tokenizer, text.eos_ids)
     engine = Engine(device.executor, device.capabilities, limits, vocabulary)
 
-    kv_size = size_text(limits.num_blocks * device.block_bytes)
+    kv_size = size_text(device.memory.state_bytes * config.num_parts)
     enter(
         Phase.CHECKING,
         f"on {device.name}, with KV for {limits.max_batch_total_tokens} tokens (up to {kv_size})",

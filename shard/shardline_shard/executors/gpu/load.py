@@ -19,20 +19,15 @@ from torch import Tensor
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal, RequestError
 from shardline_shard.base.group import Group
-from shardline_shard.base.limits import Limits, blocks_for, derive_limits
+from shardline_shard.base.limits import blocks_for
 from shardline_shard.base.phases import Phase
-from shardline_shard.base.plan import Capabilities, Chunk, ChunkResult
+from shardline_shard.base.plan import Chunk, ChunkResult
 from shardline_shard.checkpoint.library import one_line
 from shardline_shard.executors.backend import Device, Loading
 from shardline_shard.executors.eager import DecoderExecutor, follow
-from shardline_shard.executors.gpu.budget import (
-    DEFAULT_PREFILL_TOKENS,
-    LOGIT_ROWS,
-    PLAIN_COPIES,
-    step_bytes,
-)
 from shardline_shard.executors.gpu.memory import Memory, explaining_exhaustion
 from shardline_shard.executors.gpu.sampling import GpuSampler
+from shardline_shard.executors.memory import LOGIT_ROWS, Needs
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.ops.cpu.select import set_threads
 from shardline_shard.ops.gpu.graphs import Graphs, idle_span
@@ -79,13 +74,16 @@ def load(loading: Loading) -> Device:
         plain_attention=not config.use_flash_attention,
     )
     with explaining_exhaustion(config):
-        weights = loading.weights(ops, [group.share])
-        layer_bytes = [ops.block_bytes(group.share.attention(e.attention)) for e in spec.layers]
-        limits = _limits(loading, memory, layer_bytes, ops.has_plain_attention)
-        # Rank 0 hands out the blocks, so its settings decide how many there are.
-        num_blocks = group.exchange(limits.num_blocks)[0]
-        decoder = Decoder(spec, ops, weights, num_blocks + 1, group)
-        _warm_up(loading, gpu, ops, decoder, spare_block=num_blocks)
+        weights, lora = loading.weights(ops, [group.share])
+        # Attention is plain too where Triton has turned out not to work.
+        as_run = replace(config, use_flash_attention=not ops.has_plain_attention)
+        needs = Needs.of(spec, as_run, can := loading.capabilities, loading.checkpoint.dtype)
+        plan = loading.plan_memory(can, memory.free_bytes(), needs)
+        limits = plan.limits
+        decoder = Decoder(
+            spec, ops, weights, lora, group, limits.num_blocks + 1, limits.num_slots + 1
+        )
+        _warm_up(loading, gpu, ops, decoder, spare_block=limits.num_blocks)
 
     sizes = ops.graphs.sizes if ops.graphs else []
     graphs = f", graphs for batches of {', '.join(map(str, sizes))}" * bool(sizes)
@@ -93,16 +91,8 @@ def load(loading: Loading) -> Device:
         f"{config.device} ({f'{config.num_ranks} x ' * (config.num_ranks > 1)}{gpu.name}, "
         f"{ops.name}{graphs})",
         GpuExecutor(decoder, gpu, loading),
-        Capabilities(
-            config.prefill_chunking,
-            config.prefix_caching,
-            ops.batch_invariant,
-            spec.kv_variant,
-            checks_drafts=True,
-            is_asynchronous=True,
-        ),
-        limits,
-        sum(layer_bytes) * config.num_ranks,
+        can,
+        plan,
         partial(follow, decoder, logit_rows=LOGIT_ROWS),
     )
 
@@ -144,20 +134,6 @@ def _triton_folder(config: ShardConfig) -> str:
     return temporary
 
 
-def _limits(
-    loading: Loading, memory: Memory, layer_bytes: list[int], has_plain_attention: bool
-) -> Limits:
-    config, spec, group = loading.config, loading.spec, loading.group
-    prompt_tokens = config.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS
-    config = replace(config, max_batch_prefill_tokens=prompt_tokens)
-    own_bytes = step_bytes(config, spec, group.share)
-    copy_bytes = PLAIN_COPIES * max(layer_bytes) * has_plain_attention
-    affordable = min(
-        group.exchange(memory.affordable_blocks(sum(layer_bytes), own_bytes, copy_bytes))
-    )
-    return derive_limits(config, spec.context_length, GpuOps.block_size, max(0, affordable - 1))
-
-
 @torch.inference_mode()
 def _warm_up(loading: Loading, gpu: Gpu, ops: GpuOps, decoder: Decoder, spare_block: int) -> None:
     """Every rank runs the same steps, with no word from rank 0."""
@@ -197,7 +173,6 @@ def _graph_sizes(loading: Loading, ops: GpuOps) -> list[int]:
     obstacles = {
         "the device is not CUDA": config.device != "cuda",
         "plain attention has no fixed shapes": any(group.exchange(int(ops.has_plain_attention))),
-        "the experts to run depend on the tokens": any(e.experts for e in loading.spec.layers),
     }
     if sizes and (why := next((why for why, holds in obstacles.items() if holds), None)):
         log.info("No CUDA graphs are captured: %s.", why)

@@ -1,4 +1,4 @@
-"""Divide a GPU's memory between the weights, a step's own tensors and KV."""
+"""How much of a GPU's memory is this process's, and what to say when that runs out."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.inspection import Checkpoint
 from shardline_shard.checkpoint.record import size_text
-from shardline_shard.executors.gpu.budget import SCRATCH_BYTES, kv_blocks
+from shardline_shard.executors.memory import ways_to_make_room
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.ops.gpu.runtime import Gpu, first_line
 
@@ -52,17 +52,6 @@ class Memory:
             f"{', or '.join(remedy for remedy, helps in remedies.items() if helps)}."
         )
 
-    def affordable_blocks(self, block_bytes: int, step_bytes: int, copy_bytes: int = 0) -> int:
-        """Once the weights are loaded. A step needs `copy_bytes` more for each block it reads."""
-        free = self.free_bytes()
-        if free < (needed := step_bytes + SCRATCH_BYTES):
-            raise Refusal(
-                f"The weights leave {size_text(free)} of GPU {self._gpu.device.index}'s memory, "
-                f"and a step needs about {size_text(needed)}, before any KV cache. "
-                f"{_remedy(self._config)}"
-            )
-        return kv_blocks(free, needed, block_bytes, copy_bytes)
-
 
 @contextmanager
 def explaining_exhaustion(config: ShardConfig) -> Iterator[None]:
@@ -72,11 +61,5 @@ def explaining_exhaustion(config: ShardConfig) -> Iterator[None]:
         cause = ". ".join(first_line(error).split(". ")[:2])
         raise Refusal(
             f"The GPU ran out of memory ({cause}). If no other process has taken it, lower "
-            f"--max-batch-total-tokens. {_remedy(config)}"
+            f"--max-batch-total-tokens. {ways_to_make_room(config)}"
         ) from None
-
-
-def _remedy(config: ShardConfig) -> str:
-    flag = "--max-batch-prefill-tokens" if config.prefill_chunking else "--max-input-tokens"
-    more = " raise --cuda-memory-fraction," * (config.cuda_memory_fraction < 1)
-    return f"To make room, lower {flag},{more} or split the model over more GPUs."

@@ -12,12 +12,8 @@ import torch
 from torch import Tensor
 
 from shardline_shard.base.errors import RequestError
-from shardline_shard.base.plan import Capabilities, Chunk, ChunkResult
+from shardline_shard.base.plan import Chunk, ChunkResult
 from shardline_shard.sampling.answers import Answerer
-
-CAPABILITIES = Capabilities(
-    chunks_prompts=False, reuses_prefixes=False, batch_invariant=False, fixed_slots=True
-)
 
 
 class LegacyExecutor:

@@ -16,9 +16,10 @@ from shardline_shard.base.phases import Phase
 from shardline_shard.checkpoint.legacy_support import require_support
 from shardline_shard.checkpoint.library import one_line, quiet_transformers
 from shardline_shard.executors.backend import Device, Loading
-from shardline_shard.executors.legacy.executor import CAPABILITIES, LegacyExecutor
+from shardline_shard.executors.legacy.executor import LegacyExecutor
 from shardline_shard.executors.legacy.export import exported, llama_fields
 from shardline_shard.executors.legacy.shapes import Shapes, choose_shapes
+from shardline_shard.executors.memory import MemoryPlan
 from shardline_shard.executors.static.cache import Entry, cache_root
 from shardline_shard.executors.static.compilers import REPORT_EVERY_S, num_compilers, user_flags
 from shardline_shard.executors.static.workspace import Workspace
@@ -69,9 +70,8 @@ def load(loading: Loading) -> Device:
         f"neuron-legacy (transformers-neuronx {library.__version__}, {cores}, "
         f"{limits.num_blocks} x {limits.block_size} tokens)",
         LegacyExecutor(model, limits.block_size, loading.answerer),
-        CAPABILITIES,
-        limits,
-        shapes.slot_bytes * config.num_parts,
+        config.kind,
+        MemoryPlan(limits, shapes.kv_bytes),
     )
 
 

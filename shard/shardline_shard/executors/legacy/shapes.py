@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
-from shardline_shard.base.kinds import KV_SHARE_OF_DEVICE_MEMORY
-from shardline_shard.base.limits import Limits, derive_limits
+from shardline_shard.base.limits import Limits
+from shardline_shard.base.states import Paged, StateLayout
 from shardline_shard.checkpoint.entries import FLOAT_BYTES
 from shardline_shard.checkpoint.legacy_support import llama_layer, longest_sequence
 from shardline_shard.checkpoint.record import size_text
+from shardline_shard.executors.memory import Needs, plan_memory
 from shardline_shard.model.layers.attention import Attention
 from shardline_shard.model.spec import ModelSpec
 
@@ -25,7 +26,7 @@ GROWTH = 4  # from each bucket to the next
 class Shapes:
     limits: Limits  # a block is one of the library's slots
     weight_bytes: int  # on each core
-    slot_bytes: int  # on each core
+    kv_bytes: int  # on each core
 
     @property
     def buckets(self) -> list[int]:
@@ -42,10 +43,10 @@ class Shapes:
 def choose_shapes(config: ShardConfig, spec: ModelSpec, dtype: str) -> Shapes:
     """A length or a batch size that was not given shrinks to fit. One that was is refused."""
     attention, cores = llama_layer(spec)[0], config.num_parts
-    kv_width = 2 * _own_kv_heads(attention, cores) * attention.head_dim
-    token_bytes = len(spec.layers) * kv_width * FLOAT_BYTES[dtype]
-    weight_bytes = _weight_bytes(config, spec, FLOAT_BYTES[dtype], kv_width)
-    room = max(0, int((CORE_BYTES - weight_bytes) * KV_SHARE_OF_DEVICE_MEMORY)) // token_bytes
+    kv = Paged(_own_kv_heads(attention, cores), attention.head_dim)
+    token_bytes = StateLayout.of([kv] * len(spec.layers)).block_bytes(1, FLOAT_BYTES[dtype])
+    weight_bytes = _weight_bytes(config, spec, FLOAT_BYTES[dtype], 2 * kv.kv_heads * kv.head_dim)
+    room = max(0, int((CORE_BYTES - weight_bytes) * config.kind.kv_share)) // token_bytes
 
     least_slots, prompt = config.max_batch_size or 1, config.max_input_tokens or 1
     total = config.max_total_tokens or min(
@@ -67,8 +68,9 @@ def choose_shapes(config: ShardConfig, spec: ModelSpec, dtype: str) -> Shapes:
             f"{size_text(weight_bytes)}. That leaves KV for {room} tokens, too few for "
             f"{least_slots} x {total}. To fit, {', or '.join(r for r, can in remedies if can)}."
         )
-    limits = derive_limits(replace(config, max_total_tokens=total), total, total, room // total)
-    return Shapes(limits, weight_bytes, total * token_bytes)
+    config, can = replace(config, max_total_tokens=total), replace(config.kind, block_size=total)
+    memory = plan_memory(config, can, Needs(total, total * token_bytes), CORE_BYTES - weight_bytes)
+    return Shapes(memory.limits, weight_bytes, memory.state_bytes)
 
 
 def _own_kv_heads(attention: Attention, cores: int) -> int:

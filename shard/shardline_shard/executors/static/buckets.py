@@ -1,15 +1,13 @@
 """The short list of shapes that a static device compiles. This imports no torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from shardline_shard.base.config import ShardConfig
-from shardline_shard.base.kinds import STATIC_BLOCK_SIZE
-from shardline_shard.base.limits import Limits, blocks_for, derive_limits
+from shardline_shard.base.kinds import KINDS, STATIC_BLOCK_SIZE
+from shardline_shard.base.limits import Limits, blocks_for
 
 BLOCK_SIZE = STATIC_BLOCK_SIZE
-SPARE_BLOCKS = 1  # beyond the engine's: padding writes there, and reads from there
-DEFAULT_TOTAL_TOKENS = 8192  # a longer context costs graphs and working memory, even if unused
-DEFAULT_PREFILL_TOKENS = 512
+SPARE_BLOCKS = KINDS["xla"].num_spares
+DEFAULT_PREFILL_TOKENS = KINDS["xla"].default_prefill_tokens
 GROWTH = 4  # from each size to the next
 LEAST_PREFILL_TOKENS = 128
 LEAST_CONTEXT_TOKENS = 512
@@ -26,14 +24,6 @@ class Bucket:
     def __str__(self) -> str:
         own = f"decode {self.sequences}" if self.tokens == 1 else f"prefill {self.tokens}"
         return f"{own} x {self.blocks * BLOCK_SIZE}"
-
-
-def static_limits(config: ShardConfig, context_length: int, affordable_blocks: int) -> Limits:
-    """`affordable_blocks` is how many KV blocks the device has memory for."""
-    longest = min(context_length, max(DEFAULT_TOTAL_TOKENS, 2 * (config.max_input_tokens or 0)))
-    limits = derive_limits(config, longest, BLOCK_SIZE, max(0, affordable_blocks - SPARE_BLOCKS))
-    budget = config.max_batch_prefill_tokens or DEFAULT_PREFILL_TOKENS
-    return replace(limits, max_batch_prefill_tokens=budget)
 
 
 def buckets_for(limits: Limits) -> list[Bucket]:

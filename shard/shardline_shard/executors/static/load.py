@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -9,14 +10,12 @@ from torch import Tensor
 
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.group import Group
-from shardline_shard.base.kinds import KV_SHARE_OF_DEVICE_MEMORY
 from shardline_shard.base.phases import Phase
-from shardline_shard.base.plan import Capabilities
 from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint.library import one_line
-from shardline_shard.checkpoint.record import size_text
 from shardline_shard.executors.backend import Device, Loading
-from shardline_shard.executors.static.buckets import Bucket, buckets_for, static_limits
+from shardline_shard.executors.memory import left_by_weights
+from shardline_shard.executors.static.buckets import Bucket, buckets_for
 from shardline_shard.executors.static.executor import Compiled, StaticExecutor, try_out
 from shardline_shard.executors.static.graph import Graph
 from shardline_shard.ops.static.ops import StaticOps
@@ -31,7 +30,6 @@ class Runtime(Protocol):
     name: str
     shares: Sequence[Share]  # one for each device that this process drives
     memory_bytes: int  # of each
-    is_asynchronous: bool  # a run returns before the device has finished
     least_pool_bytes: int  # on each device: layers share KV tensors of at least this size
 
     def place(self, values: Tensor, split_axis: int | None) -> Tensor: ...
@@ -53,18 +51,12 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
     ops = StaticOps(store, dtype, len(shares), len(spec.layers), config.int8, pool_bytes)
 
     # From sizes alone, and not from what is free: the count is part of each graph's shape.
-    block_bytes = sum(ops.block_bytes(shares[0].attention(each.attention)) for each in spec.layers)
-    if (left := runtime.memory_bytes - loading.checkpoint.weight_bytes) <= 0:
-        raise Refusal(
-            f"The weights need {size_text(loading.checkpoint.weight_bytes)} on each device, which "
-            f"has {size_text(runtime.memory_bytes)}. Raise --num-shard, or use --quantize int8."
-        )
-    affordable = int(left * KV_SHARE_OF_DEVICE_MEMORY) // block_bytes
-    limits = static_limits(config, spec.context_length, affordable)
+    left = left_by_weights(runtime.memory_bytes, loading.checkpoint.weight_bytes)
+    limits = (memory := loading.plan_memory(loading.capabilities, left)).limits
     buckets = buckets_for(limits)
-    group.require_agreement(hash((limits.num_blocks, *buckets)), "set of limits")
+    group.require_agreement(hash((*buckets,)), "set of limits")
 
-    weights, spelled = loading.weights(ops, shares), loading.answerer.choosable
+    (weights, _), spelled = loading.weights(ops, shares), loading.answerer.choosable
     is_spelled = torch.zeros(spec.vocab_size)
     is_spelled[slice(None) if spelled is None else torch.from_numpy(spelled)] = 1
     inner = runtime.collectives(store)
@@ -87,14 +79,5 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
     log.info("  Compiled %d graphs, and found %d in the cache", count - num_cached, num_cached)
 
     executor = StaticExecutor(graph, compiled, group, loading.answerer)
-    capabilities = Capabilities(
-        config.prefill_chunking,
-        config.prefix_caching,
-        False,
-        spec.kv_variant,
-        checks_drafts=True,
-        most_decode_rows=limits.max_batch_size,
-        is_asynchronous=runtime.is_asynchronous,
-    )
-    block_bytes *= config.num_parts
-    return Device(runtime.name, executor, capabilities, limits, block_bytes, executor.follow)
+    can = replace(loading.capabilities, most_decode_rows=limits.max_batch_size)
+    return Device(runtime.name, executor, can, memory, executor.follow)

@@ -17,8 +17,9 @@ from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.group import Group
 from shardline_shard.base.host import free_memory_bytes
+from shardline_shard.base.kinds import KV_SHARE_OF_HOST_MEMORY
 from shardline_shard.base.tensor_parallel import Share
-from shardline_shard.executors.backend import KV_SHARE_OF_HOST_MEMORY, Device, Loading
+from shardline_shard.executors.backend import Device, Loading
 from shardline_shard.executors.static.buckets import Bucket
 from shardline_shard.executors.static.cache import cache_folder, can_keep
 from shardline_shard.executors.static.executor import Compiled

@@ -16,7 +16,7 @@ from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.model.layers.attention import Attention
-from shardline_shard.model.weights import Weights
+from shardline_shard.model.weights import Loader
 from shardline_shard.ops.plain import PlainOps
 from shardline_shard.ranks.group import check_sums
 from tests.support.engines import assert_matches, finish_all, generate, load, random_prompts
@@ -28,8 +28,8 @@ from tests.support.ranks import split_engine
 def test_each_query_head_is_on_one_rank_beside_its_own_kv_head(kv_heads, group, num_ranks):
     attention, seen = Attention(kv_heads * group, kv_heads, 8, 1.0), Counter()
     for share in (Share(rank, num_ranks) for rank in range(num_ranks)):
-        (queries, kv), own = share.heads(attention), share.attention(attention)
-        assert own == Share(0, num_ranks).attention(attention)
+        (queries, kv), own = share.heads(attention.heads, kv_heads), attention.split(share)
+        assert own == attention.split(Share(0, num_ranks))
         for place, head in enumerate(range(queries.start, queries.stop)):
             assert kv.start + place // (own.heads // own.kv_heads) == head // group < kv.stop
             seen[head] += 1
@@ -37,7 +37,7 @@ def test_each_query_head_is_on_one_rank_beside_its_own_kv_head(kv_heads, group, 
 
 
 def test_llama_70b_over_24_has_three_copies_of_each_kv_head_and_72_query_heads():
-    own = Share(0, 24).attention(Attention(64, 8, 128, 1.0))
+    own = Attention(64, 8, 128, 1.0).split(Share(0, 24))
     assert (24 * own.heads, 24 * own.kv_heads) == (72, 3 * 8)
 
 
@@ -99,10 +99,11 @@ def test_a_rank_reads_none_of_the_others_slices(folder):
     def load_rank(rank):
         checkpoint = inspect(ShardConfig(str(folder)), Record(), download=False)
         reader = Reader(checkpoint.tensors, torch.float32)
-        return Weights(checkpoint.model, PlainOps(torch.float32), reader, [Share(rank, 2)])
+        loader = Loader(checkpoint.model, PlainOps(torch.float32), reader, [Share(rank, 2)])
+        return loader.load_all()
 
     edit_tensors(folder / "model.safetensors", spoil_the_second_half)
-    assert load_rank(0).layers[0].attention_out.weight.shape == (48, 24)
+    assert load_rank(0)["0.attention_out"].weight.shape == (48, 24)
     with pytest.raises(Refusal, match="NaN"):
         load_rank(1)
 

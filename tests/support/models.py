@@ -1,6 +1,7 @@
 """Real checkpoints, tiny ones made by transformers, and transformers' answers for both."""
 
 import json
+from copy import deepcopy
 from itertools import pairwise
 
 import torch
@@ -35,16 +36,28 @@ _DELTA = _SHAPE | {
     "linear_value_head_dim": 20,
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+_DELTA_EXPERTS = _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 28}
+GROWING = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 # Each family that has a record, with what sets it apart switched on.
 FAMILIES = {
     "llama": _SHAPE,
     "mistral": _SHAPE | {"sliding_window": 24, "head_dim": 12},
+    "ministral3": _SHAPE | {"head_dim": 12, "rope_parameters": GROWING},
     "mixtral": _SHAPE | {"num_local_experts": 4, "sliding_window": 24},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 12, "attention_bias": True},
     "qwen3_moe": _SHAPE | _EXPERTS,
     "qwen3_5_text": _DELTA,
-    "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 28},
+    "qwen3_5_moe_text": _DELTA_EXPERTS,
+    "qwen3_next": _DELTA_EXPERTS | {"mlp_only_layers": [1]},
     "gemma": _SHAPE | {"head_dim": 12},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3},
@@ -68,8 +81,13 @@ def save_tiny(folder, model_type="llama", *, seed=0, dtype=torch.float32, spread
     )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **config)
+        transformers.AutoConfig.for_model(model_type, **deepcopy(config))
     )
+    return save(folder, randomised(model, spread).to(dtype), tokenizer)
+
+
+def randomised(model, spread=0.2):
+    model_type = model.config.model_type
     for name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and name.endswith("weight")
         if any(word in model_type for word in ("gemma", "qwen3_5", "qwen3_next")):  # 1 + weight
@@ -77,7 +95,7 @@ def save_tiny(folder, model_type="llama", *, seed=0, dtype=torch.float32, spread
         parameter.data.normal_(mean=1.0 if is_scale else 0.0, std=spread)
         if name.endswith("A_log"):  # a state then fades over 10 to 200 tokens
             parameter.data.uniform_(-5, -2)
-    return save(folder, model.to(dtype), tokenizer)
+    return model
 
 
 # The scripted model recites whichever of these its prompt ends in, and otherwise repeats "x".
@@ -150,7 +168,10 @@ class Reference:
     def __init__(self, model):
         """`model` is a model, or where to load one from."""
         if not isinstance(model, torch.nn.Module):
+            is_wrapped = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
             loader = transformers.AutoModelForCausalLM
+            if is_wrapped:
+                loader = transformers.AutoModelForImageTextToText
             model = loader.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
         self.model = model.eval()
 

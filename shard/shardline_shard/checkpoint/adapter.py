@@ -8,11 +8,14 @@ from dataclasses import dataclass
 import msgspec
 
 from shardline_shard.base.errors import Refusal
-from shardline_shard.checkpoint.entries import Entry, Merged, Patched, Stored, Tensors
+from shardline_shard.checkpoint.entries import Cut, Entry, Merged, Patched, Stored, Tensors
 from shardline_shard.checkpoint.fields import convert, stated
 from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.fused_experts import split_lora
 from shardline_shard.checkpoint.headers import read_header
+from shardline_shard.checkpoint.names import usual_name
 from shardline_shard.checkpoint.record import Record
+from shardline_shard.checkpoint.wrappers import NOT_TEXT
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -29,8 +32,6 @@ PASSIVE_OPTIONS = (
 # The other ways to start an adapter, such as PiSSA and LoftQ, change the base weights too.
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
-# The frozen twin of a module that was trained whole, and the parts that see images.
-_NOT_SERVED = re.compile(r"\.original_module\.|vision_tower\.|multi_modal_projector\.")
 _LORA_TENSOR = re.compile(
     r"(?P<module>.+?)\.(?P<role>lora_(?:embedding_)?[AB]|lora_magnitude_vector|"
     r"(?:token_adapter\.)?trainable_tokens_delta)(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
@@ -48,6 +49,7 @@ class Options(msgspec.Struct):
     modules_to_save: list[str] = []
     init_lora_weights: bool | str = True
     trainable_token_indices: list[int] | dict[str, list[int]] = []
+    target_parameters: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def merge(
     tensors = dict(base)
     modules: dict[str, dict[str, Stored]] = {}
     for name, tensor in own.items():
-        if _NOT_SERVED.search(name):
+        if NOT_TEXT.search(name) or ".original_module." in name:  # a trained module's frozen twin
             continue
         if match := _LORA_TENSOR.fullmatch(name):
             role = match["role"].removeprefix("token_adapter.") + (match["bias"] or "")
@@ -121,6 +123,8 @@ def merge(
     if not own:
         raise Refusal(f"The adapter holds no tensors, as happens under DeepSpeed ZeRO-3. {REMEDY}")
 
+    fused = {m: modules.pop(m) for m in [*modules] if re.search(r"\.experts(\.base_layer)*$", m)}
+    tensors |= _merged_experts(tensors, fused, options)
     for module, parts in modules.items():
         key = _key(tensors, f"{module}.weight", next(iter(parts.values())))
         if rows := parts.pop("trainable_tokens_delta", None):
@@ -134,7 +138,7 @@ def merge(
             if bias := parts.get("lora_B.bias"):
                 key = _key(tensors, f"{module}.bias", bias)
                 tensors[key] = Merged(tensors[key], bias, None, merged.scale)
-    record.note("adapter", f"LoRA, merged into {len(modules)} matrices", CONFIG_FILE)
+    record.note("adapter", f"LoRA, merged into {len(modules) + len(fused)} matrices", CONFIG_FILE)
     return tensors
 
 
@@ -170,12 +174,42 @@ def _merged(
         )
     if magnitude and math.prod(magnitude.shape) != shape[0]:
         raise Refusal(f"{path}: {magnitude.name} does not fit its matrix. Save it again.")
+    return Merged(base, down, up, _scale(options, down), transposed, magnitude)
+
+
+def _merged_experts(
+    base: Mapping[str, Entry], modules: Mapping[str, Mapping[str, Stored]], options: Options
+) -> Tensors:
+    """LoRA on fused experts, which PEFT names in target_parameters."""
+    merged: Tensors = {}
+    is_sure = not modules and any(".experts." in name for name in base)
+    for module, parts in modules.items():
+        experts, pairs = re.sub(r"(\.base_layer)+$", "", module), []
+        if parts.keys() == {"lora_A", "lora_B"} and all(len(p.shape) == 2 for p in parts.values()):
+            pairs = [*split_lora(base, experts, parts["lora_A"], parts["lora_B"])]
+        if not pairs:
+            is_sure = False
+            break
+        scale = _scale(options, pairs[0][2], pairs[0][1])
+        merged |= {name: Merged(base[name], down, up, scale) for name, _, down, up in pairs}
+        # PEFT once had the factors the other way round, which a square matrix would hide.
+        is_sure |= parts["lora_A"].shape[1] != parts["lora_B"].shape[0]
+    if (modules or options.target_parameters) and not is_sure:
+        raise Refusal(
+            f"{CONFIG_FILE}: target_parameters = {options.target_parameters!r} is not supported, "
+            f"since the adapter's tensors do not show how they fit the base's experts. {REMEDY}"
+        )
+    return merged
+
+
+def _scale(options: Options, down: Stored | Cut, parameter: str = "weight") -> float:
+    """Patterns are matched against the names that PEFT saw, a wrapper's prefix included."""
+    module = re.sub(r"(\.base_layer)*\.lora_.*", "", usual_name(down.origin.name, None))
+    names = [module] + [f"{module}.{parameter}"] * bool(options.target_parameters)
     patterns = options.alpha_pattern.items()
-    alpha = next(
-        (a for p, a in patterns if re.fullmatch(rf"(.*\.)?({p})", module)), options.lora_alpha
-    )
-    scale = alpha / (math.sqrt(rank) if options.use_rslora else rank)
-    return Merged(base, down, up, scale, transposed, magnitude)
+    alphas = (a for p, a in patterns if any(re.fullmatch(rf"(.*\.)?({p})", n) for n in names))
+    rank = down.shape[0]
+    return next(alphas, options.lora_alpha) / (math.sqrt(rank) if options.use_rslora else rank)
 
 
 def _patched(base: Entry, module: str, rows: Stored, options: Options) -> Patched:

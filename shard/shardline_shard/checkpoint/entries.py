@@ -21,13 +21,16 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Expert:
-    """Rows of one expert's matrix, from a tensor that holds all the experts."""
+class Cut:
+    """Some rows and columns of a stored matrix."""
 
     origin: Stored
-    index: int
-    first_row: int
-    shape: Shape
+    rows: range
+    columns: range
+
+    @property
+    def shape(self) -> Shape:
+        return len(self.rows), len(self.columns)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,21 @@ class Quantised:
     block: tuple[int, int] = (1, 1)  # the outputs and inputs that share a scale
     zero_offset: int = 0  # added to each stored zero
     input_divisors: Stored | None = None  # what the activation before it should be divided by
+
+
+@dataclass(frozen=True)
+class Expert:
+    """Rows of one expert's matrix, from tensors that hold all the experts."""
+
+    fused: Stored | Quantised  # if quantised, with the shape and blocks of one expert
+    index: int
+    transposed: bool  # they are stored [experts, inputs, outputs]
+    first_row: int
+    shape: Shape
+
+    @property
+    def origin(self) -> Stored:
+        return self.fused.origin
 
 
 @dataclass(frozen=True)
@@ -65,8 +83,8 @@ class _Changed:
 class Merged(_Changed):
     """base + scale x up @ down, and then each output scaled to its `magnitude` if there is one."""
 
-    down: Stored  # [rank, inputs]
-    up: Stored | None  # [outputs, rank]; without it, `down` is a bias to add
+    down: Stored | Cut  # [rank, inputs]
+    up: Stored | Cut | None  # [outputs, rank]; without it, `down` is a bias to add
     scale: float
     transposed: bool = False  # the base is stored [inputs, outputs]
     magnitude: Stored | None = None

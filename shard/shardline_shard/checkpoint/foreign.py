@@ -12,6 +12,7 @@ from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.library import library_config, one_line, quiet_transformers
 from shardline_shard.checkpoint.matching import check_tensor
 from shardline_shard.checkpoint.record import Record, some
+from shardline_shard.checkpoint.wrappers import WRAPPERS
 
 CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "n_positions", "seq_length")
 DEFAULT_CONTEXT = 2048  # for a model, such as BLOOM, whose config sets no limit
@@ -31,6 +32,8 @@ class ForeignModel:
             raw["model_type"],
             (raw.get("auto_map") or {}).get("AutoModelForCausalLM"),
         )
+        if model_type in WRAPPERS and not code:
+            raise _not_unwrapped(path, model_type, raw["text_config"].get("model_type"))
         try:
             if code and trust_remote_code:
                 config = transformers.AutoConfig.from_pretrained(
@@ -50,12 +53,17 @@ class ForeignModel:
                 f"{path}: this model runs code of its own ({code}). If you trust that code, pass "
                 "--trust-remote-code."
             )
+        text: Any = config and config.get_text_config()
+        if model_class is None and text is not config:
+            raise _not_unwrapped(path, model_type, text.model_type)
         if model_class is None:
+            remedy = "" if config else " If the model is newer, upgrade transformers."
             raise Refusal(
                 f"{path}: model_type {model_type!r} is no causal language model that transformers "
-                f"{transformers.__version__} knows. If the model is newer, upgrade transformers."
+                f"{transformers.__version__} knows.{remedy}"
             )
-        return cls(config, model_class)
+        # Some wrappers' causal class is their text model, which takes only its own config.
+        return cls(text if type(text) is model_class.config_class else config, model_class)
 
     @property
     def context_length(self) -> int:
@@ -118,3 +126,11 @@ class ForeignModel:
                     "model again, with the config.json that belongs to it."
                 )
         return model, report
+
+
+def _not_unwrapped(path: object, model_type: str, text_type: object) -> Refusal:
+    return Refusal(
+        f"{path}: {model_type} wraps a text model of type {text_type}, which cannot be served from "
+        f"inside it. Only {', '.join(WRAPPERS)} are unwrapped, around a family that our decoder "
+        "runs. If the text model generates on its own, save it alone and give that."
+    )

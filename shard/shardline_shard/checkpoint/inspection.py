@@ -13,7 +13,7 @@ from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.limits import check_lengths
 from shardline_shard.base.tensor_parallel import Share
-from shardline_shard.checkpoint import adapter, choosable, matching, names, quantised
+from shardline_shard.checkpoint import adapter, choosable, fused_experts, matching, names, quantised
 from shardline_shard.checkpoint.adapter import Adapter
 from shardline_shard.checkpoint.choosable import MERGE_INSTEAD, Choosable
 from shardline_shard.checkpoint.entries import FLOAT_BYTES, Stored, Tensors
@@ -60,11 +60,10 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     if "config.json" not in base.names:
         remedy = hint(base, "give a model that was saved with save_pretrained")
         raise Refusal(f"{base} has no config.json. {remedy}")
-    whole_config = base.read_json("config.json")
-    raw = with_rope_flags(text_config(whole_config, base.path / "config.json", record), config)
-    scheme = quantised.read_scheme(base, whole_config)
+    raw = read_config(base, config, record)
+    scheme = quantised.read_scheme(base, raw)
     quantised.check_flag(config.quantize, scheme, base, record)
-    model = _read_model(raw, base, config, record)
+    model = read_own(raw, base, config, record) or _read_foreign(raw, base, config, record)
     defaults = take_defaults(export, config, model.context_length, record)
     config = replace(config, **defaults)
     check_lengths(config, model.context_length)
@@ -110,6 +109,27 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     )
 
 
+def read_config(folder: Folder, config: ShardConfig, record: Record) -> dict[str, Any]:
+    """config.json of the text model, with any flags written in."""
+    raw = text_config(folder.read_json("config.json"), folder.path / "config.json", record)
+    return with_rope_flags(raw, config)
+
+
+def read_own(
+    raw: Mapping[str, Any], folder: Folder, config: ShardConfig, record: Record
+) -> ModelSpec | None:
+    """None for a model that our decoder does not run."""
+    if (family := find_family(raw)) is None:
+        return None
+    if config.has_rope_flags and family.names.positions:
+        raise Refusal(
+            f"--rope-scaling and --rope-factor need rope, and {family.model_type} has none."
+        )
+    record.note("family", family.model_type, "config.json")
+    source = "--rope-scaling, --rope-factor" if config.has_rope_flags else "config.json"
+    return read_spec(raw, family, folder.path / "config.json", record, source)
+
+
 def _find_base(
     folder: Folder, config: ShardConfig, record: Record, download: bool
 ) -> tuple[Folder, Adapter | None]:
@@ -135,18 +155,9 @@ def _find_base(
     return base, lora
 
 
-def _read_model(
+def _read_foreign(
     raw: Mapping[str, Any], folder: Folder, config: ShardConfig, record: Record
-) -> ModelSpec | ForeignModel:
-    if family := find_family(raw):
-        if config.has_rope_flags and family.names.positions:
-            raise Refusal(
-                f"--rope-scaling and --rope-factor need rope, and {family.model_type} has none."
-            )
-        record.note("family", family.model_type, "config.json")
-        source = "--rope-scaling, --rope-factor" if config.has_rope_flags else "config.json"
-        return read_spec(raw, family, folder.path / "config.json", record, source)
-
+) -> ForeignModel:
     model = ForeignModel.find(raw, folder, config.trust_remote_code)
     for flag, is_set in (
         (f"--quantize {config.quantize}", config.int8),
@@ -196,7 +207,7 @@ def _read_tensors(
 
     tensors = quantised.gather(stored, scheme, record)
     if isinstance(model, ModelSpec):
-        tensors = matching.complete_tie(names.split_experts(tensors), model, record)
+        tensors = matching.complete_tie(fused_experts.split(tensors), model, record)
     elif lora and getattr(model.config, "tie_word_embeddings", False):
         own = adapter.keep_tied(own, lora.options)
     if lora:

@@ -81,9 +81,10 @@ def check_tensor(entry: Entry, shape: tuple[int, ...]) -> None:
             f"{where} has shape {list(entry.shape)}, but config.json implies {list(shape)}. "
             "Use the config.json that was saved with these weights."
         )
-    if isinstance(entry, Stored) and entry.dtype not in (*FLOAT_BYTES, "float64"):
+    stored = getattr(entry, "fused", entry)
+    if isinstance(stored, Stored) and stored.dtype not in (*FLOAT_BYTES, "float64"):
         raise Refusal(
-            f"{where} is stored as {entry.dtype}, and no quantization_config says how to read "
+            f"{where} is stored as {stored.dtype}, and no quantization_config says how to read "
             "that. Use the config.json that was saved with these weights."
         )
 

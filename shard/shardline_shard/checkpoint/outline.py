@@ -1,6 +1,8 @@
 """A model's shape from its config.json alone, for sizing it before any weights are at hand."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
@@ -8,10 +10,8 @@ from shardline_shard.base.limits import check_lengths
 from shardline_shard.checkpoint import adapter, quantised
 from shardline_shard.checkpoint.export import announce, dtype_named, read_export, take_defaults
 from shardline_shard.checkpoint.hub import locate
-from shardline_shard.checkpoint.inspection import inspect
-from shardline_shard.checkpoint.model_config import find_family, read_spec, text_config
+from shardline_shard.checkpoint.inspection import inspect, read_config, read_own
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.checkpoint.rope_config import with_rope_flags
 from shardline_shard.model.spec import ModelSpec
 
 
@@ -28,30 +28,26 @@ def outline(config: ShardConfig, record: Record) -> Outline:
             raise Refusal(f"{folder} has no config.json. Give a folder or a Hub id that has one.")
         checkpoint = inspect(config, record, download=False)  # which finds the adapter's base
         if not isinstance(checkpoint.model, ModelSpec):
-            raise _unknown(checkpoint.config["model_type"])
+            raise _unknown(checkpoint.config)
         return Outline(checkpoint.model, replace(config, dtype=checkpoint.dtype))
 
-    whole, path = folder.read_json("config.json"), folder.path / "config.json"
-    raw = with_rope_flags(text_config(whole, path, record), config)
-    quantised.read_scheme(folder, whole)
-    if (family := find_family(raw)) is None:
-        raise _unknown(raw["model_type"])
-    record.note("family", family.model_type, "config.json")
-    source = "--rope-scaling, --rope-factor" if config.has_rope_flags else "config.json"
-    spec = read_spec(raw, family, path, record, source)
+    quantised.read_scheme(folder, raw := read_config(folder, config, record))
+    if (spec := read_own(raw, folder, config, record)) is None:
+        raise _unknown(raw)
     check_lengths(config, spec.context_length)
     if export := read_export(folder):
         announce(export, config, record)
         config = replace(config, **take_defaults(export, config, spec.context_length, record))
     if config.dtype is None:
-        named = dtype_named(whole.get("dtype") or whole.get("torch_dtype"))
+        named = dtype_named(raw.get("dtype") or raw.get("torch_dtype"))
         config = replace(config, dtype=named or "float32")
         record.note("dtype", config.dtype, "config.json" if named else "assumed; give --dtype")
     return Outline(spec, config)
 
 
-def _unknown(model_type: str) -> Refusal:
+def _unknown(raw: Mapping[str, Any]) -> Refusal:
+    runs = "run on transformers" + ", if at all" * ("text_config" in raw)
     return Refusal(
-        f"{model_type} models run on transformers, unsplit and never on a TPU or Neuron, and their "
+        f"{raw['model_type']} models {runs}, unsplit and never on a TPU or Neuron, and their "
         "memory cannot be told from config.json. Leave out --instance to size the weights."
     )

@@ -10,9 +10,10 @@ import msgspec
 
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.entries import Quantised, Stored, Tensors
-from shardline_shard.checkpoint.fields import Count, convert, stated
+from shardline_shard.checkpoint.fields import convert, stated
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.record import Record
+from shardline_shard.model.config import Count
 
 REMEDY = "Give the unquantised model, with --quantize int8 if memory is short."
 COMPRESSED_FORMATS = {
@@ -35,7 +36,7 @@ METHODS_BY_FLAG = {
 COMPANIONS = (
     "qweight qzeros scales g_idx weight_packed weight_shape weight_scale weight_scale_inv "
     "weight_zero_point weight_g_idx input_scale input_scale_ub input_zero_point output_scale "
-    "k_scale v_scale kv_scale"
+    "activation_scale k_scale v_scale kv_scale"
 ).split()
 
 AFTER_ACTIVATION = ("dense_4h_to_h", "down_proj", "fc_out", "c_proj")
@@ -188,7 +189,12 @@ def _fp8(module: str, parts: Parts, scheme: Scheme) -> Quantised | None:
     if "weight" not in parts or not parts["weight"].dtype.startswith("float8"):
         return None
     codes, scales = parts["weight"], parts.get("weight_scale_inv") or parts["weight_scale"]
-    block = _block(codes.shape, scales.shape, scheme.weight_block_size or (None, None))
+    shape, counts = codes.shape, scales.shape
+    if len(shape) == 3:  # fused experts, each with one scale or a matrix of them
+        if counts[0] != shape[0] or len(counts) not in (1, 3):
+            raise ValueError
+        shape, counts = shape[1:], counts[1:]
+    block = _block(shape, counts, scheme.weight_block_size or (None, None))
     return Quantised(codes, "plain", codes.shape, scales, block=block)
 
 
@@ -196,7 +202,7 @@ def _compressed(module: str, parts: Parts, scheme: Scheme) -> Quantised | None:
     codes = parts.get("weight_packed") or parts.get("weight")
     if codes is None or not codes.dtype.startswith(("int", "float8")):
         return None
-    weights, scales = _scheme_for(module, scheme), parts["weight_scale"]
+    weights, scales = _scheme_for(module, codes, scheme), parts["weight_scale"]
     is_packed = "weight_packed" in parts
     shape = (codes.shape[0], 32 * codes.shape[1] // weights.num_bits) if is_packed else codes.shape
     return Quantised(
@@ -211,11 +217,13 @@ def _compressed(module: str, parts: Parts, scheme: Scheme) -> Quantised | None:
     )
 
 
-def _scheme_for(module: str, scheme: Scheme) -> _WeightScheme:
-    """A target that names the module beats one that names its class."""
+def _scheme_for(module: str, codes: Stored, scheme: Scheme) -> _WeightScheme:
+    """A target that names the module, in any spelling, beats one that names its class."""
+    spellings = module, codes.name.rpartition(".")[0], module.replace(".", ".language_model.", 1)
     targets = {t: g.weights for g in scheme.config_groups.values() if g.weights for t in g.targets}
     for target, weights in targets.items():
-        if target == module or (target.startswith("re:") and re.match(target[3:], module)):
+        pattern = target[3:] if target.startswith("re:") else f"{re.escape(target)}$"
+        if any(re.match(pattern, spelling) for spelling in spellings):
             return weights
     return targets.get("Linear") or next(iter(targets.values()), _WeightScheme())
 

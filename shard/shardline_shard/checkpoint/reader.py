@@ -11,7 +11,15 @@ from torch import Tensor
 
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.dequantise import dequantise
-from shardline_shard.checkpoint.entries import Entry, Expert, Merged, Patched, Quantised, Stored
+from shardline_shard.checkpoint.entries import (
+    Cut,
+    Entry,
+    Expert,
+    Merged,
+    Patched,
+    Quantised,
+    Stored,
+)
 from shardline_shard.checkpoint.headers import unpickle
 
 ALL = slice(None)
@@ -71,9 +79,9 @@ class Reader:
         entry = self.tensors[name]
         assert isinstance(entry, Merged) and entry.up  # noqa: PT018
 
-        def checked(stored: Stored, scale: float = 1) -> Tensor:
+        def checked(stored: Stored | Cut, scale: float = 1) -> Tensor:
             values = self._load(stored).float() * scale
-            self._check(values, f"{stored.path}: {stored.name}")
+            self._check(values, f"{stored.origin.path}: {stored.origin.name}")
             return values
 
         down, up = checked(entry.down), checked(entry.up, entry.scale)
@@ -104,15 +112,20 @@ class Reader:
                 "float32."
             )
 
-    def _rows(self, entry: Entry, start: int, end: int) -> Tensor:
+    def _rows(self, entry: Entry, start: int, end: int, expert: Expert | None = None) -> Tensor:
+        def load(tensor: Stored) -> Tensor:
+            values = self._load(tensor)[expert.index] if expert else self._load(tensor)
+            return values.t() if expert and expert.transposed else values
+
         match entry:
             case Stored():
-                return self._load(entry)[start:end]
+                return load(entry)[start:end]
             case Expert():
-                return self._load(entry.origin)[entry.index, entry.first_row :][start:end]
+                first = entry.first_row
+                return self._rows(entry.fused, first + start, first + end, entry)
             case Quantised():
                 try:
-                    return dequantise(entry, start, end, self._load)
+                    return dequantise(entry, start, end, load)
                 except (IndexError, RuntimeError) as error:
                     raise Refusal(
                         f"{entry.origin.path}: the scales, zeros or groups of {entry.origin.name} "
@@ -147,8 +160,11 @@ class Reader:
             return rows * magnitude / summed(0, entry.shape[0]).square().sum(dim=0).sqrt()
         return rows * (magnitude[start:end] / rows.square().sum(dim=1).sqrt())[:, None]
 
-    def _load(self, tensor: Stored) -> Tensor:
+    def _load(self, tensor: Stored | Cut) -> Tensor:
         """A view of the file: only the parts that are then used are read."""
+        if isinstance(tensor, Cut):
+            rows, columns = (slice(r.start, r.stop, r.step) for r in (tensor.rows, tensor.columns))
+            return self._load(tensor.origin)[rows, columns]
         path = tensor.path
         try:
             if path not in self._open_files:

@@ -9,12 +9,14 @@ import msgspec
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
-from shardline_shard.checkpoint.fields import Count, Positive, convert, stated
+from shardline_shard.checkpoint.fields import convert, stated
+from shardline_shard.model.config import FULL, SLIDING, Count, Positive
 from shardline_shard.model.families import Family
 from shardline_shard.model.spec import Rope
 
 KINDS = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
-FULL, SLIDING = "full_attention", "sliding_attention"
+UNSCALED = ("rope_theta", "partial_rotary_factor")  # what stays when the scaling is replaced
+GROWTH = ("llama_4_scaling_beta", "original_max_position_embeddings")
 
 
 class _Parameters(msgspec.Struct):
@@ -34,6 +36,7 @@ class _Parameters(msgspec.Struct):
     high_freq_factor: Positive | None = None
     short_factor: tuple[Positive, ...] | None = None
     long_factor: tuple[Positive, ...] | None = None
+    llama_4_scaling_beta: float | None = None
 
 
 def with_rope_flags(raw: Mapping[str, Any], config: ShardConfig) -> dict[str, Any]:
@@ -42,10 +45,12 @@ def with_rope_flags(raw: Mapping[str, Any], config: ShardConfig) -> dict[str, An
         return dict(raw)
     scaling = {"rope_type": config.rope_scaling or "linear", "factor": config.rope_factor}
     parameters = raw.get("rope_parameters") or {}
+    if GROWTH[0] in (older := raw.get("rope_scaling") or parameters):
+        scaling |= {key: older.get(key) for key in GROWTH}
     if FULL in parameters:
         theta = {"rope_theta": (parameters[FULL] or {}).get("rope_theta")}
         return {**raw, "rope_parameters": parameters | {FULL: stated(theta) | scaling}}
-    kept = {key: parameters.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    kept = {key: parameters.get(key) for key in UNSCALED}
     rest = {key: value for key, value in raw.items() if key != "rope_parameters"}
     return rest | stated(kept) | {"rope_scaling": scaling}
 
@@ -58,13 +63,13 @@ def read_ropes(
         convert(fields.get(key) or {}, dict[str, Any], path)
         for key in ("rope_scaling", "rope_parameters")
     )
-    shared = {key: fields.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    shared = {key: fields.get(key) for key in UNSCALED}
     shared["rope_theta"] = shared["rope_theta"] or 10000.0
     is_nested = FULL in parameters or SLIDING in parameters
     own = {FULL: (parameters.get(FULL) or {}) if is_nested else parameters}
     # The older field was usually added by hand, so it wins; the base stays.
     if scaling:
-        own[FULL] = {"rope_theta": own[FULL].get("rope_theta")} | scaling
+        own[FULL] = {key: own[FULL].get(key) for key in UNSCALED} | scaling
     own[SLIDING] = own[FULL]
     if "rope_local_base_freq" in fields:
         own[SLIDING] = {"rope_theta": fields["rope_local_base_freq"]}
@@ -114,6 +119,8 @@ def _rope(p: _Parameters, family: Family, head_dim: int, context: int, path: obj
     if dim % 2 or not 0 < dim <= head_dim:
         raise Refusal(f"{path}: rope cannot turn {dim} of a head's {head_dim} dimensions in pairs.")
     rope = Rope(kind, p.rope_theta, dim, trained_length=context)
+    if family.fixed.get("queries_grow"):
+        rope = replace(rope, growth=(required(GROWTH[0]), required(GROWTH[1])))
     if kind == "default":
         return rope
     if kind in ("linear", "dynamic"):

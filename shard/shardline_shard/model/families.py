@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from shardline_shard.model.config import FULL, LINEAR, SLIDING
+
 
 @dataclass(frozen=True)
 class TensorNames:
@@ -44,10 +46,10 @@ class Family:
     config_keys: Mapping[str, str] = field(default_factory=dict)
     # Activations and rope types that mean another in this family's configs.
     synonyms: Mapping[str, str] = field(default_factory=dict)
+    layer_types: tuple[str, ...] = (FULL, SLIDING)  # those that its config may list
     names: TensorNames = TensorNames()
     layer_norm: bool = False  # centred and with a bias; otherwise RMS norm
     norm_offset: float = 0.0  # added to each norm's stored weight
-    gated_mlp: bool = True
     scales_embedding: bool = False  # by the square root of the hidden size
     transposed: bool = False  # layer matrices are stored [inputs, outputs]
 
@@ -69,6 +71,19 @@ GRANITE = Family(
 _MISTRAL_SHAPE = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
 MISTRAL = Family(
     "mistral", "MistralForCausalLM", {**_MISTRAL_SHAPE, "sliding_window": 4096, "layer_types": None}
+)
+
+MINISTRAL3 = Family(
+    "ministral3",
+    "Ministral3ForCausalLM",
+    {
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": None,
+    },
+    fixed={"queries_grow": True},
 )
 
 MIXTRAL = Family(
@@ -128,6 +143,32 @@ QWEN3_MOE = Family(
     names=_HEAD_NORMS,
 )
 
+# M-RoPE is plain rope for text, whose three positions are equal. transformers has these two only
+# without a head.
+_QWEN3_VL = {"max_position_embeddings": 128000, "rope_theta": 5e5, "attention_bias": False}
+QWEN3_VL = replace(
+    QWEN3,
+    model_type="qwen3_vl_text",
+    architecture="Qwen3VLTextModel",
+    options={**_QWEN3_VL, "num_key_value_heads": 32, "head_dim": 128},
+)
+
+QWEN3_VL_MOE = replace(
+    QWEN3_MOE,
+    model_type="qwen3_vl_moe_text",
+    architecture="Qwen3VLMoeTextModel",
+    options={
+        **_QWEN3_VL,
+        "num_key_value_heads": 16,
+        "num_local_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": None,
+    },
+    fixed={"norm_topk_prob": True},
+)
+
 QWEN3_5 = Family(
     "qwen3_5_text",
     "Qwen3_5ForCausalLM",
@@ -144,8 +185,10 @@ QWEN3_5 = Family(
         "linear_value_head_dim": 128,
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
+        "output_gate_type": "swish",
     },
     fixed={"attn_output_gate": True},
+    layer_types=(FULL, LINEAR),
     names=_HEAD_NORMS,
     norm_offset=1.0,
 )
@@ -164,6 +207,21 @@ QWEN3_5_MOE = replace(
     },
     fixed={**QWEN3_5.fixed, "norm_topk_prob": True},
     config_keys=MIXTRAL.config_keys,
+)
+
+QWEN3_NEXT = replace(
+    QWEN3_5_MOE,
+    model_type="qwen3_next",
+    architecture="Qwen3NextForCausalLM",
+    options={
+        **QWEN3_5_MOE.options,
+        "num_local_experts": 512,
+        "num_experts_per_tok": 10,
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": None,
+    },
+    fixed={**QWEN3_5.fixed, "linear_interleaved": True},
 )
 
 GEMMA = Family(
@@ -225,16 +283,7 @@ GEMMA3 = replace(
         "final_logit_softcapping": None,
     },
     fixed={},
-    names=replace(
-        GEMMA2.names,
-        query_norm=_HEAD_NORMS.query_norm,
-        key_norm=_HEAD_NORMS.key_norm,
-        # Where the checkpoint also has a vision tower.
-        respellings=(
-            (r"^language_model\.lm_head\.", "lm_head."),
-            (r"^(model\.)?language_model\.(model\.)?", "model."),
-        ),
-    ),
+    names=replace(GEMMA2.names, query_norm=_HEAD_NORMS.query_norm, key_norm=_HEAD_NORMS.key_norm),
 )
 
 PHI3 = Family(
@@ -262,7 +311,7 @@ GPT2 = Family(
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
     },
-    fixed={"attention_bias": True, "mlp_bias": True},
+    fixed={"attention_bias": True, "mlp_bias": True, "gated_mlp": False},
     config_keys={
         "hidden_size": "n_embd",
         "intermediate_size": "n_inner",
@@ -286,24 +335,8 @@ GPT2 = Family(
         final_norm="ln_f",
     ),
     layer_norm=True,
-    gated_mlp=False,
     transposed=True,
 )
 
-_ALL = (
-    LLAMA,
-    GRANITE,
-    MISTRAL,
-    MIXTRAL,
-    QWEN2,
-    QWEN3,
-    QWEN3_MOE,
-    QWEN3_5,
-    QWEN3_5_MOE,
-    GEMMA,
-    GEMMA2,
-    GEMMA3,
-    PHI3,
-    GPT2,
-)
-FAMILIES = {family.model_type: family for family in _ALL}
+# Every record above.
+FAMILIES = {each.model_type: each for each in globals().values() if isinstance(each, Family)}

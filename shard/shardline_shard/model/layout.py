@@ -72,10 +72,11 @@ def by_head(heads: Run, width: int, start_of: Callable[[int], int]) -> list[Run]
     return [*(Run(at, at + width, width) for at in starts), Run(0, 0, heads.padding * width)]
 
 
-def stack(weights: Sequence[Weight]) -> Weight:
-    modules = {module: outputs for each in weights for module, outputs in each.modules.items()}
-    rows = tuple(row for each in weights for row in each.rows)
-    return replace(weights[0], modules=modules, rows=rows, stacked=len(weights))
+def stack(one: Weight, count: int) -> Weight:
+    """So many weights like this one, whose modules have {} in place of their number."""
+    modules = {module.format(i): n for i in range(count) for module, n in one.modules.items()}
+    rows = tuple((module.format(i), run) for i in range(count) for module, run in one.rows)
+    return replace(one, modules=modules, rows=rows, stacked=count)
 
 
 @dataclass(frozen=True)

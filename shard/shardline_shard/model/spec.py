@@ -33,6 +33,7 @@ class Rope:
     short_factors: tuple[float, ...] = ()
     long_factors: tuple[float, ...] = ()
     turning_share: float = 1.0  # "proportional": the remaining pairs stand still
+    growth: tuple[float, int] = (0.0, 1)  # of the queries with their position; see `Heads`
 
     def scaled_for(self, position: int, prompt_length: int, length: int) -> int:
         """The length whose frequencies this position gets, or 0 for the usual ones.

@@ -5,12 +5,13 @@ It is split as attention is. Its norm is for each head, so one sum over the rank
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from shardline_shard.base.states import Recurrent
 from shardline_shard.base.tensor_parallel import Run, Share
+from shardline_shard.model.config import ACTIVATIONS, Config, Count
 from shardline_shard.model.layout import Form, Part, Site, Weight, by_head, fused
 from shardline_shard.ops.interface import Activation, DeltaHeads, Ops, Step
 
@@ -91,3 +92,32 @@ class DeltaNet(DeltaHeads):
             return Part(module, self.key_heads * sum(sizes), runs)
 
         return [part(field) for field in range(len(fields))]
+
+
+class DeltaNetConfig(Config):
+    linear_num_key_heads: Count
+    linear_num_value_heads: Count
+    linear_key_head_dim: Count
+    linear_value_head_dim: Count
+    linear_conv_kernel_dim: Count
+    output_gate_type: str
+    linear_interleaved: bool = False
+
+    def faults(self) -> Iterator[str]:
+        if (values := self.linear_num_value_heads) % (keys := self.linear_num_key_heads):
+            yield f"{values} linear_num_value_heads cannot share {keys} linear_num_key_heads"
+        if self.linear_conv_kernel_dim < 2:
+            yield "linear_conv_kernel_dim is under 2"
+        if ACTIVATIONS.get(self.output_gate_type) is not Activation.SILU:
+            yield f"output_gate_type is {self.output_gate_type!r}, and only 'swish' is computed"
+
+    def mixer(self, index: int, layer_type: str, ropes: object) -> DeltaNet:
+        return DeltaNet(
+            key_heads=self.linear_num_key_heads,
+            value_heads=self.linear_num_value_heads,
+            key_dim=self.linear_key_head_dim,
+            value_dim=self.linear_value_head_dim,
+            kernel=self.linear_conv_kernel_dim,
+            activation=ACTIVATIONS[self.hidden_act],
+            interleaved=self.linear_interleaved,
+        )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from shardline_shard.base.tensor_parallel import Share
-from shardline_shard.model.layers.mlp import Mlp
+from shardline_shard.model.config import Count
+from shardline_shard.model.layers.mlp import Mlp, MlpConfig
 from shardline_shard.model.layout import Site, Weight, stack
 from shardline_shard.ops.interface import Activation, Ops, Routing
 
@@ -26,14 +27,11 @@ class Experts:
 
     def weights(self, site: Site) -> dict[str, Weight]:
         names, count = site.family.names, self.routing.count
-        each = [
-            replace(self.expert, module=names.expert.format(index)).weights(site)
-            for index in range(count)
-        ]
+        each = replace(self.expert, module=names.expert).weights(site)
         table = {
             "router": site.replicated(names.router, count),
-            "experts_in": stack([expert["mlp_in"] for expert in each]),
-            "experts_out": stack([expert["mlp_out"] for expert in each]),
+            "experts_in": stack(each["mlp_in"], count),
+            "experts_out": stack(each["mlp_out"], count),
         }
         if self.shared:
             table |= self.shared.weights(site)
@@ -49,3 +47,28 @@ class Experts:
             shared, gate = self.shared.forward(ops, x, w), ops.linear(x, w["shared_gate"])
             out = ops.add(out, ops.gate(shared, gate, Activation.SIGMOID))
         return out
+
+
+class ExpertsConfig(MlpConfig):
+    num_local_experts: int = 0
+    num_experts_per_tok: Count = 1
+    moe_intermediate_size: Count | None = None
+    shared_expert_intermediate_size: Count | None = None
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] | None = None
+
+    def faults(self) -> Iterator[str]:
+        if 0 < self.num_local_experts < self.num_experts_per_tok:
+            yield "num_experts_per_tok is over the number of experts"
+
+    def feed_forward(self, index: int) -> Experts | Mlp:
+        is_dense = index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step
+        mlp, shared_size = self.mlp(), self.shared_expert_intermediate_size
+        if is_dense or self.num_local_experts <= 0:
+            return mlp
+        return Experts(
+            Routing(self.num_local_experts, self.num_experts_per_tok, self.norm_topk_prob),
+            replace(mlp, size=self.moe_intermediate_size or mlp.size),
+            replace(mlp, size=shared_size, module="mlp.shared_expert.") if shared_size else None,
+        )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shardline_shard.base.tensor_parallel import Share
+from shardline_shard.model.config import ACTIVATIONS, Config, Count
 from shardline_shard.model.layout import Site, Weight, fused
 from shardline_shard.ops.interface import Activation, Ops
 
@@ -37,3 +38,13 @@ class Mlp:
     def forward(self, ops: Ops, x: Tensor, w: Mapping[str, Any]) -> Tensor:
         x = ops.activate(ops.linear(x, w["mlp_in"]), self.activation, self.gated)
         return ops.linear(x, w["mlp_out"])
+
+
+class MlpConfig(Config):
+    intermediate_size: Count | None = None
+    gated_mlp: bool = True
+    mlp_bias: bool = False
+
+    def mlp(self) -> Mlp:
+        size = self.intermediate_size or 4 * self.hidden_size
+        return Mlp(size, ACTIVATIONS[self.hidden_act], self.gated_mlp, self.mlp_bias)

@@ -62,10 +62,14 @@ class Reference:
             hook.remove()
         self._model.lm_head = _Head(reader)
         for name, module in self._model.named_modules():
-            if own := [key for key, _ in module.named_parameters(recurse=False)]:
+            if not (own := [key for key, _ in module.named_parameters(recurse=False)]):
+                continue
+            self._empty(own, module)
+            if isinstance(module, nn.Conv1d):  # its few taps are used without a call to it
+                self._fill(name, own, module, ())
+            else:
                 module.register_forward_pre_hook(partial(self._fill, name, own))
                 module.register_forward_hook(partial(self._empty, own))
-                self._empty(own, module)
 
     @torch.inference_mode()
     def score(
@@ -78,7 +82,8 @@ class Reference:
         self._model.lm_head.wanted = wanted = torch.zeros(batch.shape, dtype=torch.bool)
         for row, ids, count in zip(wanted, sequences, counts, strict=True):
             row[len(ids) - count - 1 : len(ids) - 1] = True
-        logits = self._model(input_ids=batch, use_cache=False).logits[0]
+        out = self._model(input_ids=batch, use_cache=False)
+        logits = (out.logits if "logits" in out else self._model.lm_head(out.last_hidden_state))[0]
         if not logits.isfinite().all():
             raise FloatingPointError("its logits are not finite")
         scored = []
@@ -145,7 +150,7 @@ class _Experts:
 
     def __init__(self, reader: Reader, name: str) -> None:
         self._reader = reader
-        self._at, _, fused = name.rpartition(".")
+        self._at, _, fused = name.removesuffix(".weight").rpartition(".")
         self._roles = fused.removesuffix("_proj").split("_")
 
     def __getitem__(self, index: Tensor) -> Tensor:

@@ -1,0 +1,75 @@
+"""Read experts that are stored together, in two tensors a layer, as if each had its own three."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from shardline_shard.checkpoint.entries import Cut, Entry, Expert, Quantised, Stored, Tensors
+
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj\.weight")
+_AS_STORED = re.compile(
+    r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(?:weight_)?(scale|scale_inv)|_(\w+_scale))?"
+)
+
+
+def as_module(name: str) -> str:
+    """Name a fused tensor, or one of its scales, as a module's would be named."""
+    if not (match := _AS_STORED.fullmatch(name)):
+        return name
+    return f"{match[1]}.{match[3] or (f'weight_{match[2]}' if match[2] else 'weight')}"
+
+
+def split(tensors: Mapping[str, Entry]) -> Tensors:
+    out = dict(tensors)
+    for name, entry in tensors.items():
+        if not (match := _FUSED.fullmatch(name)):
+            continue
+        pair = [tensors.get(f"{match[1]}.{each}_proj.weight") for each in ("gate_up", "down")]
+        shapes = [each.shape for each in pair if each and len(each.shape) == 3]
+        if len(shapes) < 2:
+            continue
+        # One of the two may be square, but never both, so together they show which way they lie.
+        transposed = shapes[0][2] == 2 * shapes[1][1]
+        roles = match[2].split("_")
+        outputs, inputs = entry.shape[:0:-1] if transposed else entry.shape[1:]
+        if outputs % len(roles):
+            continue
+        shape, fused = (outputs // len(roles), inputs), entry
+        assert isinstance(fused, Stored | Quantised)
+        if isinstance(fused, Quantised):
+            block = fused.block[::-1] if transposed else fused.block
+            fused = replace(fused, shape=(outputs, inputs), block=block)
+        del out[name]
+        for index in range(entry.shape[0]):
+            for place, role in enumerate(roles):
+                own = Expert(fused, index, transposed, place * shape[0], shape)
+                out[f"{match[1]}.{index}.{role}_proj.weight"] = own
+    return out
+
+
+def split_lora(
+    tensors: Mapping[str, Entry], experts: str, down: Stored, up: Stored
+) -> Iterator[tuple[str, str, Cut, Cut]]:
+    """Each expert's tensor that PEFT's pair of factors changes, the fused name, and its own pair.
+
+    Only their shapes say which of the two fused tensors they belong to. None are given if they fit
+    neither.
+    """
+    count = 0
+    while f"{experts}.{count}.down_proj.weight" in tensors:
+        count += 1
+    if not count or up.shape[1] != down.shape[0] or down.shape[0] % count:
+        return
+    rank = down.shape[0] // count
+    for roles in ("gate", "up"), ("down",):
+        outputs, inputs = tensors[f"{experts}.0.{roles[0]}_proj.weight"].shape
+        if (up.shape[0], down.shape[1]) != (len(roles) * outputs, inputs):
+            continue
+        for index in range(count):
+            # Down has one expert's rows after another's, while up's columns take turns.
+            own_down = Cut(down, range(index * rank, (index + 1) * rank), range(inputs))
+            for place, role in enumerate(roles):
+                rows = range(place * outputs, (place + 1) * outputs)
+                own_up = Cut(up, rows, range(index, rank * count, count))
+                name = f"{experts}.{index}.{role}_proj.weight"
+                yield name, f"{'_'.join(roles)}_proj", own_down, own_up

@@ -120,7 +120,7 @@ def test_the_graph_chooses_as_the_host_does(seed, temperature, size, after_sampl
     is_spelled = np.append(rng.random(size - 1) < 0.7, True)
     own = Sampling(temperature=temperature, seed=seed)
     request = Request((1,), 9, sampling=own, sampler_logprobs=after_sampler)
-    chunk = Chunk(request, [1, 2], 1, 2, [0], range(0))
+    chunk = Chunk(request, [1, 2], 1, 2, [[0]], range(0))
     given = logits[None], [sampling.draw_for(chunk)], is_spelled
     [row] = sampling.choose(*(torch.tensor(each, dtype=torch.float32) for each in given)).tolist()
     ours = sampling.read_choice(chunk, row)
@@ -204,7 +204,7 @@ def test_the_check_before_ready_goes_through_the_graphs_sampler_and_block_tables
     inputs = Graph.inputs
 
     def sorted_tables(self, bucket, spans=(), draws=()):
-        return inputs(self, bucket, [replace(s, blocks=sorted(s.blocks)) for s in spans], draws)
+        return inputs(self, bucket, [replace(s, tables=[*map(sorted, s.tables)]) for s in spans], draws)
 
     monkeypatch.setattr(Graph, "inputs", sorted_tables)
     with pytest.raises(Refusal, match="scattered blocks"):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
 
 from torch import Tensor
 
@@ -76,21 +75,31 @@ class StaticExecutor:
 
     def _runs(self, plan: Sequence[Chunk]) -> Iterator[list[Piece]]:
         """In the plan's order, since a chunk may read blocks that an earlier one fills."""
-        pieces = (piece for each in enumerate(plan) for piece in self._pieces(*each))
-        for is_single, alike in groupby(pieces, lambda piece: len(piece.span.token_ids) == 1):
-            group, size = list(alike), self._most_sequences if is_single else 1
-            yield from (group[at : at + size] for at in range(0, len(group), size))
+        run: list[Piece] = []
+        for piece in (piece for each in enumerate(plan) for piece in self._pieces(*each)):
+            # No slot holds the recurrent state after a draft, so a chunk's drafts share a run.
+            num_rows = plan[piece.index].end - piece.span.start if piece.span.num_drafted else 1
+            is_full = len(run) + num_rows > self._most_sequences
+            if run and (is_full or len(piece.span.token_ids) + len(run[0].span.token_ids) > 2):
+                yield run
+                run = []
+            run.append(piece)
+        yield from filter(None, [run])
 
     def _pieces(self, index: int, chunk: Chunk) -> Iterator[Piece]:
         """A prefill graph gives only its last logits, so tokens to score go through decode."""
         span, predicting = chunk.span, {position + 1 for position in predicting_positions(chunk)}
-        start = span.start
+        start, slots, most_tokens = span.start, span.slots, self._most_tokens
+        if start >= span.prompt_length and len(span.token_ids) <= self._most_sequences:
+            most_tokens = 1  # accepted drafts, which a recurrent state has yet to take in
         for end in sorted(predicting | {span.end}):
             while start < end:
-                stop = min(end, start + self._most_tokens)
+                stop = min(end, start + most_tokens)
                 own = span.token_ids[start - span.start : stop - span.start]
-                yield Piece(index, replace(span, token_ids=own, start=start), stop in predicting)
-                start = stop
+                drafted = int(stop > span.end - span.num_drafted)
+                part = replace(span, token_ids=own, start=start, slots=slots, num_drafted=drafted)
+                yield Piece(index, part, stop in predicting)
+                start, slots = stop, (slots[1], slots[1])
 
     def _run(self, spans: Sequence[Span], draws: Sequence[tuple[float, float]]) -> Results:
         tokens, end = len(spans[0].token_ids), max(span.end for span in spans)

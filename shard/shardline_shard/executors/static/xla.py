@@ -34,7 +34,9 @@ PRECISIONS = {"bfloat16": "default", "float16": "high", "float32": "highest"}
 
 
 def load(loading: Loading) -> Device:
-    return load_static(loading, XlaRuntime(loading.config, loading.checkpoint.dtype))
+    # XLA is given one precision for all products, and those of a recurrent state are float32.
+    widest = "float32" if loading.spec.states().slot_bytes else loading.checkpoint.dtype
+    return load_static(loading, XlaRuntime(loading.config, widest))
 
 
 class XlaRuntime:

@@ -6,7 +6,8 @@ axis, so a compiler that shards it needs no collective but the sums.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,63 +15,53 @@ from torch.nn import functional as F
 
 from shardline_shard.base.kinds import STATIC_BLOCK_SIZE as BLOCK_SIZE
 from shardline_shard.base.plan import Span
-from shardline_shard.model.layers.attention import Attention
+from shardline_shard.base.states import Paged
 from shardline_shard.ops import plain
-from shardline_shard.ops.interface import INT8_GROUP, Activation, Norm
-from shardline_shard.ops.static.store import Store
+from shardline_shard.ops.interface import (
+    INT8_GROUP,
+    KV,
+    Activation,
+    DeltaHeads,
+    Heads,
+    Norm,
+    Routing,
+    Step,
+)
+from shardline_shard.ops.plain_recurrent import delta_terms
+from shardline_shard.ops.static import recurrent
+from shardline_shard.ops.static.step import Table
+from shardline_shard.ops.static.store import Region, Store
 
 UNSEEN = -1e30
+GATHER_PASSES = 3  # at worst, a gathered matrix is read, written and read again
+
+Select = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True)
-class Region:
-    """Where a layer keeps its keys, or its values."""
-
-    pool: Tensor  # [slots, devices x kv_heads x head_dim]
-    first_block: int
-
-
-@dataclass(frozen=True)
-class Cache:
-    regions: tuple[Region, Region]  # of keys, and of values
-    attention: Attention
-    head_norms: tuple[Norm, Norm] | None
-
-
-@dataclass(frozen=True)
-class Step:
-    positions: Tensor  # [sequences, tokens]
-    slots: Tensor  # [sequences x tokens]
-    blocks: Tensor  # [sequences, blocks]
-    rotations: Tensor | None
-
-
-class StaticOps:
+class StaticOps(plain.PlainOps):
     """What it hands the decoder are the store's handles, which it looks up again in each op."""
 
     name = "static shapes"
     block_size = BLOCK_SIZE
-    batch_invariant = False
-    static_shapes = True
 
     def __init__(
         self,
         store: Store,
         dtype: torch.dtype,
         num_devices: int,
-        num_layers: int,
         quantise: bool,
         least_pool_bytes: int,
     ) -> None:
-        self._num_regions = 2 * num_layers
-        self._least_pool_bytes = least_pool_bytes
-        self._unused: list[Region] = []  # in the newest pool
+        super().__init__(dtype, quantise=quantise)
         self._store = store
-        self._dtype = dtype
         self._num_devices = num_devices
-        self._plain = plain.PlainOps(dtype, quantise=quantise)
+        self._least_pool_bytes = least_pool_bytes
+        self._regions: list[Region] = []
+        self._unsummed: tuple[Tensor, Tensor, plain.Matrix] | None = None  # see `weighted_sum`
 
-    def vector(self, values: Tensor) -> Tensor:
+    def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
+        if is_split and self._num_devices > 1:
+            return self._store.add_weight(values.unflatten(0, (self._num_devices, -1)), 0)
         return self._store.add_weight(values)
 
     def matrix(
@@ -80,94 +71,159 @@ class StaticOps:
         bias: Tensor | None,
         *,
         delicate: bool = False,
+        is_split: bool = True,
+        stacked: int = 0,
     ) -> plain.Matrix:
         def add(values: Tensor) -> Tensor:
-            if delicate or self._num_devices == 1:  # every device has all of a delicate one
-                return self._store.add_weight(values)
-            return self._store.add_weight(values.unflatten(0, (self._num_devices, -1)), 0)
+            if stacked:
+                count = stacked * (self._num_devices if is_split else 1)
+                values = values.unflatten(0, (count, -1))
+            return self.vector(values, is_split=is_split)
 
-        whole = self._plain.matrix(parts, shape, bias, delicate=delicate)
-        return plain.Matrix(
-            add(whole.weight),
-            None if whole.scales is None else add(whole.scales),
-            None if bias is None else add(bias),
-        )
+        whole = super().matrix(parts, shape, bias, delicate=delicate)
+        scales = None if whole.scales is None else add(whole.scales)
+        bias = None if bias is None else add(bias[:, None])
+        return plain.Matrix(add(whole.weight), scales, bias, stacked)
 
-    def block_bytes(self, attention: Attention) -> int:
-        return 2 * BLOCK_SIZE * attention.kv_heads * attention.head_dim * self._dtype.itemsize
+    def paged(self, state: Paged, num_blocks: int) -> Any:
+        shape = num_blocks * BLOCK_SIZE, self._num_devices * state.kv_heads * state.head_dim
+        self._regions += (keys_and_values := [Region(shape, self._dtype) for _ in range(2)])
+        return keys_and_values
 
-    def cache(
-        self, attention: Attention, num_blocks: int, head_norms: tuple[Norm, Norm] | None
-    ) -> Cache:
-        keys, values = (self._region(attention, num_blocks) for _ in range(2))
-        return Cache((keys, values), attention, head_norms)
+    def slots(self, shape: tuple[int, ...], num_slots: int) -> Any:
+        """The last is the spare one."""
+        shape = num_slots, self._num_devices * shape[0], *shape[1:]
+        self._regions.append(region := Region(shape, torch.float32))
+        return region
 
-    def _region(self, attention: Attention, num_blocks: int) -> Region:
-        if not self._unused:
-            regions, size = self._num_regions, num_blocks * self.block_bytes(attention) // 2
-            enough = (n for n in range(1, regions) if n * size >= self._least_pool_bytes)
-            count = next((n for n in enough if regions % n == 0), regions)
-            width = self._num_devices * attention.kv_heads * attention.head_dim
-            zeros = torch.zeros(count * num_blocks * BLOCK_SIZE, width, dtype=self._dtype)
-            pool = self._store.add_cache(zeros, 1)
-            self._unused = [Region(pool, index * num_blocks) for index in range(count)]
-        return self._unused.pop(0)
+    def allocate(self) -> None:
+        """Once all layers have asked for their state."""
+        self._store.add_pools(self._regions, self._least_pool_bytes * self._num_devices)
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         raise TypeError("A graph gets its step as tensors.")
 
-    def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
-        return function(x, step)
-
     def embed(self, table: plain.Matrix, ids: Tensor) -> Tensor:
         return self._rows(table, lambda values: values.index_select(-2, ids)).float()
 
-    def linear(self, x: Tensor, matrix: plain.Matrix) -> Tensor:
-        weight = self._rows(matrix, lambda values: values)
+    def linear(self, x: Tensor, matrix: plain.Matrix, select: Select = lambda all: all) -> Tensor:
+        weight = self._rows(matrix, select)
         x = x.to(self._dtype).expand(*weight.shape[:-2], -1, -1)
         out = (x @ weight.transpose(-1, -2)).float()
-        return out if matrix.bias is None else out + self._store[matrix.bias].unsqueeze(-2)
+        if matrix.bias is None:
+            return out
+        return out + select(self._store[matrix.bias]).transpose(-1, -2)
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        bias = None if norm.bias is None else self._store[norm.bias]
-        bound = Norm(self._store[norm.weight], bias, norm.eps, norm.centred, norm.update_scale)
-        return self._plain.add_norm(residual, update, bound)
+        return super().add_norm(residual, update, self._bound(norm))
 
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        function, half = plain.ACTIVATIONS[activation], x.shape[-1] // 2
-        return function(x[..., :half]) * x[..., half:] if gated else function(x)
+    def attention(
+        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+    ) -> Tensor:
+        table, positions = step.tables[kv.table], step.positions.flatten()
+        norms = norms and (self._bound(norms[0]), self._bound(norms[1]))
+        query, *new = plain.prepare(self._by_device(qkv), heads, norms, step.rotations, positions)
+        for region, rows in zip(kv.cache, plain.storable(new[0], new[1], self._dtype), strict=True):
+            self._store.write(region, table.places, rows.transpose(0, 1).flatten(1))
+        keys, values = (self._fetch(region, heads, table.blocks) for region in kv.cache)
+        out = _attend(heads, query.to(self._dtype), keys, values, table)
+        return out.float().reshape(*qkv.shape[:-1], -1)
 
-    def attention(self, qkv: Tensor, cache: Cache, step: Step) -> Tensor:
-        spec, num_tokens = cache.attention, len(step.slots)
-        heads = qkv.reshape(self._num_devices, num_tokens, -1, spec.head_dim)
-        query, key, value = heads.tensor_split([spec.heads, spec.heads + spec.kv_heads], dim=2)
-        if cache.head_norms:
-            query = self.add_norm(query, None, cache.head_norms[0])[1]
-            key = self.add_norm(key, None, cache.head_norms[1])[1]
-        if step.rotations is not None:
-            query, key = (_rotate(each, step.rotations[spec.rope]) for each in (query, key))
+    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Unless gathering is cheaper, each expert has a column, with -1 where it is not chosen."""
+        left = shares = scores.softmax(1)
+        experts = torch.arange(routing.count, dtype=torch.float32, device=scores.device)
+        picks = []
+        for _ in range(routing.chosen):  # with no sort, the best is taken out each time
+            best = left.amax(1, keepdim=True)
+            pick = experts.expand_as(left).masked_fill(left < best, routing.count).amin(1, True)
+            left = left.masked_fill(experts == pick, -1)
+            picks.append((pick, best))
+        if GATHER_PASSES * len(scores) * routing.chosen <= routing.count:
+            chosen, weights = (torch.cat(each, 1) for each in zip(*picks, strict=True))
+        else:
+            is_passed_over = left >= 0
+            chosen = experts.expand_as(left).masked_fill(is_passed_over, -1)
+            weights = shares.masked_fill(is_passed_over, 0)
+        return chosen.int(), weights / weights.sum(1, True) if routing.renormalise else weights
 
-        for region, new in zip(cache.regions, plain.storable(key, value, self._dtype), strict=True):
-            rows = new.transpose(0, 1).flatten(1)
-            places = (step.slots + region.first_block * BLOCK_SIZE,)
-            self._store[region.pool] = self._store[region.pool].index_put(places, rows)
-        keys, values = (self._fetch(region, spec, step.blocks) for region in cache.regions)
-        out = _attend(spec, (query * spec.scale).to(self._dtype), keys, values, step)
+    def grouped_linear(self, x: Tensor, stack: plain.Matrix, chosen: Tensor) -> Tensor:
+        rows = x.unflatten(-2, (len(chosen), -1))  # [..., tokens, 1 or k, inputs]
+        is_dense, is_shared = chosen.shape[1] == stack.stacked, rows.shape[-2] == 1
+        if not is_dense:
+            rows = rows.expand(*rows.shape[:-2], chosen.shape[1], -1).flatten(-3, -2)[..., None, :]
+            picks = chosen.flatten().masked_fill(chosen.flatten() < 0, 0)
+            out = self.linear(rows, stack, lambda values: values.index_select(-3, picks))
+        elif is_shared:
+            out = self.linear(x, stack, lambda values: values.flatten(-3, -2))
+            out = out.unflatten(-1, (stack.stacked, -1))
+        else:
+            out = self.linear(rows.transpose(-3, -2), stack).transpose(-3, -2)
+        out = out.flatten(-3, -2).masked_fill(chosen.reshape(-1, 1) < 0, 0)
+        if is_dense and not is_shared and stack.bias is None:
+            self._unsummed = out, rows, stack
+        return out
+
+    def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Every expert's output for every token could take gigabytes. So if that is `x`, one
+        product sums over experts and inputs at once, and `x` drops out of the graph."""
+        unsummed, self._unsummed = self._unsummed, None
+        if unsummed is None or unsummed[0] is not x:
+            return super().weighted_sum(x, weights)
+        rows, stack = (unsummed[1] * weights[..., None]).to(self._dtype), self._rows(unsummed[2])
+        product = "dtei,deoi->dto" if stack.ndim == 4 else "tei,eoi->to"
+        return torch.einsum(product, rows, stack).float()
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, activation: Activation, history: Any, step: Step
+    ) -> Tensor:
+        before = self._recall(history, step)
+        out, after = recurrent.convolve(self._by_device(x), self._store[taps], before, step)
+        self._store.write(history, step.chains[1], after)
+        return self.activate(out.reshape(x.shape), activation, gated=False)
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        heads: DeltaHeads,
+        rates: tuple[Tensor, Tensor],
+        memory: Any,
+        step: Step,
+    ) -> Tensor:
+        terms = delta_terms(qkv, gates, heads, (self._store[rates[0]], self._store[rates[1]]))
+        shape = self._num_devices, qkv.shape[-2], heads.value_heads, -1
+        before = self._recall(memory, step)
+        out, after = recurrent.delta_rule([term.reshape(shape) for term in terms], before, step)
+        self._store.write(memory, step.chains[1], after)
         return out.reshape(*qkv.shape[:-1], -1)
 
-    def _fetch(self, region: Region, spec: Attention, blocks: Tensor) -> Tensor:
+    def _recall(self, region: Region, step: Step) -> Tensor:
+        slots = step.chains[0]
+        state = self._store[region.pool].index_select(0, slots + region.first)
+        is_new = slots == region.shape[0] - 1
+        return state.masked_fill(is_new.view(-1, *[1] * (state.ndim - 1)), 0)
+
+    def _fetch(self, region: Region, heads: Heads, blocks: Tensor) -> Tensor:
         """[devices, sequences, kv_heads, context, head_dim]
 
         Devices come first in the products, or the compiler would gather every device's KV on each.
         """
-        pool, blocks = self._store[region.pool], blocks + region.first_block
+        pool, blocks = self._store[region.pool], blocks + region.first // BLOCK_SIZE
         pages = pool.view(-1, BLOCK_SIZE, pool.shape[1]).index_select(0, blocks.flatten())
-        context = pages.view(len(blocks), -1, self._num_devices, spec.kv_heads, spec.head_dim)
+        context = pages.view(len(blocks), -1, self._num_devices, heads.kv_heads, heads.head_dim)
         return context.permute(2, 0, 3, 1, 4)
 
-    def _rows(self, matrix: plain.Matrix, select: Callable[[Tensor], Tensor]) -> Tensor:
+    def _by_device(self, x: Tensor) -> Tensor:
+        return x.reshape(self._num_devices, *x.shape[-2:])
+
+    def _bound(self, norm: Norm) -> Norm:
+        bias = None if norm.bias is None else self._store[norm.bias]
+        return replace(norm, weight=self._store[norm.weight], bias=bias)
+
+    def _rows(self, matrix: plain.Matrix, select: Select = lambda all: all) -> Tensor:
         weight = select(self._store[matrix.weight])
         if matrix.scales is None:
             return weight
@@ -177,16 +233,9 @@ class StaticOps:
         return widened.to(self._dtype).flatten(-2)[..., :inputs]
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    cos, sin, half = rotation[:, :1], rotation[:, 1:], rotation.shape[2]
-    low, high = heads[..., :half], heads[..., half : 2 * half]
-    still = [heads[..., 2 * half :]] if 2 * half < heads.shape[-1] else []
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, *still], dim=-1)
-
-
-def _attend(spec: Attention, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+def _attend(spec: Heads, query: Tensor, keys: Tensor, values: Tensor, table: Table) -> Tensor:
     """[devices, all tokens, heads, head_dim] -> the same"""
-    num_devices, (num_sequences, num_tokens) = len(query), step.positions.shape
+    num_devices, (num_sequences, num_tokens) = len(query), table.positions.shape
     front = num_devices, num_sequences, spec.kv_heads
     query = query.reshape(num_devices, num_sequences, num_tokens, spec.kv_heads, -1, spec.head_dim)
     query = query.permute(0, 1, 3, 4, 2, 5).reshape(*front, -1, spec.head_dim)
@@ -195,7 +244,7 @@ def _attend(spec: Attention, query: Tensor, keys: Tensor, values: Tensor, step: 
     if spec.soft_cap:
         scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
     places = torch.arange(keys.shape[3], dtype=torch.int32, device=keys.device)
-    age = step.positions[:, :, None] - places  # [sequences, tokens, context]
+    age = table.positions[:, :, None] - places  # [sequences, tokens, context]
     unseen = (age < 0) | (age >= spec.window) if spec.window else age < 0
     weights = scores.masked_fill(unseen[:, None, None], UNSEEN).softmax(dim=-1)
 

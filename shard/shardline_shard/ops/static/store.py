@@ -1,12 +1,25 @@
 """The tensors that stay on the device. Every graph takes them as arguments, never as constants."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 # Moves a tensor to the devices: split along the given axis or, without one, whole to each.
 Place = Callable[[Tensor, int | None], Tensor]
+
+
+@dataclass
+class Region:
+    """Some rows of a pool of state. The devices divide the second axis."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pool: Tensor = field(init=False)
+    first: int = 0
 
 
 class Store:
@@ -26,9 +39,18 @@ class Store:
         self.weights[handle := values.to("meta")] = self._place(values, split_axis)
         return handle
 
-    def add_cache(self, values: Tensor, split_axis: int) -> Tensor:
-        self.caches[handle := values.to("meta")] = self._place(values, split_axis)
-        return handle
+    def add_pools(self, regions: Sequence[Region], least_bytes: int) -> None:
+        """Regions of one kind share pools of equal size: the smallest with so many bytes."""
+        for shape, dtype in dict.fromkeys((each.shape, each.dtype) for each in regions):
+            alike = [each for each in regions if (each.shape, each.dtype) == (shape, dtype)]
+            size, total = math.prod(shape) * dtype.itemsize, len(alike)
+            enough = (n for n in range(1, total) if n * size >= least_bytes)
+            count = next((n for n in enough if total % n == 0), total)
+            for index, region in enumerate(alike):
+                if index % count == 0:
+                    zeros = torch.zeros(count * shape[0], *shape[1:], dtype=dtype)
+                    self.caches[pool := zeros.to("meta")] = self._place(zeros, 1)
+                region.pool, region.first = pool, index % count * shape[0]
 
     @contextmanager
     def binding(self, weights: Sequence[Tensor], caches: Sequence[Tensor]) -> Iterator[None]:
@@ -41,5 +63,5 @@ class Store:
     def __getitem__(self, handle: Tensor) -> Tensor:
         return self._bound[handle]
 
-    def __setitem__(self, handle: Tensor, values: Tensor) -> None:
-        self._bound[handle] = values
+    def write(self, region: Region, rows: Tensor, values: Tensor) -> None:
+        self._bound[region.pool] = self[region.pool].index_put((rows + region.first,), values)

@@ -8,14 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import ErrorCode, Refusal
 from shardline_shard.base.group import Group
 from shardline_shard.base.plan import Chunk
 from shardline_shard.base.request import Request, Sampling
 from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.executors.static import sampling, xla
-from shardline_shard.executors.static.buckets import BLOCK_SIZE, buckets_for, static_limits
+from shardline_shard.executors.static.buckets import BLOCK_SIZE, buckets_for
 from shardline_shard.executors.static.graph import Graph, StackedGroup
 from shardline_shard.sampling import sampler
 from tests.support import engines
@@ -24,7 +23,7 @@ from tests.support.models import FAMILIES, Reference, edit_tensors, save_tiny
 
 
 class Uncompiled:
-    name, memory_bytes, is_asynchronous = "xla (uncompiled)", 2**30, True
+    name, memory_bytes = "xla (uncompiled)", 2**30
     least_pool_bytes = xla.XlaRuntime.least_pool_bytes
 
     def __init__(self, config, dtype):
@@ -185,7 +184,7 @@ def test_weights_that_do_not_fit_are_refused_before_they_load(tiny_model, monkey
 
 
 def test_the_default_buckets_are_those_that_the_docs_list():
-    limits = static_limits(ShardConfig("", device="tpu"), 131_072, 10**6)
+    limits = engines.limits_with(10**6, 131_072, device="tpu")
     shapes = "decode 1", "prefill 128", "prefill 512", "decode 4", "decode 16"
     expected = [f"{shape} x {context}" for shape in shapes for context in (512, 2048, 8192)]
     assert [*map(str, buckets_for(limits))] == expected
@@ -204,7 +203,8 @@ def test_the_check_before_ready_goes_through_the_graphs_sampler_and_block_tables
     inputs = Graph.inputs
 
     def sorted_tables(self, bucket, spans=(), draws=()):
-        return inputs(self, bucket, [replace(s, tables=[*map(sorted, s.tables)]) for s in spans], draws)
+        spans = [replace(span, tables=[*map(sorted, span.tables)]) for span in spans]
+        return inputs(self, bucket, spans, draws)
 
     monkeypatch.setattr(Graph, "inputs", sorted_tables)
     with pytest.raises(Refusal, match="scattered blocks"):

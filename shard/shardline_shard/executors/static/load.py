@@ -30,7 +30,7 @@ class Runtime(Protocol):
     name: str
     shares: Sequence[Share]  # one for each device that this process drives
     memory_bytes: int  # of each
-    least_pool_bytes: int  # on each device: layers share KV tensors of at least this size
+    least_pool_bytes: int  # on each device: layers share tensors of state of at least this size
 
     def place(self, values: Tensor, split_axis: int | None) -> Tensor: ...
 
@@ -48,7 +48,7 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
     config, spec, group, shares = loading.config, loading.spec, loading.group, runtime.shares
     store = Store(runtime.place)
     dtype, pool_bytes = loading.reader.dtype, runtime.least_pool_bytes
-    ops = StaticOps(store, dtype, len(shares), len(spec.layers), config.int8, pool_bytes)
+    ops = StaticOps(store, dtype, len(shares), config.int8, pool_bytes)
 
     # From sizes alone, and not from what is free: the count is part of each graph's shape.
     left = left_by_weights(runtime.memory_bytes, loading.checkpoint.weight_bytes)
@@ -60,7 +60,7 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
     is_spelled = torch.zeros(spec.vocab_size)
     is_spelled[slice(None) if spelled is None else torch.from_numpy(spelled)] = 1
     inner = runtime.collectives(store)
-    graph = Graph(spec, store, ops, weights, shares, inner, limits.num_blocks, is_spelled)
+    graph = Graph(spec, store, ops, weights, shares, inner, limits, is_spelled)
 
     runtime.prepare(graph, buckets)
     compiled, num_cached = {}, 0

@@ -41,7 +41,6 @@ def load(loading: Loading) -> Device:
 
 class NeuronRuntime:
     memory_bytes = CORE_BYTES
-    is_asynchronous = False
     # The compiler may cut a graph at its layers, and could copy a tensor that they all write to.
     least_pool_bytes = 0
 

@@ -40,7 +40,6 @@ def load(loading: Loading) -> Device:
 
 
 class XlaRuntime:
-    is_asynchronous = True
     # The TPU compiler would move a smaller one into the chip's own memory and back, in every step.
     least_pool_bytes = 2**28
 

@@ -14,11 +14,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from shardline_shard.base.plan import Span
+from shardline_shard.base.states import Paged
 from shardline_shard.ops.gpu.launches import Kernels
 from shardline_shard.ops.gpu.ops import GpuOps
 from shardline_shard.ops.gpu.runtime import Gpu
-from shardline_shard.ops.interface import Norm
-from tests.support.gpu_ops import SHAPES
+from shardline_shard.ops.interface import KV, Activation, Norm
+from tests.support.gpu_ops import QWEN3_5_DELTA, SHAPES
 
 
 def compile_instead_of_launching(capability):
@@ -41,22 +42,62 @@ def compile_instead_of_launching(capability):
 
 def layer(gpu, dtype, attention, has_products):
     """Returns what runs one layer's ops on spans of given lengths."""
-    ops = GpuOps(gpu.device, dtype, Kernels(dtype, gpu), quantise=has_products)
+    kernels = Kernels(dtype, gpu)
+    ops = GpuOps(gpu.device, dtype, kernels, quantise=has_products)
     hidden, has_rope = attention.heads * attention.head_dim, attention.rope is not None
     width = hidden + 2 * attention.kv_heads * attention.head_dim
     matrix = ops.matrix([], (width, hidden), None if has_rope else torch.zeros(width))
     norm = Norm(torch.ones(hidden), None if has_rope else torch.ones(hidden), 1e-5, not has_rope)
-    cache = ops.cache(attention, 1, None)
-    ops.compile_products()
+    kv = KV(ops.paged(Paged(attention.kv_heads, attention.head_dim), 1), 0)
+    kernels.compile_products()
 
     def run(*lengths):
-        plan, count = [Span([0] * n, 0, [0] * n, n, n) for n in lengths], sum(lengths)
+        plan, count = spans(lengths), sum(lengths)
         rotations = torch.ones(1, count, 2, attention.head_dim // 2) if has_rope else None
         x = ops.add_norm(torch.ones(count, hidden), torch.ones(count, hidden, dtype=dtype), norm)[1]
         qkv = ops.linear(x, matrix) if has_products else x.new_empty(count, width)
-        ops.attention(qkv, cache, ops.step(plan, rotations))
+        ops.attention(qkv, attention, None, kv, ops.step(plan, rotations))
 
     return run
+
+
+def experts(gpu, dtype):
+    """Those of Qwen3.5-35B-A3B, in the dtype and in int8, and LoRA of rank 4 that no step warms."""
+    kernels = Kernels(dtype, gpu)
+    ops = GpuOps(gpu.device, dtype, kernels, quantise=True)
+    stacks = [
+        ops.matrix([], (16 * outputs, inputs), None, delicate=not is_int8, stacked=16)
+        for outputs, inputs, is_int8 in [(1024, 2048, 0), (2048, 512, 1), (4, 2048, 0), (64, 4, 0)]
+    ]
+    kernels.compile_products()
+
+    def run(*lengths):
+        chosen = torch.zeros(sum(lengths), 8, dtype=torch.int32)
+        for stack in stacks if sum(lengths) > 2 else ():
+            for num_rows in (len(chosen), chosen.numel()):
+                ops.grouped_linear(torch.empty(num_rows, stack.weight.shape[1]), stack, chosen)
+
+    return run
+
+
+def delta_net(gpu, dtype):
+    ops, heads = GpuOps(gpu.device, dtype, Kernels(dtype, gpu)), QWEN3_5_DELTA
+    width = 2 * heads.key_heads * heads.key_dim + heads.value_heads * heads.value_dim
+    rates, slots = [torch.ones(heads.value_heads)] * 2, torch.empty(1)
+
+    def run(*lengths):
+        step, x = ops.step(spans(lengths), None), torch.empty(sum(lengths), width, dtype=dtype)
+        x = ops.convolve(x, torch.ones(width, 4), Activation.SILU, slots, step)
+        ops.delta_rule(x, x.new_empty(len(x), 2 * heads.value_heads), heads, rates, slots, step)
+
+    return run
+
+
+OTHERS = {"experts": experts, "delta_net": delta_net}
+
+
+def spans(lengths):
+    return [Span([0] * n, 0, [[0] * n], n, n) for n in lengths]
 
 
 def spilled_bytes(kernel):
@@ -73,7 +114,11 @@ def main(capability, dtype, *shapes):
     compiled = compile_instead_of_launching(int(capability))
     is_recent = int(capability) >= 80
     gpu = Gpu(torch.device("cpu"), "", 108, is_recent, True, is_recent)
-    layers = [layer(gpu, getattr(torch, dtype), SHAPES[s], s == shapes[0]) for s in shapes]
+    dtype = getattr(torch, dtype)
+    layers = [
+        OTHERS[s](gpu, dtype) if s in OTHERS else layer(gpu, dtype, SHAPES[s], s == shapes[0])
+        for s in shapes
+    ]
     for run in layers:
         run(2), run(1)  # as a shard does before it is ready
     at_start = set(compiled)

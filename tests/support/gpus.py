@@ -33,7 +33,7 @@ def assert_greedy(model, engine, lengths=(3, 30, 18), counts=(5, 3, 2)):
 def compare_engine(gpu, folder, family):
     model = save_tiny(folder, family)
     loaded = load(model, device=gpu.device.type, cuda_graphs=(1, 4), max_batch_prefill_tokens=24)
-    has_graphs = gpu.device.type == "cuda" and family != "mixtral"
+    has_graphs = gpu.device.type == "cuda"
     assert loaded.device.endswith(f"Triton{', graphs for batches of 1, 4' * has_graphs})")
     assert_greedy(model, loaded.engine)
 

@@ -3,8 +3,20 @@
 import pytest
 
 from shardline_shard.ops.gpu import ops, steps
+from shardline_shard.ops.gpu.recurrent import RecurrentKernels
+from shardline_shard.ops.interface import DeltaHeads
 from tests.support import gpu_ops
-from tests.support.gpu_ops import ATTENTIONS, BF16, F16, F32, NORMS, PRODUCTS
+from tests.support.gpu_ops import (
+    ATTENTIONS,
+    BF16,
+    CONVOLUTIONS,
+    DELTAS,
+    F16,
+    F32,
+    NORMS,
+    PRODUCTS,
+    STACKS,
+)
 
 
 @pytest.fixture(params=["triton", "torch"])
@@ -31,6 +43,24 @@ def test_a_16_bit_product_is_summed_in_float32(make_ops, gpu, dtype):
     gpu_ops.check_sums(make_ops(dtype), gpu, dtype)
 
 
+@pytest.mark.parametrize("case", STACKS.values(), ids=STACKS)
+@pytest.mark.parametrize("quantise", [True, False])
+def test_grouped_linear(make_ops, gpu, case, quantise):
+    gpu_ops.compare_stack(make_ops(case[0], quantise=quantise), gpu, *case, is_int8=quantise)
+
+
+def test_a_stack_reaches_past_what_int32_can_address(make_ops, gpu):
+    gpu_ops.compare_far_stack(make_ops(F16), gpu, F16)
+
+
+def test_route_and_weighted_sum(make_ops, gpu):
+    gpu_ops.compare_routing(make_ops(F16), gpu, F16)
+
+
+def test_gate_and_add(make_ops, gpu):
+    gpu_ops.compare_gates(make_ops(F16), gpu, F16)
+
+
 @pytest.mark.parametrize("case", NORMS, ids=str)
 def test_add_norm(make_ops, gpu, case):
     gpu_ops.compare_norm(make_ops(case[0]), gpu, *case)
@@ -47,3 +77,24 @@ def test_attention(make_ops, gpu, case):
 
 def test_attention_reaches_past_what_int32_can_address(make_ops, gpu):
     gpu_ops.compare_far_attention(make_ops(F16), gpu, F16)
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS, ids=str)
+def test_convolve(make_ops, gpu, case):
+    gpu_ops.compare_convolution(make_ops(case[0]), gpu, *case)
+
+
+@pytest.mark.parametrize("case", DELTAS.values(), ids=DELTAS)
+def test_delta_rule(make_ops, gpu, case):
+    longest = 6 if case[0] == F32 else 37  # float32 goes a token at a time
+    gpu_ops.compare_delta_rule(make_ops(case[0]), gpu, *case, longest=longest)
+
+
+def test_the_chunked_delta_rule_is_exact_but_for_its_dtype(gpu):
+    ops = gpu_ops.make(gpu, F32)
+    ops.kernels.recurrent = RecurrentKernels(takes_chunks=True)
+    gpu_ops.compare_delta_rule(ops, gpu, F32, DeltaHeads(1, 2, 12, 20))
+
+
+def test_slots_reach_past_what_int32_can_address(make_ops, gpu):
+    gpu_ops.compare_far_slots(make_ops(F16), gpu, F16)

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,8 +13,8 @@ from torch import distributed as dist
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
+from shardline_shard.base.kinds import KINDS
 from shardline_shard.base.request import Request
-from shardline_shard.executors.gpu import memory
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.ops.gpu import launches
 from shardline_shard.ops.gpu.runtime import open_gpu
@@ -97,7 +98,7 @@ def test_what_does_not_fit_is_refused_with_the_sizes(plug_in, tiny_model, change
 def test_kv_takes_its_share_of_what_the_weights_leave(
     plug_in, tiny_model, monkeypatch, machine, taken, fraction, usable
 ):
-    monkeypatch.setattr(memory, "SCRATCH_BYTES", 0)
+    monkeypatch.setitem(KINDS, machine.kind, replace(KINDS[machine.kind], scratch_bytes=0))
     runtime = plug_in(machine, total_bytes=40 * 10**6, taken_bytes=taken * 10**6, processors=1)
     settings = {"max_batch_size": 500, "max_batch_prefill_tokens": 8, "cuda_graphs": ()}
     engine = load(tiny_model, device=machine.kind, cuda_memory_fraction=fraction, **settings).engine
@@ -119,7 +120,7 @@ def test_use_flash_attention_false_keeps_the_other_kernels(plug_in, tiny_model, 
     runtime = plug_in(V100)
     caplog.set_level(logging.INFO)
     assert_greedy(tiny_model, load(tiny_model, device="cuda", use_flash_attention=False).engine)
-    assert set(runtime.launches) == {"int8_linear", "add_norm"}
+    assert set(runtime.launches) == {"linear", "add_norm"}
     assert "No CUDA graphs are captured: plain attention has no fixed shapes." in caplog.messages
 
 
@@ -148,7 +149,7 @@ def test_without_a_working_triton_plain_torch_runs_with_one_log_line(
             broken.setitem(sys.modules, "triton", None)
         else:
             product = no_compiler if "compiler" in cause else lambda self, x, matrix: x
-            broken.setattr(launches.Kernels, "int8_linear", product)
+            broken.setattr(launches.Kernels, "linear", product)
         loaded = load(tiny_model, device="cuda")
     assert loaded.device.endswith("plain torch)")
     assert sum("plain torch" in line and cause in line for line in caplog.messages) == 1
@@ -165,7 +166,7 @@ def test_a_capture_that_fails_names_the_flag(plug_in, tiny_model, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "flag"),
     [
-        (launches.Kernels, "int8_linear", "--disable-custom-kernels"),
+        (launches.Kernels, "linear", "--disable-custom-kernels"),
         (Decoder, "logits", "--disable-custom-kernels"),
         (Graph, "replay", "--cuda-graphs 0"),
     ],

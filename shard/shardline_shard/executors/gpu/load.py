@@ -19,9 +19,9 @@ from torch import Tensor
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal, RequestError
 from shardline_shard.base.group import Group
-from shardline_shard.base.limits import blocks_for
+from shardline_shard.base.limits import Limits, blocks_for
 from shardline_shard.base.phases import Phase
-from shardline_shard.base.plan import Chunk, ChunkResult
+from shardline_shard.base.plan import Chunk, ChunkResult, Span
 from shardline_shard.checkpoint.library import one_line
 from shardline_shard.executors.backend import Device, Loading
 from shardline_shard.executors.eager import DecoderExecutor, follow
@@ -30,7 +30,7 @@ from shardline_shard.executors.gpu.sampling import GpuSampler
 from shardline_shard.executors.memory import LOGIT_ROWS, Needs
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.ops.cpu.select import set_threads
-from shardline_shard.ops.gpu.graphs import Graphs, idle_span
+from shardline_shard.ops.gpu.graphs import Graphs
 from shardline_shard.ops.gpu.ops import GpuOps
 from shardline_shard.ops.gpu.runtime import Gpu, open_gpu
 from shardline_shard.ops.plain import PlainOps
@@ -83,7 +83,7 @@ def load(loading: Loading) -> Device:
         decoder = Decoder(
             spec, ops, weights, lora, group, limits.num_blocks + 1, limits.num_slots + 1
         )
-        _warm_up(loading, gpu, ops, decoder, spare_block=limits.num_blocks)
+        _warm_up(loading, gpu, ops, decoder, limits)
 
     sizes = ops.graphs.sizes if ops.graphs else []
     graphs = f", graphs for batches of {', '.join(map(str, sizes))}" * bool(sizes)
@@ -108,7 +108,7 @@ def _find_kernels(config: ShardConfig, gpu: Gpu, dtype: torch.dtype) -> "Kernels
 
         kernels, ones = Kernels(dtype, gpu), torch.ones(16, 64)
         matrix = PlainOps(dtype, quantise=True, device=gpu.device).matrix([ones], (16, 64), None)
-        got = kernels.int8_linear(ones.to(gpu.device, dtype), matrix).mean().item()
+        got = kernels.linear(ones.to(gpu.device, dtype), matrix).mean().item()
         if not math.isclose(got, 64, rel_tol=0.01):
             raise ArithmeticError(f"a product that should give 64 gave {got:g}")
     except Exception as error:
@@ -135,21 +135,25 @@ def _triton_folder(config: ShardConfig) -> str:
 
 
 @torch.inference_mode()
-def _warm_up(loading: Loading, gpu: Gpu, ops: GpuOps, decoder: Decoder, spare_block: int) -> None:
+def _warm_up(loading: Loading, gpu: Gpu, ops: GpuOps, decoder: Decoder, limits: Limits) -> None:
     """Every rank runs the same steps, with no word from rank 0."""
-    sizes = _graph_sizes(loading, ops)
+    sizes = _graph_sizes(loading, ops, limits)
+    # Tokens of no request. Their state goes to a block and a slot that the engine does not know.
+    tables, slots = [[limits.num_blocks]] * len(limits.windows), (limits.num_slots,) * 2
+    pair, idle = (Span([0] * count, 0, tables, count, count, slots=slots) for count in (2, 1))
     with _trying(gpu, "--disable-custom-kernels"):
         loading.enter(Phase.COMPILING, "the GPU's kernels")
-        ops.compile_products()
-        for num_tokens in (2, 1):
-            decoder.logits(decoder.forward([idle_span(spare_block, num_tokens)], [0]))
+        if ops.kernels:
+            ops.kernels.compile_products()
+        for span in (pair, idle):
+            decoder.logits(decoder.forward([span], [0]))
     with _trying(gpu, "--cuda-graphs 0"):
         if sizes:
-            blocks_each = min(spare_block, blocks_for(loading.spec.context_length, ops.block_size))
-            ops.graphs = Graphs(sizes, spare_block, blocks_each)
+            longest = blocks_for(loading.spec.context_length, ops.block_size)
+            ops.graphs = Graphs(sizes, idle, min(longest, limits.num_blocks))
         for number, size in enumerate(sizes, 1):
             loading.enter(Phase.COMPILING, f"CUDA graph {number} of {len(sizes)}")
-            decoder.forward([idle_span(spare_block)] * size, range(size))
+            decoder.forward([idle] * size, range(size))
 
 
 @contextmanager
@@ -166,10 +170,10 @@ def _trying(gpu: Gpu, way_out: str) -> Iterator[None]:
         ) from None
 
 
-def _graph_sizes(loading: Loading, ops: GpuOps) -> list[int]:
+def _graph_sizes(loading: Loading, ops: GpuOps, limits: Limits) -> list[int]:
     """Rank 0's, since all ranks must pad alike. Largest first, so the rest reuse its memory."""
     config, group = loading.config, loading.group
-    sizes = sorted({min(size, config.batch_size) for size in config.cuda_graphs if size})[::-1]
+    sizes = sorted({min(size, limits.max_batch_size) for size in config.cuda_graphs if size})[::-1]
     obstacles = {
         "the device is not CUDA": config.device != "cuda",
         "plain attention has no fixed shapes": any(group.exchange(int(ops.has_plain_attention))),

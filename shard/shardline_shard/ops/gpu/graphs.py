@@ -1,32 +1,16 @@
 """Capture a decode step as a CUDA graph for each of a few batch sizes, and replay it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from shardline_shard.base.plan import Span
-from shardline_shard.ops.gpu.steps import Addresses, Step
+from shardline_shard.ops.gpu.steps import Step
 
 Layers = Callable[[Tensor, Step], Tensor]
-
-
-def idle_span(spare_block: int, num_tokens: int = 1) -> Span:
-    """Tokens of no request. Their KV goes to a block that the engine does not know."""
-    return Span([0] * num_tokens, 0, [spare_block], num_tokens, num_tokens)
-
-
-class _FixedStep(Step):
-    """A decode step whose addresses are always in the same memory."""
-
-    def __init__(self, like: Step, buffers: Addresses) -> None:
-        super().__init__(like.plan, None, buffers.slots.device)
-        self._buffers = buffers
-
-    def addresses(self, tile_tokens: int = 1) -> Addresses:
-        return self._buffers
 
 
 @dataclass(frozen=True)
@@ -35,56 +19,46 @@ class _Graph:
 
     captured: "torch.cuda.CUDAGraph"
     x: Tensor
-    addresses: Addresses
+    step: Step
     out: Tensor
 
 
 class Graphs:
-    def __init__(self, sizes: Sequence[int], spare_block: int, blocks_each: int) -> None:
-        """`blocks_each` is the most that one sequence can have."""
-        self._sizes = sizes
-        self._idle = idle_span(spare_block)
+    def __init__(self, sizes: Sequence[int], idle: Span, blocks_each: int) -> None:
+        """`idle` pads a step. `blocks_each` is the most that one sequence can have in a table."""
+        self.sizes = sorted(sizes)
+        self._idle = idle
         self._blocks_each = blocks_each
         self._pool = torch.cuda.graph_pool_handle()  # only one runs at a time, so they share it
         # The end of any graph frees the cuBLAS workspace of all that were captured on its stream.
         self._stream = torch.cuda.Stream()
         self._graphs: dict[int, _Graph] = {}
 
-    @property
-    def sizes(self) -> list[int]:
-        """Those that have been captured."""
-        return sorted(self._graphs)
-
     def run(self, layers: Layers, x: Tensor, step: Step) -> Tensor:
-        """The first step of exactly a listed size is captured. Others are padded to the next."""
+        """A decode step is padded to the next size. The first one of each size is captured."""
         count = len(x)
-        if step.is_decoding and count in self._sizes and count not in self._graphs:
-            self._graphs[count] = self._capture(layers, x, step)
-        size = min((size for size in self._graphs if size >= count), default=0)
+        size = next((size for size in self.sizes if size >= count), 0)
         if not (size and step.is_decoding):
             return layers(x, step)
-
-        graph, padding = self._graphs[size], size - count
-        new, old = Addresses.of([*step.plan, *[self._idle] * padding], None, 1), graph.addresses
-        old.tiles.copy_(new.tiles)
-        old.blocks[: len(new.blocks)].copy_(new.blocks)
-        old.slots.copy_(new.slots)
-        if old.rotations is not None and step.rotations is not None:
-            old.rotations.copy_(F.pad(step.rotations, (0, 0, 0, 0, 0, padding)))
-        graph.x.copy_(F.pad(x, (0, 0, 0, padding)))
+        x = F.pad(x, (0, 0, 0, size - count))
+        if size not in self._graphs:
+            self._graphs[size] = self._capture(layers, x, step.rotations)
+        graph = self._graphs[size]
+        graph.step.refill([*step.plan, *[self._idle] * (size - count)], step.rotations)
+        graph.x.copy_(x)
         graph.captured.replay()
         return graph.out[:count].clone()
 
-    def _capture(self, layers: Layers, x: Tensor, step: Step) -> _Graph:
-        own = step.addresses()
-        room = len(x) * self._blocks_each - len(own.blocks)
-        buffers = replace(own, blocks=F.pad(own.blocks, (0, room)))
-        fixed, own_x = _FixedStep(step, buffers), x.clone()
-        layers(x.clone(), fixed)  # Triton, cuBLAS and NCCL cannot set themselves up in a capture
+    def _capture(self, layers: Layers, x: Tensor, rotations: Tensor | None) -> _Graph:
+        """On idle tokens, since a recurrent state must not take a request's token twice."""
+        size, own_x = len(x), x.clone()
+        rotations = None if rotations is None else rotations[:, [0] * size]
+        step = Step([self._idle] * size, rotations, x.device, size * (1 + self._blocks_each))
+        layers(x.clone(), step)  # Triton, cuBLAS and NCCL cannot set themselves up in a capture
         captured = torch.cuda.CUDAGraph()
         # By default, a call from any other thread, such as NCCL's watchdog, spoils the capture.
         with torch.cuda.graph(
             captured, self._pool, self._stream, capture_error_mode="thread_local"
         ):
-            out = layers(own_x, fixed)
-        return _Graph(captured, own_x, buffers, out)
+            out = layers(own_x, step)
+        return _Graph(captured, own_x, step, out)

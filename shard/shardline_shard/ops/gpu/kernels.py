@@ -15,8 +15,8 @@ def attend(
     query,  # [tokens, heads, HEAD_DIM]
     keys,  # [slots, KV_HEADS, HEAD_DIM]
     values,
-    tiles,  # [tiles, 4]: see steps.Addresses
-    blocks,
+    tiles,  # see steps.Step, for this and the next
+    table,
     out,  # [tokens, parts, heads, HEAD_DIM]
     log_totals,  # [tokens, parts, heads]: the weight of each part's result
     KV_HEADS: tl.constexpr,
@@ -41,7 +41,7 @@ def attend(
     first_token = tl.load(tile).to(tl.int64)
     count = tl.load(tile + 1)
     first_position = tl.load(tile + 2)
-    own_blocks = blocks + tl.load(tile + 3)
+    own_blocks = table + tl.load(table + tl.load(tile + 3))
 
     tokens = tl.arange(0, ROWS) // GROUP
     heads = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
@@ -96,7 +96,8 @@ def attend(
 def rotate_and_store(
     qkv,  # [tokens, HEADS + 2 KV_HEADS, HEAD_DIM]
     rotations,  # [ropes, tokens, cosine and sine, PAIRS]
-    slots,  # [tokens]
+    tiles,  # of one token each
+    table,
     query,  # [tokens, HEADS, HEAD_DIM]
     keys,  # [slots, KV_HEADS, HEAD_DIM]
     values,
@@ -106,6 +107,9 @@ def rotate_and_store(
     HEAD_DIM: tl.constexpr,
     ROPE: tl.constexpr,
     PAIRS: tl.constexpr,  # 0 for no rope
+    GROWTH: tl.constexpr,
+    GROWTH_PERIOD: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
 ):
@@ -114,7 +118,9 @@ def rotate_and_store(
     token = rows // (HEADS + 2 * KV_HEADS)
     head = rows % (HEADS + 2 * KV_HEADS)
     dims = tl.arange(0, DIMS)[None, :]
-    is_real = (token < num_tokens) & (dims < HEAD_DIM)
+    is_token = token < num_tokens
+    is_real = is_token & (dims < HEAD_DIM)
+    position = tl.load(tiles + 4 * token + 2, mask=is_token, other=0)
     x = tl.load(qkv + rows * HEAD_DIM + dims, mask=is_real, other=0.0).to(tl.float32)
 
     if PAIRS > 0:
@@ -125,6 +131,9 @@ def rotate_and_store(
         cos = tl.load(cosines, mask=turns, other=1.0)
         sin = tl.load(cosines + PAIRS, mask=turns, other=0.0)
         x = x * cos + tl.where(dims < PAIRS, -partner, partner) * sin
+    if GROWTH != 0:
+        periods = (position // GROWTH_PERIOD).to(tl.float32)
+        x *= tl.where(head < HEADS, 1 + GROWTH * tl.log(1 + periods), 1.0)
 
     # A value's fault moves to its key, as in plain.storable.
     is_key, is_value = (head >= HEADS) & (head < HEADS + KV_HEADS), head >= HEADS + KV_HEADS
@@ -135,44 +144,65 @@ def rotate_and_store(
     x = tl.where(is_sound, x, tl.where(is_key, float("nan"), 0.0))
 
     x = x.to(query.dtype.element_ty)
-    slot = tl.load(slots + token, mask=token < num_tokens, other=0)
+    own_blocks = table + tl.load(table + tl.load(tiles + 4 * token + 3, mask=is_token, other=0))
+    block = tl.load(own_blocks + position // BLOCK_SIZE, mask=is_token, other=0)
+    slot = block.to(tl.int64) * BLOCK_SIZE + position % BLOCK_SIZE
     places = (slot * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM + dims
     tl.store(query + (token * HEADS + head) * HEAD_DIM + dims, x, mask=is_real & (head < HEADS))
     tl.store(keys + places, x, mask=is_real & is_key)
     tl.store(values + places, x, mask=is_real & is_value)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def int8_linear(
-    x,  # [rows, INPUTS]
-    codes,  # [OUTPUTS, INPUTS]
-    scales,  # [OUTPUTS, groups]
-    bias,  # [OUTPUTS], or None
+@triton.jit(do_not_specialize=["num_rows", "rows_each", "repeats"])
+def linear(
+    x,  # [rows / repeats, INPUTS]
+    weight,  # [entries, OUTPUTS, INPUTS]
+    scales,  # [entries, OUTPUTS, groups] if it is int8, or None
+    bias,  # [entries, OUTPUTS], or None
+    chosen,  # [rows]: each one's entry, or None if there is only one
+    order,  # the rows by entry, unless each program has one row
     out,  # [rows, OUTPUTS]
     num_rows,
+    rows_each,  # at most ROWS
+    repeats,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Codes are exact in any dtype, so each group's product is scaled afterwards, in float32."""
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = (tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    own_scales = scales + columns * ((INPUTS + GROUP - 1) // GROUP)
-    total = tl.full([ROWS, COLUMNS], 0, tl.float32)
-    for group in range((INPUTS + GROUP - 1) // GROUP):
-        inputs = group * GROUP + tl.arange(0, GROUP)
-        has_x = (rows < num_rows) & (inputs[None, :] < INPUTS)
-        own_x = tl.load(x + rows * INPUTS + inputs[None, :], mask=has_x, other=0.0)
-        has_code = (columns < OUTPUTS) & (inputs[:, None] < INPUTS)
-        own_codes = tl.load(codes + columns * INPUTS + inputs[:, None], mask=has_code, other=0)
-        product = tl.dot(own_x, own_codes.to(tl.float32).to(own_x.dtype), input_precision="ieee")
-        total += product * tl.load(own_scales + group, mask=columns < OUTPUTS, other=0.0)
-    if bias is not None:
-        total += tl.load(bias + columns, mask=columns < OUTPUTS, other=0.0).to(tl.float32)
-    is_real = (rows < num_rows) & (columns < OUTPUTS)
-    tl.store(out + rows * OUTPUTS + columns, total.to(out.dtype.element_ty), mask=is_real)
+    """A tile takes the entries that its rows chose in turn, so the grid depends on no value."""
+    rows = tl.program_id(0) * rows_each + tl.arange(0, ROWS)
+    is_left = (tl.arange(0, ROWS) < rows_each) & (rows < num_rows)
+    entries = tl.full([ROWS], 0, tl.int32)
+    if chosen is not None:
+        if rows_each > 1:
+            rows = tl.load(order + rows, mask=is_left, other=0).to(tl.int32)
+        entries = tl.maximum(tl.load(chosen + rows, mask=is_left, other=0), -1)
+    own_x = x + (rows // repeats).to(tl.int64)[:, None] * INPUTS
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+
+    while tl.max(is_left.to(tl.int32)) > 0:
+        entry = tl.max(tl.where(is_left, entries, -1))
+        is_own = (is_left & (entries == entry))[:, None]
+        outputs, is_output = entry.to(tl.int64) * OUTPUTS + columns, columns < OUTPUTS
+        total = tl.full([ROWS, COLUMNS], 0, tl.float32)
+        for group in range(tl.where(entry < 0, 0, (INPUTS + GROUP - 1) // GROUP)):
+            inputs = group * GROUP + tl.arange(0, GROUP)
+            a = tl.load(own_x + inputs[None, :], is_own & (inputs[None, :] < INPUTS), other=0.0)
+            has_weight = is_output & (inputs[:, None] < INPUTS)
+            b = tl.load(weight + outputs * INPUTS + inputs[:, None], mask=has_weight, other=0)
+            if scales is None:
+                total = tl.dot(a, b, total, input_precision="ieee")
+            else:  # codes are exact in any dtype, so the product is scaled afterwards, in float32
+                product = tl.dot(a, b.to(tl.float32).to(a.dtype), input_precision="ieee")
+                own_scales = scales + outputs * ((INPUTS + GROUP - 1) // GROUP) + group
+                total += product * tl.load(own_scales, mask=is_output, other=0.0)
+        if bias is not None:
+            total += tl.load(bias + outputs, is_output & (entry >= 0), other=0.0).to(tl.float32)
+        places = rows.to(tl.int64)[:, None] * OUTPUTS + columns
+        tl.store(out + places, total.to(out.dtype.element_ty), mask=is_own & is_output)
+        is_left = is_left & (entries < entry)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

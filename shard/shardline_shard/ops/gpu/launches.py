@@ -5,10 +5,11 @@ from torch import Tensor
 
 from shardline_shard.base.limits import blocks_for
 from shardline_shard.ops.gpu import kernels
+from shardline_shard.ops.gpu.recurrent import RecurrentKernels
 from shardline_shard.ops.gpu.runtime import Gpu
 from shardline_shard.ops.gpu.steps import BLOCK_SIZE, Step
-from shardline_shard.ops.interface import INT8_GROUP, Norm
-from shardline_shard.ops.plain import Cache, Matrix
+from shardline_shard.ops.interface import INT8_GROUP, KV, Heads, Norm
+from shardline_shard.ops.plain import Matrix
 
 SMALLEST_DOT = 16  # along each side
 ROWWISE_VALUES = 2048  # for each program of a kernel that has no product
@@ -16,7 +17,8 @@ ROWWISE_VALUES = 2048  # for each program of a kernel that has no product
 ATTENTION_TILE_BYTES = 2**13
 MOST_PARTS = 16
 # By the fewest rows that each is used for. Few rows need narrow tiles to occupy the whole GPU.
-INT8_TILES = {1: (16, 32), 17: (64, 32), 129: (64, 128)}
+TILES = {1: (16, 32), 17: (64, 32), 129: (64, 128)}
+ENTRIES_EACH = 4  # about the most matrices of a stack that one tile should take in turn
 
 
 class Kernels:
@@ -25,29 +27,64 @@ class Kernels:
         self._processors = gpu.processors
         # Otherwise a product is spelled out in registers, which only the smallest tiles fit in.
         self._has_large_tiles = gpu.has_tensor_cores and dtype != torch.float32
+        self.recurrent = RecurrentKernels(takes_chunks=self._has_large_tiles)
+        self._expected: dict[object, Matrix] = {}  # one of each kind
+        self._sorted: tuple[Tensor, Tensor] | None = None  # the latest choices, and their order
 
     def suits_int8(self, num_rows: int) -> bool:
         return num_rows > 0 and (self._has_large_tiles or num_rows <= SMALLEST_DOT)
 
-    def compile_int8(self, matrix: Matrix) -> None:
-        """For every number of rows."""
-        for rows in filter(self.suits_int8, INT8_TILES):
-            shape = rows, matrix.weight.shape[1]
-            self.int8_linear(matrix.weight.new_zeros(shape, dtype=self._dtype), matrix)
+    def expect(self, matrix: Matrix) -> None:
+        if matrix.stacked or matrix.scales is not None:
+            weight = matrix.weight
+            self._expected[weight.shape, weight.dtype, matrix.stacked, matrix.bias is None] = matrix
 
-    def int8_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        outputs, inputs = matrix.weight.shape
-        out = x.new_empty(len(x), outputs)
-        rows, columns = INT8_TILES[max(fewest for fewest in INT8_TILES if fewest <= len(x))]
-        kernels.int8_linear[blocks_for(len(x), rows), blocks_for(outputs, columns)](
-            *(x.contiguous(), matrix.weight, matrix.scales, matrix.bias, out, len(x)),
+    def compile_products(self) -> None:
+        """No few steps would give each expected matrix, or each adapter's, each size of tile."""
+        for matrix in self._expected.values():
+            x = matrix.weight.new_zeros(1, matrix.weight.shape[1], dtype=self._dtype)
+            chosen = x.new_zeros(1, 1, dtype=torch.int32) if matrix.stacked else None
+            for fewest in filter(self.suits_int8, TILES):
+                self.linear(x, matrix, chosen, TILES[fewest])
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        chosen: Tensor | None = None,
+        tile: tuple[int, int] | None = None,
+    ) -> Tensor:
+        """`Ops.linear` or, with choices, `Ops.grouped_linear`."""
+        count, entries = len(x) if chosen is None else chosen.numel(), matrix.stacked or 1
+        outputs, inputs = len(matrix.weight) // entries, matrix.weight.shape[1]
+        fills_tiles = self._has_large_tiles and count > SMALLEST_DOT * entries
+        rows, columns = tile or TILES[max(n for n in TILES if n <= count) if fills_tiles else 1]
+        columns, rows_each, order = min(columns, _padded(outputs)), rows, None
+        if chosen is not None:
+            # One token's choices have no matrix in common.
+            rows_each = min(
+                rows, blocks_for(ENTRIES_EACH * count, entries) if len(chosen) > 1 else 1
+            )
+            order = self._order(chosen) if rows_each > 1 else x.new_empty(1, dtype=torch.int64)
+            chosen = chosen.contiguous()
+        out = x.new_empty(count, outputs)
+        kernels.linear[blocks_for(count, rows_each), blocks_for(outputs, columns)](
+            *(x.contiguous(), matrix.weight, matrix.scales, matrix.bias, chosen, order, out),
+            *(count, rows_each, count // len(x)),
             INPUTS=inputs,
             OUTPUTS=outputs,
-            GROUP=INT8_GROUP,
+            GROUP=min(INT8_GROUP, _padded(inputs)),
             ROWS=rows,
             COLUMNS=columns,
+            num_warps=8 if columns > 64 else 4,
         )
         return out
+
+    def _order(self, chosen: Tensor) -> Tensor:
+        """The same choices serve both products of a layer's experts, or all of a step's LoRA."""
+        if self._sorted is None or self._sorted[0] is not chosen:
+            self._sorted = chosen, chosen.flatten().argsort()
+        return self._sorted[1]
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
@@ -55,11 +92,12 @@ class Kernels:
         residual = residual.contiguous()
         update = None if update is None else update.contiguous()
         out = torch.empty_like(residual, dtype=self._dtype)
-        columns = _padded(residual.shape[1])
+        width = len(norm.weight)
+        count, columns = out.numel() // width, _padded(width)
         rows = max(1, ROWWISE_VALUES // columns)
-        kernels.add_norm[(blocks_for(len(out), rows),)](
-            *(residual, update, norm.weight, norm.bias, out, len(out)),
-            WIDTH=residual.shape[1],
+        kernels.add_norm[(blocks_for(count, rows),)](
+            *(residual, update, norm.weight, norm.bias, out, count),
+            WIDTH=width,
             EPS=norm.eps,
             CENTRED=norm.centred,
             UPDATE_SCALE=norm.update_scale,
@@ -69,43 +107,47 @@ class Kernels:
         )
         return residual, out
 
-    def attention(self, qkv: Tensor, cache: Cache, step: Step) -> Tensor:
+    def attention(self, qkv: Tensor, heads: Heads, kv: KV, step: Step) -> Tensor:
         """Any norms of the heads have been applied."""
-        spec, num_tokens = cache.attention, len(qkv)
-        group, dims = spec.heads // spec.kv_heads, _padded(spec.head_dim)
+        cache, num_tokens = kv.cache, len(qkv)
+        group, dims = heads.heads // heads.kv_heads, _padded(heads.head_dim)
         keys = min(64, max(SMALLEST_DOT, ATTENTION_TILE_BYTES // (dims * self._dtype.itemsize)))
         rows = _padded(group)
         if self._has_large_tiles and not step.is_decoding:
             rows = max(rows, min(64, 2 * keys))
-        at = step.addresses(rows // group)
+        tiles, table = step.tiles(rows // group), step.block_table(kv.table, heads.window)
+        rotations = None if heads.rope is None else step.sent_rotations
 
-        query = qkv.new_empty(num_tokens, spec.heads, spec.head_dim, dtype=self._dtype)
-        num_heads = num_tokens * (spec.heads + 2 * spec.kv_heads)
+        query = qkv.new_empty(num_tokens, heads.heads, heads.head_dim, dtype=self._dtype)
+        num_heads = num_tokens * (heads.heads + 2 * heads.kv_heads)
         heads_each = max(1, ROWWISE_VALUES // dims)
         kernels.rotate_and_store[(blocks_for(num_heads, heads_each),)](
-            *(qkv.contiguous(), at.rotations, at.slots, query, cache.keys, cache.values),
+            *(qkv.contiguous(), rotations, step.tiles(), table, query, cache.keys, cache.values),
             num_tokens,
-            HEADS=spec.heads,
-            KV_HEADS=spec.kv_heads,
-            HEAD_DIM=spec.head_dim,
-            ROPE=spec.rope or 0,
-            PAIRS=0 if at.rotations is None else at.rotations.shape[3],
+            HEADS=heads.heads,
+            KV_HEADS=heads.kv_heads,
+            HEAD_DIM=heads.head_dim,
+            ROPE=heads.rope or 0,
+            PAIRS=0 if rotations is None else rotations.shape[3],
+            GROWTH=heads.growth,
+            GROWTH_PERIOD=heads.growth_period,
+            BLOCK_SIZE=BLOCK_SIZE,
             ROWS=heads_each,
             DIMS=dims,
         )
 
         # A few sequences would leave most of the GPU idle, so their contexts are shared out.
-        parts = min(MOST_PARTS, blocks_for(self._processors, len(at.tiles) * spec.kv_heads))
-        out = qkv.new_empty(num_tokens, parts, spec.heads, spec.head_dim, dtype=torch.float32)
-        log_totals = out.new_empty(num_tokens, parts, spec.heads, 1)
-        kernels.attend[len(at.tiles), spec.kv_heads, parts](
-            *(query, cache.keys, cache.values, at.tiles, at.blocks, out, log_totals),
-            KV_HEADS=spec.kv_heads,
+        parts = min(MOST_PARTS, blocks_for(self._processors, len(tiles) * heads.kv_heads))
+        out = qkv.new_empty(num_tokens, parts, heads.heads, heads.head_dim, dtype=torch.float32)
+        log_totals = out.new_empty(num_tokens, parts, heads.heads, 1)
+        kernels.attend[len(tiles), heads.kv_heads, parts](
+            *(query, cache.keys, cache.values, tiles, table, out, log_totals),
+            KV_HEADS=heads.kv_heads,
             GROUP=group,
-            HEAD_DIM=spec.head_dim,
-            SCALE=spec.scale,
-            WINDOW=spec.window or 0,
-            SOFT_CAP=spec.soft_cap or 0,
+            HEAD_DIM=heads.head_dim,
+            SCALE=heads.scale,
+            WINDOW=heads.window or 0,
+            SOFT_CAP=heads.soft_cap or 0,
             BLOCK_SIZE=BLOCK_SIZE,
             ROWS=rows,
             KEYS=keys,

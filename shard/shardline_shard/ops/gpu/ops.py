@@ -1,23 +1,24 @@
 """The ops on a GPU: Triton kernels where there are any, and otherwise torch.
 
-Products take and give the model's dtype. The residual stream and the norms are float32.
+Products take and give the model's dtype. The residual stream, norms and slots are float32.
 """
 
+# The steps that these methods take are the ones that `step` makes, and not any plain one.
+# mypy: disable-error-code="override"
+
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from shardline_shard.base.plan import Span
-from shardline_shard.model.layers.attention import Attention
 from shardline_shard.ops import plain
 from shardline_shard.ops.gpu.graphs import Graphs, Layers
 from shardline_shard.ops.gpu.steps import BLOCK_SIZE, Step
-from shardline_shard.ops.interface import Activation, Norm
-from shardline_shard.ops.plain import Cache, Matrix, PlainOps
+from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Heads, Norm
+from shardline_shard.ops.plain import Matrix, PlainOps
 
 if TYPE_CHECKING:
     from shardline_shard.ops.gpu.launches import Kernels
@@ -25,11 +26,7 @@ if TYPE_CHECKING:
 WIDENED_VALUES = 2**24  # how much of an int8 matrix is held as floats at a time, without its kernel
 
 
-class GpuOps:
-    block_size = BLOCK_SIZE
-    batch_invariant = False
-    static_shapes = False
-
+class GpuOps(PlainOps):
     def __init__(
         self,
         device: torch.device,
@@ -39,47 +36,25 @@ class GpuOps:
         quantise: bool = False,
         plain_attention: bool = False,
     ) -> None:
+        super().__init__(dtype, quantise=quantise, device=device)
         self.has_plain_attention = plain_attention or kernels is None
-        self.name = "Triton" + " with plain attention" * plain_attention
-        if kernels is None:
-            self.name = "plain torch"
+        if kernels:
+            self.name = "Triton" + " with plain attention" * plain_attention
         self.graphs: Graphs | None = None
-        self._device = device
-        self._dtype = dtype
-        self._kernels = kernels
-        self._plain = PlainOps(dtype, quantise=quantise, device=device)
-        self._int8_kinds: dict[tuple[tuple[int, int], bool], Matrix] = {}
+        self._device: torch.device
+        self.kernels = kernels
 
-    def compile_products(self) -> None:
-        """No step at start-up could give each expert each number of rows."""
-        if self._kernels:
-            for matrix in self._int8_kinds.values():
-                self._kernels.compile_int8(matrix)
-
-    def vector(self, values: Tensor) -> Tensor:
+    def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
         return values.to(self._device)
 
     def matrix(
-        self,
-        parts: Iterable[Tensor],
-        shape: tuple[int, int],
-        bias: Tensor | None,
-        *,
-        delicate: bool = False,
+        self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None, **options: Any
     ) -> Matrix:
         bias = None if bias is None else bias.to(self._device, self._dtype)
-        matrix = self._plain.matrix(parts, shape, bias, delicate=delicate)
-        if matrix.scales is not None:
-            self._int8_kinds[shape, bias is None] = matrix
+        matrix = super().matrix(parts, shape, bias, **options)
+        if self.kernels:
+            self.kernels.expect(matrix)
         return matrix
-
-    def block_bytes(self, attention: Attention) -> int:
-        return self._plain.block_bytes(attention)
-
-    def cache(
-        self, attention: Attention, num_blocks: int, head_norms: tuple[Norm, Norm] | None
-    ) -> Cache:
-        return self._plain.cache(attention, num_blocks, head_norms)
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         return Step(plan, rotations, self._device)
@@ -94,38 +69,79 @@ class GpuOps:
         x = x.to(self._dtype)
         if matrix.scales is None:
             return F.linear(x, matrix.weight, matrix.bias)
-        if self._kernels and self._kernels.suits_int8(len(x)):
-            return self._kernels.int8_linear(x, matrix)
+        if self.kernels and self.kernels.suits_int8(len(x)):
+            return self.kernels.linear(x, matrix)
         count = max(1, WIDENED_VALUES // x.shape[1])
         stretches = (slice(at, at + count) for at in range(0, len(matrix.weight), count))
         out = torch.cat([F.linear(x, matrix.rows(s).to(self._dtype)) for s in stretches], dim=1)
         return out if matrix.bias is None else out + matrix.bias
 
+    def grouped_linear(self, x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
+        product = self.kernels.linear if self.kernels and len(x) else super().grouped_linear
+        return product(x.to(self._dtype), stack, chosen)
+
+    def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
+        return weights.to(x.dtype)[:, None].bmm(x.view(*weights.shape, x.shape[1]))[:, 0]
+
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        if self._kernels and len(residual):
-            return self._kernels.add_norm(residual, update, norm)
+        if self.kernels and len(residual):
+            return self.kernels.add_norm(residual, update, norm)
         update = None if update is None else update.float()
-        residual, x = self._plain.add_norm(residual.float(), update, norm)
+        residual, x = super().add_norm(residual.float(), update, norm)
         return residual, x.to(self._dtype)
 
-    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        return self._plain.activate(x, activation, gated)
+    def attention(
+        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+    ) -> Tensor:
+        if not self.kernels or self.has_plain_attention:
+            return self._plain_attention(qkv.float(), heads, norms, kv, step).to(self._dtype)
+        widths = [heads.heads * heads.head_dim, *[heads.kv_heads * heads.head_dim] * 2]
+        for own, norm in zip(qkv.split(widths, dim=1), norms or (), strict=False):
+            own.copy_(self.add_norm(own, None, norm)[1])
+        return self.kernels.attention(qkv, heads, kv, step)
 
-    def attention(self, qkv: Tensor, cache: Cache, step: Step) -> Tensor:
-        spec = cache.attention
-        if cache.head_norms:
-            heads = qkv.view(len(qkv), -1, spec.head_dim)
-            query, key, _ = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-            for own, norm in zip((query, key), cache.head_norms, strict=True):
-                own.copy_(self.add_norm(own.flatten(0, 1), None, norm)[1].view_as(own))
-        if self._kernels and not self.has_plain_attention:
-            return self._kernels.attention(qkv, cache, step)
+    def _plain_attention(
+        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+    ) -> Tensor:
+        cache, table = kv.cache, step.block_table(kv.table, heads.window)
+        positions, spans = step.tiles()[:, 2:].long().unbind(1)
 
-        at = step.addresses()
-        query = plain.store(qkv.float(), replace(cache, head_norms=None), at.slots, at.rotations)
-        out = query.new_empty(len(qkv), spec.heads * spec.head_dim)
-        for each in step.bundles(spec):
-            out[each.rows] = plain.attend(cache, query[each.rows], each.positions, each.context)
-        return out.to(self._dtype)
+        def places(spans: Tensor, positions: Tensor) -> Tensor:
+            blocks = table[table[spans] + positions // BLOCK_SIZE].long()
+            return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+
+        query, key, value = plain.prepare(qkv, heads, norms, step.sent_rotations, positions)
+        written = places(spans, positions)
+        cache.keys[written], cache.values[written] = plain.storable(key, value, self._dtype)
+        out = query.new_empty(len(qkv), heads.heads * heads.head_dim)
+        for rows, length in step.bundles(heads):
+            own, seen = positions[rows], torch.arange(length, device=self._device)[None]
+            if heads.window:
+                seen = seen + (own[:, :1] + 1 - heads.window).clamp(min=0)
+            # A shorter span repeats its last place, since any other may hold NaN.
+            context = places(spans[rows[:, :1]], seen.minimum(own[:, -1:]))
+            age = own[:, :, None] - seen[:, None]
+            out[rows] = plain.attend(heads, cache, query[rows], age, context)
+        return out
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, activation: Activation, history: Tensor, step: Step
+    ) -> Tensor:
+        if not self.kernels:
+            return super().convolve(x, taps, activation, history, step)
+        out = self.kernels.recurrent.convolve(x, taps, history, step)
+        return self.activate(out, activation, gated=False)
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        heads: DeltaHeads,
+        rates: tuple[Tensor, Tensor],
+        memory: Tensor,
+        step: Step,
+    ) -> Tensor:
+        rule = self.kernels.recurrent.delta_rule if self.kernels else super().delta_rule
+        return rule(qkv, gates, heads, rates, memory, step)

@@ -1,121 +1,113 @@
-"""Where a step's tokens read and write KV: worked out on the host, and sent to the GPU once."""
+"""Where a step's tokens read and write their state: worked out on the host, and sent once."""
 
 from array import array
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from shardline_shard.base.limits import blocks_for
 from shardline_shard.base.plan import Span
-from shardline_shard.model.layers.attention import Attention
-from shardline_shard.ops.plain import PlainOps
+from shardline_shard.ops import plain
+from shardline_shard.ops.interface import Heads
 
-BLOCK_SIZE = PlainOps.block_size
+BLOCK_SIZE = plain.PlainOps.block_size
 BUNDLE_VALUES = 2**24  # the scores, or the keys, that plain attention holds at a time
 
 
-@dataclass(frozen=True)
-class Addresses:
-    # A tile is some consecutive tokens of one sequence: its first row in the step, its length,
-    # its first position, and where the sequence's blocks begin in `blocks`.
-    tiles: Tensor  # [tiles, 4]
-    blocks: Tensor
-    slots: Tensor  # [tokens]
-    rotations: Tensor | None
+class Step(plain.Step):
+    """Each list of addresses goes to the GPU when a layer first asks for it."""
 
-    @classmethod
-    def of(cls, plan: Sequence[Span], rotations: Tensor | None, tile_tokens: int) -> "Addresses":
-        tiles, blocks, slots = array("i"), array("i"), array("q")
-        for span in plan:
-            for position in range(span.start, span.end, tile_tokens):
-                count = min(tile_tokens, span.end - position)
-                tiles.extend((len(slots) + position - span.start, count, position, len(blocks)))
-            blocks.extend(span.blocks[: blocks_for(span.end, BLOCK_SIZE)])
-            slots.extend(
-                span.blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
-                for p in range(span.start, span.end)
-            )
-        return cls(
-            torch.frombuffer(tiles, dtype=torch.int32).view(-1, 4),
-            torch.frombuffer(blocks, dtype=torch.int32),
-            torch.frombuffer(slots, dtype=torch.int64),
-            rotations,
-        )
-
-    def to(self, device: torch.device) -> "Addresses":
-        rotations = None if self.rotations is None else self.rotations.contiguous().to(device)
-        tiles, blocks, slots = (each.to(device) for each in (self.tiles, self.blocks, self.slots))
-        return Addresses(tiles, blocks, slots, rotations)
-
-
-@dataclass(frozen=True)
-class Bundle:
-    """Tokens that plain attention takes at once: some of a prompt, or one of many sequences."""
-
-    rows: Tensor  # [sequences, tokens]
-    positions: Tensor  # the same shape
-    context: Tensor  # [sequences, the longest one's length], as slots
-
-
-class Step:
     def __init__(
-        self, plan: Sequence[Span], rotations: Tensor | None, device: torch.device
+        self, plan: Sequence[Span], rotations: Tensor | None, device: torch.device, room: int = 0
     ) -> None:
-        self.plan = plan
-        self.rotations = rotations  # on the host
-        self._device = device
-        self._addresses: dict[int, Addresses] = {}
-        self._bundles: dict[Attention, list[Bundle]] = {}
+        """A list has `room` for so many numbers, if it is to be refilled with a longer one."""
+        super().__init__(plan, rotations)
+        self.device = device
+        self.is_decoding = all(len(span.token_ids) == 1 for span in plan)
+        self._room = room
+        self._sent: dict[tuple[Callable[..., Sequence[int]], tuple[Any, ...]], Tensor] = {}
+        self._bundles: dict[Heads, list[tuple[Tensor, int]]] = {}
 
     @cached_property
-    def is_decoding(self) -> bool:
-        return all(len(span.token_ids) == 1 for span in self.plan)
+    def sent_rotations(self) -> Tensor | None:
+        return None if self.rotations is None else self.rotations.contiguous().to(self.device)
 
-    def addresses(self, tile_tokens: int = 1) -> Addresses:
-        tile_tokens = 1 if self.is_decoding else tile_tokens
-        if tile_tokens not in self._addresses:
-            on_host = Addresses.of(self.plan, self.rotations, tile_tokens)
-            self._addresses[tile_tokens] = on_host.to(self._device)
-        return self._addresses[tile_tokens]
+    def sent(self, make: Callable[..., Sequence[int]], *args: Any, room: int = 0) -> Tensor:
+        """`make(plan, *args)`, as int32 on the GPU."""
+        if (make, args) not in self._sent:
+            own = torch.frombuffer(make(self.plan, *args), dtype=torch.int32)
+            self._sent[make, args] = F.pad(own, (0, max(0, room - len(own)))).to(self.device)
+        return self._sent[make, args]
 
-    def bundles(self, attention: Attention) -> list[Bundle]:
-        if attention not in self._bundles:
-            self._bundles[attention] = [*self._make_bundles(attention)]
-        return self._bundles[attention]
+    def refill(self, plan: Sequence[Span], rotations: Tensor | None) -> None:
+        """Put the addresses of as many other tokens in the same memory, where a graph reads."""
+        for (make, args), buffer in self._sent.items():
+            new = torch.frombuffer(make(plan, *args), dtype=torch.int32)
+            buffer[: len(new)].copy_(new)
+        if self.sent_rotations is not None and rotations is not None:
+            self.sent_rotations[:, : rotations.shape[1]].copy_(rotations)
 
-    def _make_bundles(self, attention: Attention) -> Iterator[Bundle]:
-        single: list[tuple[int, int]] = []  # the length and the row of each span of one token
-        row = 0
-        for span in self.plan:
-            count = len(span.token_ids)
-            if count == 1:
-                single.append((span.end, row))
-            else:
-                most = max(1, BUNDLE_VALUES // (span.end * attention.heads))
-                whole = self._context([row + count - 1], span.end)
-                for at in range(0, count, most):
-                    own = torch.arange(at, min(at + most, count), device=self._device)[None]
-                    seen = whole[:, : span.start + at + own.shape[1]]
-                    yield Bundle(row + own, span.start + own, seen)
-            row += count
+    def tiles(self, num_tokens: int = 1) -> Tensor:
+        """A tile is up to so many consecutive tokens of a span.
 
-        single.sort(reverse=True)
-        while single:
-            longest = single[0][0]
-            most = max(1, BUNDLE_VALUES // (longest * attention.kv_heads * attention.head_dim))
-            rows, single = [row for _, row in single[:most]], single[most:]
-            on_device = torch.tensor(rows, device=self._device)[:, None]
-            yield Bundle(
-                on_device, self.addresses().tiles[on_device, 2], self._context(rows, longest)
-            )
+        [tiles, its first row in the step, its length, its first position, and its span]
+        """
+        return self.sent(_tiles, 1 if self.is_decoding else num_tokens).view(-1, 4)
 
-    def _context(self, rows: list[int], length: int) -> Tensor:
-        """The slots up to each row's own. That one is repeated, since any other may hold NaN."""
-        at = self.addresses()  # a tile for each token
-        tiles = at.tiles[rows].long()
-        positions = torch.arange(length, device=self._device).minimum(tiles[:, 2:3])
-        blocks = at.blocks[tiles[:, 3:] + positions // BLOCK_SIZE].long()
-        return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+    def block_table(self, table: int, window: int | None) -> Tensor:
+        """Span s has position p in block `result[result[s] + p // BLOCK_SIZE]`, if it sees p."""
+        return self.sent(_block_table, table, window, room=self._room)
+
+    def bundles(self, heads: Heads) -> list[tuple[Tensor, int]]:
+        """What plain attention takes at once: some of a prompt, or one token of many spans.
+
+        Each is rows, as [spans, tokens], and the most positions that one of the spans sees.
+        """
+        if heads not in self._bundles:
+            on_host = _bundles(self.plan, heads)
+            self._bundles[heads] = [(torch.tensor(r, device=self.device), n) for r, n in on_host]
+        return self._bundles[heads]
+
+
+def _tiles(plan: Sequence[Span], num_tokens: int) -> Sequence[int]:
+    tiles, row = array("i"), 0
+    for number, span in enumerate(plan):
+        count = len(span.token_ids)
+        for at in range(0, count, num_tokens):
+            tiles.extend((row + at, min(num_tokens, count - at), span.start + at, number))
+        row += count
+    return tiles
+
+
+def _block_table(plan: Sequence[Span], table: int, window: int | None) -> Sequence[int]:
+    """Only what the window covers, so that a long sequence costs the host no more."""
+    numbers = array("i", [0] * len(plan))
+    for number, span in enumerate(plan):
+        first = max(0, span.start + 1 - window) // BLOCK_SIZE if window else 0
+        numbers[number] = len(numbers) - first
+        numbers.extend(span.tables[table][first : blocks_for(span.end, BLOCK_SIZE)])
+    return numbers
+
+
+def _bundles(plan: Sequence[Span], heads: Heads) -> Iterator[tuple[Sequence[Sequence[int]], int]]:
+    single, end = [], 0  # what each span of one token sees, and its row
+    for span in plan:
+        rows, window = range(end, end := end + len(span.token_ids)), heads.window or span.end
+        if len(rows) == 1:
+            single.append((min(span.end, window), rows))
+            continue
+        most = max(1, BUNDLE_VALUES // (span.end * heads.heads))
+        for at in range(0, len(rows), most):
+            own = rows[at : at + most]
+            yield [own], min(span.start + at, window - 1) + len(own)
+
+    single.sort(key=lambda each: -each[0])
+    while single:
+        longest = single[0][0]
+        most = max(1, BUNDLE_VALUES // (longest * heads.kv_heads * heads.head_dim))
+        yield [rows for _, rows in single[:most]], longest
+        del single[:most]

@@ -1,0 +1,70 @@
+"""Choose the tiles of the kernels in recurrent_kernels.py, and launch them."""
+
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2  # type: ignore[import-untyped]
+
+from shardline_shard.base.plan import Span
+from shardline_shard.ops.gpu import recurrent_kernels as kernels
+from shardline_shard.ops.gpu.steps import Step
+from shardline_shard.ops.interface import DeltaHeads
+
+CONVOLUTION_TILE = 8, 128  # tokens and channels
+MOST_PARTS = 32  # that share out a span's convolution
+CHUNK = 16  # tokens that the delta rule takes at once
+VALUES = 32  # of a head's, for each program: the columns of a state do not affect each other
+
+
+class RecurrentKernels:
+    def __init__(self, takes_chunks: bool) -> None:
+        """A chunk takes more arithmetic than its tokens in turn, which only tensor cores repay."""
+        self._takes_chunks = takes_chunks
+
+    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, step: Step) -> Tensor:
+        (channels, kernel), (rows, columns) = taps.shape, CONVOLUTION_TILE
+        rows, out = max(rows, next_power_of_2(kernel - 1)), x.new_empty(x.shape)
+        parts = min(MOST_PARTS, cdiv(len(x) - len(step.plan) + 1, rows))
+        kernels.convolve[len(step.plan), cdiv(channels, columns), parts](
+            *(x.contiguous(), taps, step.sent(_spans), history, out),
+            CHANNELS=channels,
+            KERNEL=kernel,
+            ROWS=rows,
+            COLUMNS=columns,
+        )
+        return out
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        heads: DeltaHeads,
+        rates: tuple[Tensor, Tensor],
+        memory: Tensor,
+        step: Step,
+    ) -> Tensor:
+        out = qkv.new_empty(len(qkv), heads.value_heads * heads.value_dim, dtype=torch.float32)
+        kernels.delta_rule[len(step.plan), heads.value_heads, cdiv(heads.value_dim, VALUES)](
+            *(qkv.contiguous(), gates.contiguous(), *rates, step.sent(_spans), memory, out),
+            KEY_HEADS=heads.key_heads,
+            VALUE_HEADS=heads.value_heads,
+            KEY_DIM=heads.key_dim,
+            VALUE_DIM=heads.value_dim,
+            CHUNK=CHUNK if self._takes_chunks and not step.is_decoding else 1,
+            KEYS=max(CHUNK, next_power_of_2(heads.key_dim)),
+            VALUES=VALUES,
+            num_warps=8,
+        )
+        return out
+
+
+def _spans(plan: Sequence[Span]) -> Sequence[int]:
+    """As `recurrent_kernels._span` reads them."""
+    numbers, row = array("i"), 0
+    for span in plan:
+        count, (source, target) = len(span.token_ids), span.slots
+        numbers.extend((row, count, count - span.num_drafted, source if span.start else -1, target))
+        row += count
+    return numbers

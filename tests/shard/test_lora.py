@@ -18,7 +18,7 @@ from shardline_shard.checkpoint import reader
 from shardline_shard.checkpoint.choosable import Listed, parse
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.model.lora import applying as adapted
+from shardline_shard.model.lora.applying import LoraOps
 from shardline_shard.ops import int8
 from shardline_shard.ops.cpu.library import supported_sets
 from shardline_shard.ops.plain import PlainOps
@@ -147,7 +147,8 @@ def test_lora_on_the_head_alone_needs_no_copy_of_it(tiny_model, tmp_path):
     assert_each_agrees(load(tiny_model, lora_adapters=items).engine, references)
 
 
-def test_lora_on_single_experts_and_the_router_gives_what_merging_it_gives(tmp_path):
+@pytest.mark.parametrize("extra", ["", "dora", "one whole"])
+def test_lora_on_single_experts_and_the_router_gives_what_merging_it_gives(tmp_path, extra):
     """As PEFT saved it before transformers fused the experts."""
     base, folder = save_tiny(tmp_path / "base", "mixtral"), tmp_path / "adapter"
     shapes = {"gate": (4, 48), "experts.0.w1": (100, 48), "experts.2.w3": (100, 48)}
@@ -158,6 +159,10 @@ def test_lora_on_single_experts_and_the_router_gives_what_merging_it_gives(tmp_p
             at = f"base_model.model.model.layers.{layer}.block_sparse_moe.{module}"
             tensors[f"{at}.lora_A.weight"] = 0.1 * torch.randn(3, inputs)
             tensors[f"{at}.lora_B.weight"] = 0.1 * torch.randn(outputs, 3)
+            if extra == "dora":
+                tensors[f"{at}.lora_magnitude_vector"] = 1 + torch.rand(outputs)
+    if extra == "one whole":
+        tensors[at.replace("3.w2", "1.w1.weight")] = 0.2 * torch.randn(100, 48)
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
@@ -165,7 +170,7 @@ def test_lora_on_single_experts_and_the_router_gives_what_merging_it_gives(tmp_p
     requests = [Request(prompt, 6, ignore_eos=True) for prompt in random_prompts([20, 3])]
     plain, merged = (generate(load(each).engine, requests) for each in (base, folder))
     mixed = [replace(request, adapter=name) for request in requests for name in ("", "mine")]
-    replies = generate(load(base, lora_adapters=(f"mine={folder}",)).engine, mixed)
+    replies = generate(load(base, lora_adapters=(f"x={folder}", f"mine={folder}")).engine, mixed)
     assert plain != merged
     for got, expected in zip(replies[::2] + replies[1::2], plain + merged, strict=True):
         assert [t.id for t in got] == [t.id for t in expected]
@@ -271,7 +276,8 @@ def test_the_stated_size_is_what_is_held(tmp_path, monkeypatch, settings):
     held, store = [], PlainOps.matrix
 
     def matrix(*args, **options):
-        held.extend(vars(made := store(*args, **options)).values())
+        made = store(*args, **options)
+        held.extend([made.weight, made.scales, made.bias])
         return made
 
     monkeypatch.setattr(PlainOps, "matrix", matrix)
@@ -298,12 +304,14 @@ def test_each_is_recorded_and_one_of_each_build_is_verified(tiny_model, three, a
 def test_an_adapter_that_misses_its_rows_blocks_readiness(
     tiny_model, three, tmp_path, monkeypatch, only_scattered
 ):
-    group = adapted._group
+    slot_of_each = LoraOps._slot_of_each
 
     def faulty(*args):
-        return [each for each in group(*args) if only_scattered and isinstance(each[1], slice)]
+        slots = slot_of_each(*args)
+        num_runs = (slots[:, 0].unique_consecutive() >= 0).sum()
+        return slots if only_scattered and num_runs <= 1 else torch.full_like(slots, -1)
 
-    monkeypatch.setattr(adapted, "_group", faulty)
+    monkeypatch.setattr(LoraOps, "_slot_of_each", faulty)
     with pytest.raises(Refusal, match=r"adapter 'dora' .* differs from transformers"):
         load(
             tiny_model, lora_adapters=three[0][1:2], skip_self_check=False, cache_dir=str(tmp_path)

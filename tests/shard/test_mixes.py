@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from shardline_shard.base.plan import ChunkResult
+from shardline_shard.base.plan import Chunk, ChunkResult
 from shardline_shard.engine.blocks import block_key
 from shardline_shard.engine.scheduler import Scheduler
 from shardline_shard.engine.sequence import Sequence
@@ -29,17 +29,17 @@ HARD_BRANCHES = "partly right,chunked,cached,preempted,resumed,EOS_TOKEN,STOP_SE
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 3, "long_factor": [2.0, 3.0, 4.0]}
 
 
-def save(folder, family="llama", **config):
+def save(folder, family="llama", targets=("down_proj",), **config):
     """Its last token mostly decides its next, so it says again what its prompt quotes. All the
     others still show in the logprobs."""
 
     def weaken_attention(tensors):
         for name, tensor in tensors.items():
-            tensor *= 0.01 if "o_proj" in name else 1
+            tensor *= 0.01 if "o_proj" in name or "out_proj" in name else 1
 
     model = save_tiny(folder / "base", family, **config)
     edit_tensors(model / "model.safetensors", weaken_attention)
-    adapted = {"target_modules": ["down_proj"]}
+    adapted = {"target_modules": list(targets)}
     adapters, _ = save_adapters(model, folder, one=adapted, two=adapted | {"use_dora": True})
     return model, {"lora_adapters": adapters}
 
@@ -72,6 +72,38 @@ def test_nor_with_a_window_and_rope_that_changes_in_mid_reply(tmp_path):
         60, 80
     )
     assert run(SEEDS[::4], model)["partly right"]
+
+
+def test_nor_with_windows_that_free_their_blocks_for_full_layers(tmp_path):
+    folder, settings = save(tmp_path, "gemma3_text", targets=["v_proj"], tie_word_embeddings=False)
+    model = load(folder, **settings)
+    assert model.engine.limits.windows == (None, 24, 24)
+    seen = run(SEEDS[2::4], model)
+    assert [name for name in ("chunked", "cached", "preempted") if not seen[name]] == [], seen
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hybrid")
+    base, settings = save(folder, "qwen3_5_moe_text", targets=["in_proj_qkv", "q_proj"])
+    return load(base, **settings)
+
+
+def test_nor_with_recurrent_layers_and_experts(hybrid):
+    seen = run(SEEDS[::2], hybrid)
+    assert [name for name in HARD_BRANCHES if not seen[name]] == [], seen
+
+
+def test_nor_when_a_recurrent_request_sits_out_a_planned_step(hybrid, monkeypatch):
+    monkeypatch.setattr(masks, "MAX_DEBT_S", 0)
+    assert run(SEEDS[1::4], hybrid)["sat out"]
+
+
+def test_it_catches_wrong_drafts_that_reach_the_recurrent_state(hybrid):
+    span = Chunk.span.fget
+    wrong = property(lambda chunk: replace(span(chunk), num_drafted=0))
+    with patch.object(Chunk, "span", wrong), pytest.raises(AssertionError, match="seed"):
+        run(SEEDS, hybrid)
 
 
 def test_nor_when_grammars_masks_are_left_to_a_thread(model, monkeypatch):

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 
 from shardline_proto.shard_pb2 import Grammar
 from shardline_shard.base.errors import ErrorCode, RequestError
-from shardline_shard.base.limits import blocks_for
 from shardline_shard.base.request import Finish, Request, Sampling
 from shardline_shard.engine.engine import Engine
 from tests.support import tokenizers
@@ -109,18 +108,22 @@ def draw_request(rng, model, openings):
 
 
 def draw_engine(rng, engine, requests):
-    size = engine.limits.block_size
-    longest = max(blocks_for(len(r.prompt_ids) + r.max_new_tokens, size) for r in requests)
+    whole, chunks = engine.limits, rng.random() < 0.8
+    length = max(len(r.prompt_ids) + r.max_new_tokens for r in requests)
+    step_tokens = rng.choice([5, whole.block_size, 37, 256])
+    longest = whole.blocks_held(length, max(step_tokens, 9) if chunks else length)
     limits = {
         "max_draft_tokens": rng.choice([0, 0, 3, 8, 8, 8]),
-        "max_batch_prefill_tokens": rng.choice([5, size, 37, 256]),
+        "max_batch_prefill_tokens": step_tokens,
         "max_outputs_ahead": rng.choice([2, 32]),
-        "num_blocks": rng.choice([longest, longest + 2, 2 * longest, engine.limits.num_blocks]),
+        "num_blocks": rng.choice([longest, longest + 2, 2 * longest, whole.num_blocks]),
     }
+    if whole.num_slots:
+        limits |= {"max_batch_size": 3, "num_slots": rng.choice([4, 6, whole.num_slots])}
     return variant(
         engine,
         limits,
-        chunks_prompts=rng.random() < 0.8,
+        chunks_prompts=chunks,
         reuses_prefixes=rng.random() < 0.8,
         is_asynchronous=rng.random() < 0.5,
     )

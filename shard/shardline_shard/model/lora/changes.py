@@ -52,8 +52,9 @@ def loaded_bytes(
     copied = (n for changes in adapters.values() for n, each in changes.items() if each == Copy(n))
     total = sum(table[name].loaded_bytes(value_bytes, int8) for name in copied)
     for name, by_adapter in corrections(adapters).items():
-        (outputs, inputs), own = table[name].shape, by_adapter.values()
-        factors = max(each.rank for each in own) * (outputs + inputs * (table[name].stacked or 1))
+        own, entries = by_adapter.values(), len(table[name].entries)
+        outputs, inputs = table[name].shape[0] // entries, table[name].shape[1]
+        factors = max(each.rank for each in own) * (outputs + inputs) * value_bytes
         vectors = any(each.has_gain for each in own) + any(each.has_offset for each in own)
-        total += len(own) * (factors * value_bytes + 4 * outputs * vectors)
+        total += len(own) * entries * factors + (len(own) * entries + 1) * vectors * 4 * outputs
     return total

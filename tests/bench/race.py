@@ -46,6 +46,12 @@ def main():
     )
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
+    parser.add_argument(
+        "--requests-each",
+        type=int,
+        choices=range(1, 9),
+        help="fewer for each client, if it is slow",
+    )
     parser.add_argument("--serve-args", type=shlex.split, default=[], help="flags for Shardline")
     args = parser.parse_args()
 
@@ -58,7 +64,10 @@ def main():
         print("Output tokens a second: the median, and the range\n")
         print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}")
         for name in args.workloads:
-            rates = race(urls.values(), args.model_id, WORKLOADS[name], args.rounds)
+            workload = WORKLOADS[name]
+            if args.requests_each:
+                workload = replace(workload, num_requests=args.requests_each * workload.num_clients)
+            rates = race(urls.values(), args.model_id, workload, args.rounds)
             cells, (ours, *theirs) = [*map(summary, rates)], map(statistics.median, rates)
             if theirs:
                 cells.append(f"{ours / max(theirs):.2f}x")

@@ -249,3 +249,49 @@ def test_the_command_prints_the_answer(tmp_path, flags, status, expected):
     with Process("check", tmp_path, "--instance", "4xA100-40GB", *flags.split()) as process:
         assert process.wait_for_exit() == status
         assert [text for text in expected if text not in process.log] == []
+
+
+GEMMA_3_27B = llama(62, 5376, 32, 16, 21504, 262208, 131072, "bfloat16") | {
+    "model_type": "gemma3_text",
+    "head_dim": 128,
+    "sliding_window": 1024,
+}
+QWEN_35_9B = llama(32, 4096, 16, 4, 12288, 248320, 262144, "bfloat16") | {
+    "model_type": "qwen3_5_text"
+}
+
+
+@pytest.mark.parametrize("instance", ["H100", "v6e-4"])
+def test_windows_let_gemma_3_hold_several_times_more_tokens(check, instance):
+    flags = "--max-total-tokens 32768 --max-batch-size 256"
+    windowed = check(GEMMA_3_27B, instance, flags).footprint
+    full = check(GEMMA_3_27B | {"sliding_window": None}, instance, flags).footprint
+    assert windowed.kv_bytes == pytest.approx(full.kv_bytes, rel=0.01)
+    assert windowed.kv_tokens > 3.3 * full.kv_tokens
+
+
+def test_the_flags_tokens_fit_a_windowed_model_however_short_the_requests_are(check):
+    flags = "--max-total-tokens 4096 --max-batch-total-tokens 16384"
+    taken = check(GEMMA_3_27B, "H100", flags).footprint
+    assert taken.kv_tokens == 16384
+    assert taken.kv_bytes > 16384 * 62 * 2 * 16 * 128 * 2
+
+
+def test_recurrent_state_takes_up_to_half_of_the_memory_and_then_bounds_the_batch(check):
+    slot_bytes, token_bytes = 24 * 4 * (32 * 128 * 128 + 3 * 8192), 8 * 2 * 4 * 256 * 2
+    roomy, tight = (check(QWEN_35_9B, gpu).footprint for gpu in ("H200", "L4"))
+    slots = [
+        (each.kv_bytes - each.kv_tokens * token_bytes) // slot_bytes for each in (roomy, tight)
+    ]
+    assert (roomy.max_batch_size, slots[0]) == (256, 2 * 256 + 1)
+    assert slots[1] * slot_bytes == pytest.approx(tight.kv_bytes / 2, rel=0.05)
+    assert 0.7 * slots[1] < tight.max_batch_size < 0.8 * slots[1]
+
+
+def test_a_batch_that_is_asked_for_gets_its_slots_or_is_refused(check):
+    assert check(QWEN_35_9B, "L4", "--max-batch-size 64").footprint.max_batch_size == 64
+    found = check(QWEN_35_9B, "L4", "--max-batch-size 200")
+    assert "requests' recurrent state" in found.shortfall
+    remedy = found.shortfall.rpartition("set ")[2].rstrip(".").replace(" to", "")
+    assert remedy in found.would_fit
+    assert check(QWEN_35_9B, "L4", remedy).footprint.max_total_tokens >= 4096

@@ -16,6 +16,7 @@ from shardline_shard.model.spec import ModelSpec
 LOGIT_ROWS = 128  # that exist at a time on a GPU
 BYTES_PER_LOGIT = 24  # with the copies that sampling makes
 PLAIN_COPIES = 3  # plain attention copies one layer's part of a sequence's KV, and widens it
+USEFUL_TOKENS = 4096  # of KV, which recurrent state leaves room for unless a length is given
 LEAST_STEP_TOKENS = 256  # that a window has room for, since the self-check chooses its own chunks
 
 
@@ -99,7 +100,8 @@ def _with_slots(
     limits: Limits, config: ShardConfig, can: Capabilities, needs: Needs, budget: int
 ) -> Limits:
     """A slot for each request, and as many again for the prefix cache, in half of the memory."""
-    longest = limits.blocks_held(config.max_total_tokens or 2, _step_tokens(limits, can))
+    length = config.max_total_tokens or max(USEFUL_TOKENS, (config.max_input_tokens or 0) + 1)
+    longest = limits.blocks_held(min(length, needs.context_length), _step_tokens(limits, can))
     kv_bytes = (longest + can.num_spares) * needs.block_bytes
     least = (config.max_batch_size or 1) + 1  # a request that starts from a copy holds two
     if least > (most := (budget - kv_bytes) // needs.slot_bytes - can.num_spares):

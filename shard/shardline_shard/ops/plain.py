@@ -147,7 +147,7 @@ class PlainOps:
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if not gated:
             return ACTIVATIONS[activation](x)
-        gate, up = x.chunk(2, dim=1)
+        gate, up = x.tensor_split(2, dim=-1)
         return ACTIVATIONS[activation](gate) * up
 
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:

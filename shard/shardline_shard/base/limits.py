@@ -28,7 +28,12 @@ class Limits:
     @property
     def num_blocks_each(self) -> int:
         """For each table, however short the requests are."""
-        return self.num_blocks // len(self.windows)
+        return max(1, self.num_blocks // len(self.windows))
+
+    @property
+    def assured_tokens(self) -> int:
+        """What fits however short the requests are, or else the one longest request."""
+        return max(self.num_blocks_each * self.block_size, self.max_total_tokens)
 
     def as_tokens(self, num_blocks: int) -> int:
         return round(num_blocks * self.block_worth * self.block_size)

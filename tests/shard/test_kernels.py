@@ -9,16 +9,24 @@ import pytest
 import torch
 
 from shardline_shard.base.plan import Span
+from shardline_shard.base.states import Paged
 from shardline_shard.model.layers.attention import Attention
+from shardline_shard.model.layers.delta_net import DeltaNet
+from shardline_shard.model.layers.experts import Experts
+from shardline_shard.model.layers.mlp import Mlp
 from shardline_shard.ops import int8
 from shardline_shard.ops.cpu.library import library_path, load_library, supported_sets
 from shardline_shard.ops.cpu.ops import CpuOps
-from shardline_shard.ops.interface import INT8_GROUP, Activation, Norm
+from shardline_shard.ops.interface import INT8_GROUP, KV, Activation, DeltaHeads, Norm, Routing
 from shardline_shard.ops.plain import PlainOps
 from tests.support.tools import ROOT, simde_include_folder
 
 pytestmark = pytest.mark.skipif(not supported_sets(), reason="the kernels need AVX2")
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+storage_types = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
+)
+PLAIN = PlainOps(torch.float32)
 
 
 @pytest.fixture(scope="module", params=["avx2", "avx512"])
@@ -47,9 +55,7 @@ def assert_close(got, expected, tolerance=2e-5):
     torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
-)
+@storage_types
 @pytest.mark.parametrize(
     ("parts", "inputs"), [([1], 1), ([5, 70, 3], 37), ([320, 64], 348), ([70], 900)]
 )
@@ -297,6 +303,13 @@ def test_add_norm(make_ops, shape, centred, has_update):
     assert_close(make_ops().add_norm(x.clone(), update, norm), expected)
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 5), (40, 4, 64)])
+def test_a_narrow_norm_applies_to_each_head(make_ops, shape):
+    x, update = torch.randn(2, *shape).flatten(2)
+    norm = Norm(torch.randn(shape[2]), None, 1e-2, False, 0.7)
+    assert_close(make_ops().add_norm(x.clone(), update, norm), PLAIN.add_norm(x, update, norm))
+
+
 def test_a_norm_that_overflows_gives_nan_and_not_zeros(make_ops):
     for ops in (make_ops(), PlainOps(torch.float32)):
         _, out = ops.add_norm(torch.full((1, 20), 1e30), None, Norm(torch.ones(20), None, 0, False))
@@ -313,19 +326,96 @@ def test_activate(make_ops, activation, gated, shape):
     assert_close(make_ops().activate(x, activation, gated), expected)
 
 
+@pytest.mark.parametrize("activation", [Activation.SIGMOID, Activation.SILU])
+@pytest.mark.parametrize("count", [1, 7, 301])
+def test_gate_and_add(make_ops, activation, count):
+    ops, (x, y), gates = make_ops(), torch.randn(2, 30, 301), torch.randn(30, count) * 4
+    gates[:4, 0] = torch.tensor([-1e4, 1e4, -90, torch.nan])
+    assert_close(ops.gate(x, gates, activation), PLAIN.gate(x, gates, activation))
+    assert torch.equal(ops.add(x, y), x + y)
+
+
+@pytest.mark.parametrize("renormalise", [False, True])
+@pytest.mark.parametrize(("count", "chosen"), [(1, 1), (5, 5), (32, 8), (130, 3)])
+def test_route(make_ops, count, chosen, renormalise):
+    scores, routing = torch.randn(70, count) * 3, Routing(count, chosen, renormalise)
+    scores[:30] = scores[:30].round()  # ties
+    scores[0], scores[1], scores[2, -1] = 0, scores[1] * 1e4, -torch.inf
+    scores[3, -1], scores[4, -1], scores[5] = torch.nan, torch.inf, torch.nan
+    assert_close(make_ops().route(scores, routing), PLAIN.route(scores, routing), 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 3), (9, 8, 301)])
+def test_weighted_sum(make_ops, shape):
+    x, weights = torch.randn(shape).flatten(0, 1), torch.rand(shape[:2])
+    x[0, 0], weights[0, 0] = torch.nan, 0
+    assert_close(make_ops().weighted_sum(x, weights), PLAIN.weighted_sum(x, weights))
+
+
+@storage_types
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "has_bias", "is_shared"),
+    [(1, 37, False, True), (70, 2, False, False), (75, 180, True, True), (64, 132, True, False)],
+)
+def test_grouped_linear(make_ops, dtype, outputs, inputs, has_bias, is_shared):
+    """Entry 0 has several blocks of rows, entry 3 has one row, and entry 4 has none."""
+    entries, tokens, k, quantise = 6, 100, 3, dtype == torch.int8
+    fast, plain = make_ops(dtype, quantise=quantise), PlainOps(dtype, quantise=quantise)
+    weight = torch.randn(entries * outputs, inputs)
+    bias = torch.randn(len(weight)) if has_bias else None
+    chosen = torch.tensor([0, 0, 0, 0, 0, 1, 2, 5, -1, -7])[torch.randint(10, (tokens, k))].int()
+    chosen[9], each = torch.tensor([3, -1, 0]), 1 if is_shared else k
+    x = torch.randn(tokens * each, inputs)
+    ours, theirs = (
+        ops.matrix(weight.split(50), weight.shape, bias, stacked=entries) for ops in (fast, plain)
+    )
+    tolerance = 2**-10 * inputs**0.5 if dtype in (torch.bfloat16, torch.int8) else 1e-4
+    got = fast.grouped_linear(x, ours, chosen)
+    assert_close(got, plain.grouped_linear(x, theirs, chosen), tolerance)
+
+    # With outliers on both sides, each row has the bits that its matrix alone gives it.
+    x[::3, -1] *= 1e4
+    weight[::40, 0] *= 1e4
+    stack = fast.matrix(weight.split(7), weight.shape, bias, stacked=entries)
+    expected = torch.zeros(tokens * k, outputs)
+    for entry, own in enumerate(torch.arange(len(weight)).split(outputs)):
+        alone = fast.matrix([weight[own]], (outputs, inputs), bias[own] if has_bias else None)
+        rows = chosen.flatten() == entry
+        expected[rows] = fast.linear(x.repeat_interleave(k // each, 0)[rows], alone)
+    for first, end, threads in [(0, 100, 3), (9, 10, 1), (9, 10, 3), (5, 17, 2), (0, 0, 2)]:
+        other = make_ops(dtype, threads=threads)
+        got = other.grouped_linear(x[first * each : end * each], stack, chosen[first:end])
+        assert torch.equal(got, expected[first * k : end * k])
+
+
+def test_a_choice_beyond_the_stack_gives_nan(make_ops):
+    ops, chosen = make_ops(), torch.tensor([[2, 1, 2**31 - 1]]).int()
+    stack = ops.matrix([torch.ones(6, 4)], (6, 4), None, stacked=2)
+    expected = torch.tensor([[torch.nan], [4], [torch.nan]]).expand(3, 3)
+    assert_close(ops.grouped_linear(torch.ones(1, 4), stack, chosen), expected)
+
+
 def attend(ops, shape, norms, rotations, sequences, steps):
-    """Feed each sequence in the stretches that `steps` lists, through scattered, dirty blocks."""
+    """Feed each sequence in the stretches that `steps` lists, through scattered, dirty blocks.
+
+    The layer has the second table, whose entries before the window are -1 or a dirty block.
+    """
     num_blocks = 3 * 8
-    cache = ops.cache(shape, num_blocks, norms)
+    cache = ops.paged(shape.state, num_blocks + 1)
     for memory in (cache.keys, cache.values):
         memory.view(torch.uint8).fill_(255)  # NaN in every type
     order = random.Random(0).sample(range(num_blocks), num_blocks)
+
+    def tables(i, start):
+        gone = max(0, start + 1 - (shape.window or start + 1)) // ops.block_size
+        return [num_blocks] * 9, ([-1, num_blocks] * 4)[:gone] + order[8 * i + gone : 8 * i + 8]
+
     outputs = [[] for _ in sequences]
     for step in steps:
-        plan = [Span([0] * (b - a), a, order[8 * i : 8 * i + 8], b, b) for i, a, b in step]
+        plan = [Span([0] * (b - a), a, tables(i, a), b, b) for i, a, b in step]
         qkv = torch.cat([sequences[i][a:b] for i, a, b in step])
         own = None if rotations is None else torch.cat([rotations[:, a:b] for _, a, b in step], 1)
-        out = ops.attention(qkv, cache, ops.step(plan, own))
+        out = ops.attention(qkv, shape, norms, KV(cache, 1), ops.step(plan, own))
         for (i, _, _), own in zip(step, out.split([b - a for _, a, b in step]), strict=True):
             outputs[i].append(own)
     return torch.cat([torch.cat(own) for own in outputs])
@@ -340,6 +430,7 @@ def attend(ops, shape, norms, rotations, sequences, steps):
         (Attention(7, 1, 80, 0.3, rope=1, window=40), 13, True),
         (Attention(4, 2, 22, 0.3, rope=0, window=1), 11, False),
         (Attention(6, 2, 16, 0.9, rope=1, window=19, soft_cap=2.0), 8, False),
+        (Attention(4, 2, 16, 0.3, growth=0.5, growth_period=7), 8, False),  # others have rope
     ],
 )
 def test_attention(make_ops, dtype, shape, rotated_pairs, has_norms):
@@ -362,6 +453,184 @@ def test_attention(make_ops, dtype, shape, rotated_pairs, has_norms):
     )
 
 
+DELTA = DeltaHeads(2, 4, 10, 40)
+
+
+def recur(ops, heads, kernel, sequences, steps):
+    """Convolve each sequence's [qkv and gates], and apply the delta rule to it as it came.
+
+    A step lists (sequence, start, end, drafted). Drafts are NaN, as slots are at first. A sequence
+    moves to its other slot after each span of odd length.
+    """
+    channels = 2 * heads.key_heads * heads.key_dim + heads.value_heads * heads.value_dim
+    draws = torch.Generator().manual_seed(0)
+    taps = torch.randn(channels, kernel, generator=draws)
+    a_log, dt_bias = torch.randn(2, heads.value_heads, generator=draws)
+    rates, shape = (a_log - 3, dt_bias), (heads.value_heads, heads.key_dim, heads.value_dim)
+    history, memory = (ops.slots(s, 6).fill_(torch.nan) for s in ((kernel - 1, channels), shape))
+    slot_of, outputs = [0, 2, 4], [[] for _ in sequences]
+    for listed in steps:
+        plan, rows = [], []
+        for i, a, b, drafted in listed:
+            slots = slot_of[i], slot_of[i] ^ (b - a) % 2
+            slot_of[i] = slots[1]
+            plan.append(Span([0] * (b - a + drafted), a, [range(20)], b, b, "", slots, drafted))
+            rows += sequences[i][a:b], torch.full((drafted, sequences[i].shape[1]), torch.nan)
+        step, (qkv, gates) = ops.step(plan, None), torch.cat(rows).tensor_split([channels], 1)
+        out = torch.cat(
+            [
+                ops.convolve(qkv, taps, Activation.SILU, history, step),
+                ops.delta_rule(qkv, gates, heads, rates, memory, step),
+            ],
+            dim=1,
+        )
+        for (i, *_), own in zip(listed, out.split([*map(len, rows)])[::2], strict=True):
+            outputs[i].append(own)
+    return torch.cat([torch.cat(own) for own in outputs])
+
+
+def delta_inputs(heads, length):
+    width = 2 * heads.key_heads * heads.key_dim + heads.value_heads * (heads.value_dim + 2)
+    return torch.randn(length, width)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kernel"), [(DELTA, 4), (DeltaHeads(1, 1, 3, 5), 1), (DeltaHeads(1, 3, 128, 128), 5)]
+)
+def test_convolve_and_delta_rule(make_ops, heads, kernel):
+    sequences = [delta_inputs(heads, length) for length in (40, 9, 1)]
+    sequences[0][20, -1], sequences[0][21, -1], sequences[0][22] = 100, -100, 0
+    whole = [[(0, 0, 40, 0), (1, 0, 9, 0), (2, 0, 1, 0)]]
+    pieces = [[(0, 0, 1, 2)], [(1, 0, 2, 0), (0, 1, 3, 0)], [(0, 3, 36, 0), (2, 0, 1, 0)]]
+    pieces += [[(1, 2, 8, 1), (0, 36, 37, 5)], [(0, 37, 39, 0)], [(0, 39, 40, 0), (1, 8, 9, 0)]]
+
+    got = recur(make_ops(), heads, kernel, sequences, whole)
+    assert got.isfinite().all()
+    assert_close(got, recur(PLAIN, heads, kernel, sequences, pieces))
+    for threads in (1, 3):
+        assert torch.equal(got, recur(make_ops(threads=threads), heads, kernel, sequences, pieces))
+
+
+@pytest.mark.parametrize("column", [0, 20, 40, -8, -1], ids=["q", "k", "v", "b", "a"])
+def test_a_recurrent_state_hides_no_fault_and_keeps_it_to_its_sequence(make_ops, column):
+    sequences = [delta_inputs(DELTA, 6), delta_inputs(DELTA, 6)]
+    sequences[0][2, column] = torch.nan
+    sequences[0][3, -4:] = 1e6  # a decay of exactly 0
+    steps = [[(0, 0, 3, 0), (1, 0, 3, 0)], [(0, 3, 6, 0), (1, 3, 6, 0)]]
+    got = recur(make_ops(), DELTA, 4, sequences, steps)
+    assert_close(got, recur(PLAIN, DELTA, 4, sequences, steps))
+    assert got[2, 200:].isnan().any()
+    assert got[6:].isfinite().all()
+
+
+def test_a_fading_state_skips_the_denormals_and_leaves_them_to_torch(make_ops):
+    ops, heads = make_ops(), DeltaHeads(1, 2, 4, 4)
+    memory = ops.slots((2, 4, 4), 1).fill_(1e-30)
+    step = ops.step([Span([0] * 30, 1, [range(2)], 31, 31)], None)
+    halving = torch.zeros(2), torch.zeros(2)  # softplus(0) is ln 2
+    ops.delta_rule(torch.zeros(30, 16), torch.zeros(30, 4), heads, halving, memory, step)
+    assert not memory.any()
+    assert (torch.full((2**17,), 1e-30) * 2.0**-30).all()  # enough for all of torch's threads
+
+
+def every_op(ops):
+    """For each op, a function of its tensors, and tensors that it takes."""
+    ones, gated = torch.ones(4), Activation.SILU
+    matrix, stack = (ops.matrix([torch.randn(8, 4)], (8, 4), None, stacked=n) for n in (0, 2))
+    heads, delta, routing = Attention(2, 1, 4, 0.5), DeltaHeads(1, 2, 2, 2), Routing(4, 2, True)
+    kv, history, memory = (
+        KV(ops.paged(heads.state, 1), 0),
+        ops.slots((3, 4), 1),
+        ops.slots((2, 2, 2), 1),
+    )
+    step = ops.step([Span([0] * 3, 0, [[0]], 3, 3)], None)
+
+    def rows(*widths):
+        return [torch.randn(3, width) for width in widths]
+
+    def norm(weight):
+        return Norm(weight, None, 1e-5, False)
+
+    return {
+        "embed": (lambda ids: ops.embed(matrix, ids), [torch.tensor([7, 0, 2])]),
+        "linear": (lambda x: ops.linear(x, matrix), rows(4)),
+        "add": (ops.add, rows(4, 4)),
+        "add_norm": (lambda x, y, w: ops.add_norm(x, y, norm(w)), [*rows(4, 4), ones.cumsum(0)]),
+        "activate": (lambda x: ops.activate(x, gated, True), rows(4)),
+        "gate": (lambda x, gates: ops.gate(x, gates, gated), rows(4, 2)),
+        "attention": (
+            lambda x, w: ops.attention(x, heads, (norm(w), norm(w)), kv, step),
+            [*rows(16), ones.cumsum(0)],
+        ),
+        "route": (lambda x: ops.route(x, routing), rows(4)),
+        "grouped_linear": (
+            lambda x, chosen: ops.grouped_linear(x, stack, chosen),
+            [*rows(4), torch.tensor([[0, 1], [1, -1], [0, 0]]).int()],
+        ),
+        "weighted_sum": (ops.weighted_sum, [torch.randn(6, 4), *rows(2)]),
+        "convolve": (
+            lambda x, taps: ops.convolve(x, taps, gated, history, step),
+            [*rows(4), torch.randn(4, 4)],
+        ),
+        "delta_rule": (
+            lambda x, gates, *rates: ops.delta_rule(x, gates, delta, rates, memory, step),
+            [*rows(8, 4), torch.randn(2), torch.randn(2)],
+        ),
+    }
+
+
+def test_every_op_reads_a_strided_tensor_as_its_values(make_ops):
+    for name, (op, tensors) in every_op(make_ops()).items():
+        strided = [torch.stack([t, t * 0], dim=-1)[..., 0] for t in tensors]
+        assert not any(t.is_contiguous() for t in strided)
+        torch.testing.assert_close(op(*strided), op(*tensors), atol=0, rtol=0, msg=name)
+
+
+def test_every_op_refuses_another_type_device_or_shape(make_ops):
+    for name, (op, tensors) in every_op(make_ops()).items():
+        for at, right in enumerate(tensors):
+            wrong = [right.half(), right.to("meta"), right[None]]
+            if name not in ("embed", "weighted_sum") and right.is_floating_point():
+                wrong.append(torch.cat([right, right[..., :1]], dim=-1))
+            if len(tensors) > 1:
+                wrong.append(torch.cat([right, right[:1]]))
+            for tensor in wrong:
+                with pytest.raises(ValueError, match=r"A CPU kernel takes|does not fit"):
+                    op(*tensors[:at], tensor, *tensors[at + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("span", "heads", "table", "message"),
+    [
+        (Span([0], 40, [[0]], 1, 1), Attention(1, 1, 4, 1), 0, "too short"),
+        (Span([0], 0, [[0], [2]], 1, 1), Attention(1, 1, 4, 1), 0, "beyond 2 blocks"),
+        (Span([0], 0, [[0]], 1, 1, slots=(0, 3)), Attention(1, 1, 4, 1), 0, r"\(0, 3\), of 3"),
+        (Span([0], 0, [[0]], 1, 1), Attention(1, 1, 4, 1), 1, "1 block tables"),
+        (Span([0], 0, [[0]], 1, 1), Attention(1, 1, 4, 1, rope=0), 0, "no rotations"),
+        (Span([0], 0, [[0]], 1, 1), Attention(4, 1, 2, 1), 0, "does not fit"),
+    ],
+)
+def test_a_step_that_does_not_fit_the_state_is_refused(make_ops, span, heads, table, message):
+    ops = make_ops()
+    kv, _ = KV(ops.paged(Paged(1, 4), 2), table), ops.slots((1,), 3)
+    with pytest.raises(ValueError, match=message):
+        ops.attention(torch.ones(1, 12), heads, None, kv, ops.step([span], None))
+
+
+@pytest.mark.parametrize(
+    ("parts", "stacked", "message"),
+    [
+        ([(5, 4)], 0, "Only 5 rows"),
+        ([(5, 4), (2, 4)], 0, "at row 5"),
+        ([(6, 3)], 0, "at row 0"),
+        ([(6, 4)], 4, "4 equal"),
+    ],
+)
+def test_parts_that_do_not_make_the_matrix_are_refused(make_ops, parts, stacked, message):
+    with pytest.raises(ValueError, match=message):
+        make_ops().matrix(map(torch.ones, parts), (6, 4), None, stacked=stacked)
+
+
 def test_a_replay_gives_what_the_calls_give(make_ops):
     ops = make_ops()
     matrix = ops.matrix([torch.randn(20, 20)], (20, 20), None)
@@ -377,3 +646,53 @@ def test_a_replay_gives_what_the_calls_give(make_ops):
     inputs = [torch.randn(rows, 20) for rows in (1, 3, 1, 70, 3, 1)]
     replayed = [ops.replay(layers, x.clone(), ()) for x in inputs]
     assert all(torch.equal(got, layers(x, ())) for got, x in zip(replayed, inputs, strict=True))
+
+
+def test_experts_and_recurrent_layers_are_replayed(make_ops):
+    net = DeltaNet(1, 2, 8, 8, 4, Activation.SILU)
+    experts = Experts(Routing(6, 5, True), Mlp(12, Activation.SILU), Mlp(12, Activation.SILU))
+    shapes = {"delta_qkv": (32, 16), "delta_gates": (4, 16), "output_gate": (16, 16)}
+    shapes |= {"delta_out": (16, 16), "router": (6, 16), "shared_gate": (1, 16)}
+    shapes |= {"mlp_in": (24, 16), "mlp_out": (16, 12)}
+    shapes |= {"experts_in": (6 * 24, 16), "experts_out": (6 * 16, 12)}
+    ops, sizes_run = make_ops(torch.bfloat16), []
+    w = {
+        name: ops.matrix([torch.randn(shape) / 4], shape, None, stacked=6 * ("experts" in name))
+        for name, shape in shapes.items()
+    }
+    w |= {"taps": torch.randn(32, 4), "a_log": torch.randn(2) - 3, "dt_bias": torch.randn(2)}
+    w["delta_norm"] = Norm(torch.randn(8), None, 1e-5, False)
+    replayed_state, called_state = ([ops.slots(s, 64) for s in net.state.shapes] for _ in "ab")
+
+    def layer(x, step, state=replayed_state):
+        sizes_run.extend([len(x)] * (state is replayed_state))
+        return experts.forward(ops, net.forward(ops, x, w, state, step), w)
+
+    # The same number of rows comes again as other spans, which choose other experts.
+    for start, lengths in enumerate([[1] * 64, [1], [3], [1], [2, 1], [60, 4], [1, 1, 1]]):
+        plan = [Span([0] * n, start, [range(5)], 0, 0, "", (i, i)) for i, n in enumerate(lengths)]
+        x, step = torch.randn(sum(lengths), 16), ops.step(plan, None)
+        assert torch.equal(ops.replay(layer, x, step), layer(x, step, called_state))
+    assert sizes_run == [64, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "torch_op"),
+    [
+        ("mul", lambda x: x * 2),
+        ("add_", lambda x: x.add_(1)),
+        ("__setitem__", lambda x: x.__setitem__(0, 1) or x),
+        ("softmax", lambda x: torch.softmax(x, 1)),
+        ("tolist", lambda x: x if x.tolist()[0][0] > 0 else None),
+    ],
+)
+def test_a_torch_op_in_a_recorded_step_is_an_error(make_ops, name, torch_op):
+    ops, x = make_ops(), torch.ones(2, 4)
+
+    def layer(x, step):
+        return ops.add(torch_op(ops.add(x, x)), x)
+
+    for _ in range(2):  # no half-made recording is kept
+        with pytest.raises(RuntimeError, match=f"called torch's `{name}` while"):
+            ops.replay(layer, x, ())
+    assert torch.equal(ops.replay(lambda x, step: ops.add(x, x), x, ()), x * 2)

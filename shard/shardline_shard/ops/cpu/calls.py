@@ -8,79 +8,138 @@ the GIL free for the gRPC thread throughout.
 import ctypes
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from shardline_shard.ops.cpu.library import CallStruct, Kernel
+from shardline_shard.ops.cpu.library import CallStruct, Kernel, address, checked, shape_of
+from shardline_shard.ops.cpu.steps import Step
 
 MAX_REPLAYED_ROWS = 64  # beyond this the arithmetic dwarfs the calls
+
+# What torch may be asked during a recording. None of it reads or writes a tensor's values.
+HARMLESS = {Tensor.data_ptr, Tensor.is_contiguous, Tensor.__len__, Tensor.size, Tensor.dim} | {
+    getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "is_cpu", "ndim")
+}
+
+T = TypeVar("T")
+
+
+class Tape(TorchFunctionMode):
+    """The calls that are being recorded. It refuses torch's ops, which a replay would leave out."""
+
+    def __init__(self) -> None:
+        self.calls: list[CallStruct] = []
+        self.operands: list[object] = []  # what the calls point to
+        self.is_paused = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.is_paused and func not in HARMLESS:
+            raise RuntimeError(
+                f"A layer called torch's `{func.__name__}` while its step was recorded, and a "
+                "replay would leave that out. Use only the ops of ops/interface.py."
+            )
+        return func(*args, **kwargs or {})
 
 
 @dataclass(frozen=True)
 class Recording:
     calls: "ctypes.Array[CallStruct]"
-    operands: list[ctypes.Structure]  # what the calls point to
+    operands: list[object]
     input: Tensor
     output: Tensor
 
 
 class Caller:
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self.step = Step()
+        self._step_address = ctypes.addressof(self.step)
         self._run = library.run
         self._threads = threads
-        self._recordings: dict[tuple[object, int], Recording] = {}
-        self._tape: list[tuple[CallStruct, ctypes.Structure]] | None = None
+        self._built: dict[tuple[object, ...], tuple[Any, object]] = {}
+        self._recordings: dict[object, Recording] = {}
+        self._tape: Tape | None = None
         # Recordings share their buffers, and each reuses one once its tensor has been dropped.
-        self._spare_by_width: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._spare_by_size: defaultdict[int, list[Tensor]] = defaultdict(list)
 
-    def empty(self, rows: int, width: int) -> Tensor:
+    def once(self, build: Callable[..., T], *weights: object) -> T:
+        """`build(*weights)`, for objects that last as long as the model. They are kept."""
+        key = build, *map(id, weights)
+        if key not in self._built:
+            with self._unrecorded():
+                self._built[key] = build(*weights), weights
+        built: T = self._built[key][0]
+        return built
+
+    def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Memory for a call, which a recording of that call can go on using."""
-        return torch.empty(rows, width) if self._tape is None else self._borrow(rows, width)
+        if self._tape is None:
+            return torch.empty(rows, width, dtype=dtype)
+        size = 1 << (rows * width).bit_length()
+        spare = self._spare_by_size[size]
+        with self._unrecorded():
+            buffer = spare.pop() if spare else torch.empty(size, dtype=torch.float32)
+            borrowed = buffer.view(dtype).as_strided((rows, width), (width, 1))
+        weakref.finalize(borrowed, spare.append, buffer)
+        return borrowed
 
     def call(
-        self, kernel: Kernel, operand: ctypes.Structure, x: Tensor, width: int, extra: int = 0
+        self,
+        kernel: Kernel,
+        operand: ctypes.Structure | None,
+        shape: tuple[int, int],
+        x: Tensor,
+        y: Tensor | None = None,
+        *,
+        scratch: int = 0,
+        count: int = 0,
+        option: int = 0,
     ) -> Tensor:
-        """Run a kernel on `x`, into a new tensor of this width. `extra` is an address."""
-        rows = x.shape[0]
-        out = self.empty(rows, width)
-        call = CallStruct(
-            kernel, rows, ctypes.addressof(operand), extra, x.data_ptr(), out.data_ptr()
-        )
-        self._run(ctypes.byref(call), 1, self._threads)
+        """Run a kernel on checked tensors, with so many floats of scratch, into a new tensor."""
+        out, room = self.empty(*shape), self.empty(1, scratch) if scratch else None
+        own = 0 if operand is None else ctypes.addressof(operand)
+        tensors = x.data_ptr(), address(y), address(room), out.data_ptr()
+        call = CallStruct(kernel, *shape, count, option, own, *tensors)
+        self._run(ctypes.byref(call), 1, self._step_address, self._threads)
         if self._tape is not None:
-            self._tape.append((call, operand))
+            self._tape.calls.append(call)
+            self._tape.operands.append(operand)
         return out
 
     def replay(self, function: Callable[[Tensor], Tensor], x: Tensor, key: object) -> Tensor:
-        """`function(x)`. Functions with one key must make the same calls for the same rows."""
-        rows = x.shape[0]
-        if rows > MAX_REPLAYED_ROWS:
+        """`function(x)`. Functions with one key must make the same calls for the same shapes."""
+        if len(x) > MAX_REPLAYED_ROWS:
             return function(x)
-        if recording := self._recordings.get((key, rows)):
+        x, key = checked(x, shape_of(x)), (key, x.shape, self.step.form)
+        if recording := self._recordings.get(key):
             recording.input.copy_(x)
-            self._run(recording.calls, len(recording.calls), self._threads)
+            self._run(recording.calls, len(recording.calls), self._step_address, self._threads)
         else:
-            recording = self._recordings[key, rows] = self._record(function, x)
+            recording = self._recordings[key] = self._record(function, x)
         return recording.output.clone()
 
     def _record(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Recording:
-        tape: list[tuple[CallStruct, ctypes.Structure]] = []
-        self._tape = tape
+        tape = self._tape = Tape()
         try:
-            own_x = self._borrow(*x.shape).copy_(x)
-            output = function(own_x)
+            own_x = self.empty(*shape_of(x)).copy_(x)
+            with tape:
+                output = function(own_x)
         finally:
             self._tape = None
-        calls = (CallStruct * len(tape))(*(call for call, _ in tape))
+        calls = (CallStruct * len(tape.calls))(*tape.calls)
         # Detached, so that the borrowed tensors die and other recordings can have their buffers.
-        return Recording(calls, [operand for _, operand in tape], own_x.detach(), output.detach())
+        return Recording(calls, tape.operands, own_x.detach(), output.detach())
 
-    def _borrow(self, rows: int, width: int) -> Tensor:
-        spare = self._spare_by_width[width]
-        buffer = spare.pop() if spare else torch.empty(MAX_REPLAYED_ROWS, width)
-        borrowed = buffer[:rows]
-        weakref.finalize(borrowed, spare.append, buffer)
-        return borrowed
+    @contextmanager
+    def _unrecorded(self) -> Iterator[None]:
+        tape = self._tape or Tape()
+        was_paused, tape.is_paused = tape.is_paused, True
+        try:
+            yield
+        finally:
+            tape.is_paused = was_paused

@@ -12,56 +12,76 @@ PACKED = 4  # how bfloat16 weights are held
 
 
 class Kernel(IntEnum):
-    LINEAR = 0
-    ADD_NORM = 1
-    ACTIVATE = 2
-    ATTENTION = 3
-    EMBED = 4
+    EMBED = 0
+    LINEAR = 1
+    ADD = 2
+    ADD_NORM = 3
+    ACTIVATE = 4
+    GATE = 5
+    ATTENTION = 6
+    ROUTE = 7
+    GROUPED_LINEAR = 8
+    WEIGHTED_SUM = 9
+    CONVOLVE = 10
+    DELTA_RULE = 11
 
 
 def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+def checked(
+    x: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """`x`, or a contiguous copy of it. The kernels see only its address."""
+    if x.dtype is not dtype or x.shape != shape or not x.is_cpu:
+        raise ValueError(
+            f"A CPU kernel takes {dtype} {list(shape)} here, "
+            f"and was given {x.dtype} {list(x.shape)} on {x.device}."
+        )
+    return x if x.is_contiguous() else x.contiguous()
+
+
+def shape_of(x: torch.Tensor, multiple: int = 1) -> tuple[int, int]:
+    """Its rows, and their width, which must be some `multiple`."""
+    shape = x.shape
+    if len(shape) != 2 or not (multiple and shape[1]) or shape[1] % multiple:
+        raise ValueError(f"A CPU kernel takes [rows, n x {multiple}] here, not {list(shape)}.")
+    return shape[0], shape[1]
+
+
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class MatrixStruct(Structure):
-    _fields_ = _fields(c_void_p, "panels scales bias kept kept_inputs kept_starts") + _fields(
-        c_int64, "dtype depth columns"
-    )
-
-
-class StepStruct(Structure):
-    _fields_ = _fields(c_void_p, "spans blocks rotations scores") + _fields(
-        c_int64, "num_spans tokens rotated_pairs score_stride"
+    _fields_ = fields(c_void_p, "panels scales bias kept kept_inputs kept_starts") + fields(
+        c_int64, "dtype depth columns entries"
     )
 
 
 class NormStruct(Structure):
     _fields_ = (
-        _fields(c_void_p, "weight bias")
-        + _fields(c_int64, "width centred")
-        + _fields(c_float, "eps update_scale")
+        fields(c_void_p, "weight bias")
+        + fields(c_int64, "width centred")
+        + fields(c_float, "eps update_scale")
     )
 
 
 class CacheStruct(Structure):
     _fields_ = (
-        _fields(c_void_p, "keys values")
-        + _fields(NormStruct, "query_norm key_norm")
-        + _fields(c_int64, "dtype num_blocks heads kv_heads head_dim rope window")
-        + _fields(c_float, "scale soft_cap")
+        fields(c_void_p, "keys values")
+        + fields(NormStruct, "query_norm key_norm")
+        + fields(c_int64, "dtype num_blocks heads kv_heads head_dim")
+        + fields(c_int64, "table rope window growth_period")
+        + fields(c_float, "scale soft_cap growth")
     )
 
 
-class ActivationStruct(Structure):
-    _fields_ = _fields(c_int64, "kind width gated")
-
-
 class CallStruct(Structure):
-    _fields_ = _fields(c_int64, "kernel rows") + _fields(c_void_p, "operand extra x out")
+    _fields_ = fields(c_int64, "kernel rows width count option") + fields(
+        c_void_p, "operand x y scratch out"
+    )
 
 
 def supported_sets() -> list[str]:
@@ -80,6 +100,11 @@ def load_library(path: str) -> ctypes.CDLL:
     # torch is imported by now, so the library binds to torch's OpenMP runtime and shares its
     # threads. Two pools spinning on the same cores would slow both.
     library = ctypes.CDLL(path)
-    library.run.argtypes, library.run.restype = [c_void_p, c_int64, c_int64], None
-    library.pack_panels.argtypes, library.pack_panels.restype = [c_void_p] * 3 + [c_int64] * 3, None
+    for function, takes, gives in (
+        (library.run, [c_void_p, c_int64] * 2, None),
+        (library.pack_panels, [c_void_p] * 3 + [c_int64] * 3, None),
+        (library.rounded_width, [c_void_p], c_int64),
+        (library.grouped_scratch, [c_void_p] + [c_int64] * 3, c_int64),
+    ):
+        function.argtypes, function.restype = takes, gives
     return library

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shardline_shard.base.limits import blocks_for
 from shardline_shard.ops import int8
 from shardline_shard.ops.cpu.library import DTYPE_CODES, PACKED, MatrixStruct, address
 from shardline_shard.ops.cpu.memory import Arena
@@ -16,41 +15,17 @@ from shardline_shard.ops.interface import num_groups
 
 UNIT_ROWS = 4  # as in kernels/matrix.h
 
+Size = tuple[int, int, int]  # panels, the columns of each, and inputs
+Stretches = Iterator[tuple[slice, Tensor]]  # which panels, and their [panels, columns, inputs]
+
 
 @dataclass(frozen=True)
 class Matrix:
     struct: MatrixStruct
     memory: tuple[Tensor | None, ...]  # what the struct points into
-
-
-class Panels:
-    def __init__(
-        self, arena: Arena, shape: tuple[int, int], dtype: torch.dtype, width: int
-    ) -> None:
-        count, inputs, lanes = blocks_for(shape[0], width), shape[1], width // 2
-        self._width, self._inputs = width, inputs
-        # `_rows` views the memory as [panel, half, lane, inputs].
-        if dtype == torch.int8:
-            self.memory = arena.zeros((count, inputs // 2, 2, lanes, 2), dtype)
-            self._rows = self.memory.permute(0, 2, 3, 1, 4)
-        else:
-            self.memory = arena.zeros((count, inputs, 2, lanes), dtype)
-            self._rows = self.memory.permute(0, 2, 3, 1)
-
-    def write(self, start: int, rows: Tensor) -> None:
-        """Copy whole panels in one go, and the ragged ends row by row."""
-        width, lanes = self._width, self._width // 2
-        if padding := self._inputs - rows.shape[1]:
-            rows = F.pad(rows, (0, padding))
-        rows = rows.unflatten(1, self._rows.shape[3:])
-        head = min(-start % width, len(rows))
-        first, count = (start + head) // width, (len(rows) - head) // width
-        tail = head + count * width
-        self._rows[first : first + count] = rows[head:tail].unflatten(0, (count, 2, lanes))
-        if ragged := [*range(head), *range(tail, len(rows))]:
-            ids = start + torch.tensor(ragged)
-            places = ids // width, ids // lanes % 2, ids % lanes
-            self._rows[places] = rows[ragged].to(self.memory.dtype)
+    outputs: int  # of each entry, if it is a stack
+    inputs: int
+    rounded_width: int  # the scratch that a row of x needs
 
 
 class Store:
@@ -65,73 +40,97 @@ class Store:
         shape: tuple[int, int],
         bias: Tensor | None,
         dtype: torch.dtype,
+        entries: int,
     ) -> Matrix:
-        (outputs, inputs), width = shape, self._library.panel_width()
-        assert 0 not in shape
-        bias = None if bias is None else F.pad(bias, (0, -outputs % width))
-        if dtype == torch.bfloat16:
-            return self._packed(parts, shape, bias)
+        (outputs, left), inputs = divmod(shape[0], entries), shape[1]
+        if left or 0 in shape:
+            raise ValueError(f"A shape of {shape} is not that of {entries} equal matrices.")
+        width = self._library.panel_width()
+        padding = -outputs % width
+        if bias is not None:
+            bias = F.pad(bias.float().reshape(entries, outputs), (0, padding)).contiguous()
+        code = PACKED if dtype == torch.bfloat16 else DTYPE_CODES[dtype]
+        struct = MatrixStruct(0, 0, address(bias), 0, 0, 0, code, inputs, outputs, entries)
+        size = entries * (outputs + padding) // width, width, inputs
+        panels = _whole_panels(parts, shape, outputs, width)
+        if code == PACKED:
+            memory = self._packed(struct, panels, size)
+        else:
+            memory = self._unpacked(struct, panels, size, dtype)
+        rounded_width = self._library.rounded_width(ctypes.byref(struct))
+        return Matrix(struct, (*memory, bias), outputs, inputs, rounded_width)
 
-        unit = UNIT_ROWS * (2 if dtype == torch.int8 else 1)
-        values, scales = Panels(self._arena, (outputs, inputs + -inputs % unit), dtype, width), None
-        if dtype == torch.int8:
-            scales = Panels(self._arena, (outputs, num_groups(inputs)), torch.float32, width)
-        start = 0
-        for part in parts:
-            if scales:
-                part, own_scales = int8.quantise(part)
-                scales.write(start, own_scales)
-            values.write(start, part)
-            start += len(part)
-        memory = values.memory, scales.memory if scales else None, bias
-        struct = MatrixStruct(*map(address, memory), 0, 0, 0, DTYPE_CODES[dtype], inputs, outputs)
-        return Matrix(struct, memory)
+    def _unpacked(
+        self, struct: MatrixStruct, stretches: Stretches, size: Size, dtype: torch.dtype
+    ) -> tuple[Tensor | None, ...]:
+        (count, width, inputs), is_int8 = size, dtype == torch.int8
+        together = 1 + is_int8  # inputs of a column that lie side by side
+        padding = -inputs % (UNIT_ROWS * together)
+        values = self._arena.zeros((count, (inputs + padding) // together, width, together), dtype)
+        scales = None
+        if is_int8:
+            scales = self._arena.zeros((count, num_groups(inputs), width), torch.float32)
+        for own, panels in stretches:
+            if scales is not None:
+                codes, own_scales = int8.quantise(panels.flatten(0, 1))
+                scales[own] = own_scales.unflatten(0, (-1, width)).mT
+                panels = codes.unflatten(0, (-1, width))
+            panels = F.pad(panels, (0, padding)) if padding else panels
+            values[own] = panels.unflatten(2, (-1, together)).transpose(1, 2)
+        struct.panels, struct.scales = address(values), address(scales)
+        return values, scales
 
     def _packed(
-        self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None
-    ) -> Matrix:
+        self, struct: MatrixStruct, stretches: Stretches, size: Size
+    ) -> tuple[Tensor | None, ...]:
         """As in kernels/packing.h."""
-        (outputs, inputs), width = shape, self._library.panel_width()
-        columns = outputs + -outputs % width
+        count, width, inputs = size
         column_bytes = (inputs + -inputs % (2 * UNIT_ROWS)) * 3 // 2
-        values = self._arena.zeros((columns, column_bytes), torch.uint8)
-        scales = self._arena.zeros((columns, num_groups(inputs)), torch.bfloat16)
-        struct = MatrixStruct(
-            *map(address, (values, scales, bias)), 0, 0, 0, PACKED, inputs, outputs
-        )
-        kept, kept_inputs, counts, first = [], [], [torch.zeros(1, dtype=torch.long)], 0
-        for panels in _whole_panels(parts, width):
-            assert panels.shape[2] == inputs
-            assert (first + len(panels)) * width <= columns
+        values = self._arena.zeros((count, width, column_bytes), torch.uint8)
+        scales = self._arena.zeros((count, width, num_groups(inputs)), torch.bfloat16)
+        struct.panels, struct.scales = address(values), address(scales)
+        kept, kept_inputs, counts = [], [], [torch.zeros(1, dtype=torch.long)]
+        for own, stretch in stretches:
+            panels = stretch.bfloat16().contiguous()
             is_left_out = torch.zeros(len(panels), inputs, dtype=torch.bool)
             addresses = ctypes.byref(struct), address(panels), address(is_left_out)
-            self._library.pack_panels(*addresses, first, len(panels), self._threads)
+            self._library.pack_panels(*addresses, own.start, len(panels), self._threads)
             panel, own_inputs = is_left_out.nonzero(as_tuple=True)
             kept.append(panels[panel, :, own_inputs])
             kept_inputs.append(own_inputs.int())
             counts.append(panel.bincount(minlength=len(panels)))
-            first += len(panels)
-        assert first * width == columns
         # In a row of a bfloat16 panel, the columns of its two halves alternate.
         rows = torch.cat(kept).unflatten(1, (2, width // 2)).transpose(1, 2).contiguous()
         apart = rows, torch.cat(kept_inputs), torch.cat(counts).cumsum(0)
         struct.kept, struct.kept_inputs, struct.kept_starts = map(address, apart)
-        return Matrix(struct, (values, scales, bias, *apart))
+        return values, scales, *apart
 
 
-def _whole_panels(parts: Iterable[Tensor], width: int) -> Iterator[Tensor]:
-    """The rows as bfloat16 [panels, width, inputs], with zeros after the last."""
-    waiting = torch.empty(0, dtype=torch.bfloat16)
+def _whole_panels(
+    parts: Iterable[Tensor], shape: tuple[int, int], outputs: int, width: int
+) -> Stretches:
+    """An entry has `outputs` rows, and zeros fill up its last panel."""
+    waiting: list[Tensor] = []
+    num_rows = end = 0
     for part in parts:
-        rows = part.bfloat16().contiguous()
-        if len(waiting):
-            missing = width - len(waiting)
-            waiting, rows = torch.cat([waiting, rows[:missing]]), rows[missing:]
-            if len(waiting) < width:
+        if part.shape[1:] != shape[1:] or num_rows + len(part) > shape[0]:
+            raise ValueError(f"{list(part.shape)} does not fit at row {num_rows} of {shape}.")
+        while len(part):
+            done = num_rows % outputs
+            most = min(len(part), outputs - done)
+            # As many whole panels as there are, or else up to the end of one.
+            count = (
+                min(most, width - done % width) if waiting or most < width else most - most % width
+            )
+            rows, part, num_rows = part[:count], part[count:], num_rows + count
+            if (done + count) % width and done + count < outputs:
+                waiting.append(rows.clone())  # a source may use its memory again
                 continue
-            yield waiting[None]
-        count = len(rows) // width
-        yield rows[: count * width].unflatten(0, (count, width))
-        waiting = rows[count * width :].clone()
-    if len(waiting):
-        yield F.pad(waiting, (0, 0, 0, width - len(waiting)))[None]
+            if waiting or count < width:
+                rows, waiting = (
+                    F.pad(torch.cat([*waiting, rows]), (0, 0, 0, -(done + count) % width)),
+                    [],
+                )
+            yield slice(end, end := end + len(rows) // width), rows.unflatten(0, (-1, width))
+    if num_rows < shape[0]:
+        raise ValueError(f"Only {num_rows} rows were given for a matrix of {shape}.")

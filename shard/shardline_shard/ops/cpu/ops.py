@@ -1,51 +1,41 @@
 """The ops, computed by the C kernels. kernels/panel.h explains how numbers are laid out."""
 
 import ctypes
-from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from shardline_shard.base.limits import blocks_for
 from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Paged
 from shardline_shard.ops.cpu.calls import Caller
 from shardline_shard.ops.cpu.library import (
     DTYPE_CODES,
-    ActivationStruct,
     CacheStruct,
     Kernel,
     NormStruct,
-    StepStruct,
     address,
+    checked,
+    shape_of,
 )
 from shardline_shard.ops.cpu.matrices import Matrix, Store
 from shardline_shard.ops.cpu.memory import zeroed_pages
-from shardline_shard.ops.interface import INT8_GROUP, KV, Activation, Heads, Norm, num_groups
+from shardline_shard.ops.cpu.recurrent import RecurrentOps
+from shardline_shard.ops.cpu.steps import Step
+from shardline_shard.ops.interface import KV, Activation, Heads, Norm, Routing
 
 
 @dataclass(frozen=True)
 class Cache:
+    state: Paged
+    dtype: torch.dtype
     num_blocks: int
     keys: Tensor
     values: Tensor
 
 
-Step = tuple[object, ...]  # the memory that the one StepStruct points into
-
-
-def _norm_struct(norm: Norm) -> NormStruct:
-    addresses = address(norm.weight), address(norm.bias)
-    return NormStruct(*addresses, norm.weight.numel(), norm.centred, norm.eps, norm.update_scale)
-
-
-class CpuOps:
-    """The kernels take contiguous float32 activations, which is all that these ops ever return."""
-
-    batch_invariant = True
-
+class CpuOps(RecurrentOps):
     def __init__(
         self,
         library: ctypes.CDLL,
@@ -58,8 +48,8 @@ class CpuOps:
         self.name = name
         self.block_size: int = library.panel_width()
         self._tile_rows: int = library.tile_rows()
+        self._grouped_scratch = library.grouped_scratch
         self._caller = Caller(library, threads)
-        self._step = StepStruct()  # refilled for each step, so that recorded calls can point to it
         self._dtype = dtype
         self._quantise = quantise
         self._threads = threads
@@ -79,83 +69,132 @@ class CpuOps:
         stacked: int = 0,
     ) -> Matrix:
         dtype = torch.int8 if self._quantise and not delicate else self._dtype
-        return self._store.matrix(parts, shape, bias, dtype)
+        return self._store.matrix(parts, shape, bias, dtype, stacked or 1)
 
     def paged(self, state: Paged, num_blocks: int) -> Cache:
         row = state.kv_heads * num_blocks * self.block_size * self._dtype.itemsize
         dims = state.head_dim, state.head_dim + -state.head_dim % self.block_size
-        return Cache(num_blocks, *(zeroed_pages(row * dim, huge=False) for dim in dims))
+        keys, values = (zeroed_pages(row * dim, huge=False) for dim in dims)
+        self._caller.step.num_blocks = max(self._caller.step.num_blocks, num_blocks)
+        return Cache(state, self._dtype, num_blocks, keys, values)
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
-        tiles, blocks, row = array("i"), array("i"), 0
-        for span in plan:
-            # This many tokens fill whole tiles, however many query heads share a KV head.
-            for position in range(span.start, span.end, self._tile_rows):
-                count = min(self._tile_rows, span.end - position)
-                tiles.extend((row, count, position, len(blocks)))
-                row += count
-            blocks.extend(span.tables[0])
-
-        # An odd number of panels, so that the rows of scores do not compete for one cache set.
-        stride = (blocks_for(max(span.end for span in plan), self.block_size) | 1) * self.block_size
-        scores = torch.empty(self._threads, self._tile_rows, stride)
-        step = self._step
-        step.spans, step.num_spans = tiles.buffer_info()[0], len(tiles) // 4
-        step.blocks = blocks.buffer_info()[0]
-        step.rotations, step.tokens = address(rotations), row
-        step.rotated_pairs = 0 if rotations is None else rotations.shape[3]
-        step.scores, step.score_stride = scores.data_ptr(), stride
-        return tiles, blocks, scores, rotations
+        self._caller.step.fill(plan, rotations, self.block_size, (self._threads, self._tile_rows))
+        return self._caller.step
 
     def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
         return self._caller.replay(lambda own_x: function(own_x, step), x, key=function)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        assert all(0 <= i < table.struct.columns for i in ids.tolist())
-        ids = ids.long().contiguous()
-        return self._caller.call(Kernel.EMBED, table.struct, ids, table.struct.depth)
+        ids = checked(ids.long() if ids.dtype is torch.int32 else ids, (len(ids),), torch.long)
+        if not all(0 <= i < table.outputs for i in ids.tolist()):
+            raise ValueError(f"An id lies outside the table's {table.outputs} rows.")
+        return self._caller.call(Kernel.EMBED, table.struct, (len(ids), table.inputs), ids)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        struct, rounded = matrix.struct, None
-        assert x.shape[1] == struct.depth
-        if (
-            struct.scales
-        ):  # room for x as int16, with its scales and outliers: see kernels/integers.h
-            width = num_groups(struct.depth) * (INT8_GROUP // 2 + 1 + 3) + 2
-            rounded = self._caller.empty(len(x), width)
-        return self._caller.call(Kernel.LINEAR, struct, x, struct.columns, address(rounded))
+        if matrix.struct.entries > 1:
+            raise ValueError("A stack of matrices is for `grouped_linear`.")
+        rows = x.shape[0]
+        x, scratch = checked(x, (rows, matrix.inputs)), rows * matrix.rounded_width
+        shape = rows, matrix.outputs
+        return self._caller.call(Kernel.LINEAR, matrix.struct, shape, x, scratch=scratch)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        shape = shape_of(x)
+        return self._caller.call(Kernel.ADD, None, shape, checked(x, shape), checked(y, shape))
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        struct = _norm_struct(norm)
-        assert residual.shape[1] == struct.width
-        out = self._caller.call(Kernel.ADD_NORM, struct, residual, struct.width, address(update))
-        return residual, out
+        struct = self._caller.once(_norm_struct, norm)
+        shape = shape_of(residual, width := struct.width)
+        residual = checked(residual, shape)
+        update = None if update is None else checked(update, shape)
+        return residual, self._caller.call(
+            Kernel.ADD_NORM, struct, shape, residual, update, count=shape[1] // width
+        )
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        struct = ActivationStruct(activation.value, x.shape[1] // (2 if gated else 1), gated)
-        return self._caller.call(Kernel.ACTIVATE, struct, x, struct.width)
+        rows, width = shape_of(x, 1 + gated)
+        x, shape, kind = checked(x, (rows, width)), (rows, width // (1 + gated)), activation.value
+        return self._caller.call(Kernel.ACTIVATE, None, shape, x, count=gated, option=kind)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        shape = shape_of(x, count := shape_of(gates)[1])
+        x, gates, kind = checked(x, shape), checked(gates, (shape[0], count)), activation.value
+        return self._caller.call(Kernel.GATE, None, shape, x, gates, count=count, option=kind)
 
     def attention(
         self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
     ) -> Tensor:
-        struct = CacheStruct(
-            keys=kv.cache.keys.data_ptr(),
-            values=kv.cache.values.data_ptr(),
-            dtype=DTYPE_CODES[self._dtype],
-            num_blocks=kv.cache.num_blocks,
-            heads=heads.heads,
-            kv_heads=heads.kv_heads,
-            head_dim=heads.head_dim,
-            rope=heads.rope or 0,
-            window=heads.window or 2**62,
-            scale=heads.scale,
-            soft_cap=heads.soft_cap or 0,
+        struct = self._caller.once(_cache_struct, heads, *kv, *norms or ())
+        if not 0 <= kv.table < step.num_tables:
+            raise ValueError(f"The step has {step.num_tables} block tables, so none is {kv.table}.")
+        if heads.rope is not None and (
+            heads.rope >= step.num_ropes or 2 * step.rotated_pairs > heads.head_dim
+        ):
+            raise ValueError(f"The step has no rotations that fit {heads}.")
+        tokens, dim = step.tokens, heads.head_dim
+        qkv = checked(qkv, (tokens, (heads.heads + 2 * heads.kv_heads) * dim))
+        return self._caller.call(Kernel.ATTENTION, struct, (tokens, heads.heads * dim), qkv)
+
+    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        if not 0 < routing.chosen <= routing.count:
+            raise ValueError(f"{routing.chosen} of {routing.count} experts cannot be chosen.")
+        shape, count = (len(scores), routing.chosen), routing.count
+        scores, chosen = checked(scores, (shape[0], count)), self._caller.empty(*shape, torch.int32)
+        return chosen, self._caller.call(
+            Kernel.ROUTE, None, shape, scores, chosen, count=count, option=routing.renormalise
         )
-        if norms:
-            struct.query_norm, struct.key_norm = map(_norm_struct, norms)
-        extra = ctypes.addressof(self._step)
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
+        tokens, k = shape_of(chosen)
+        sharing = k if x.shape[0] == tokens else 1  # choices for each row of x
+        x = checked(x, (tokens * k // sharing, stack.inputs))
+        chosen, shape = checked(chosen, (tokens, k), torch.int32), (tokens * k, stack.outputs)
+        size = self._grouped_scratch(ctypes.byref(stack.struct), sharing, shape[0], self._threads)
         return self._caller.call(
-            Kernel.ATTENTION, struct, qkv, struct.heads * struct.head_dim, extra
+            Kernel.GROUPED_LINEAR, stack.struct, shape, x, chosen, scratch=size, count=sharing
         )
+
+    def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
+        (tokens, k), width = shape_of(weights), shape_of(x)[1]
+        x, weights = checked(x, (tokens * k, width)), checked(weights, (tokens, k))
+        return self._caller.call(Kernel.WEIGHTED_SUM, None, (tokens, width), x, weights, count=k)
+
+
+def _norm_struct(norm: Norm) -> NormStruct:
+    width = norm.weight.numel()
+    tensors = [t if t is None else checked(t, (width,)) for t in (norm.weight, norm.bias)]
+    struct = NormStruct(*map(address, tensors), width, norm.centred, norm.eps, norm.update_scale)
+    struct.tensors = tensors
+    return struct
+
+
+def _cache_struct(heads: Heads, cache: Cache, table: int, *norms: Norm) -> CacheStruct:
+    own = [_norm_struct(norm) for norm in norms]
+    if (
+        (cache.state.kv_heads, cache.state.head_dim) != (heads.kv_heads, heads.head_dim)
+        or heads.heads % heads.kv_heads
+        or any(norm.width != heads.head_dim for norm in own)
+    ):
+        raise ValueError(f"{heads} does not fit its norms, or a cache of {cache.state}.")
+    struct = CacheStruct(
+        address(cache.keys),
+        address(cache.values),
+        *own,
+        dtype=DTYPE_CODES[cache.dtype],
+        num_blocks=cache.num_blocks,
+        heads=heads.heads,
+        kv_heads=heads.kv_heads,
+        head_dim=heads.head_dim,
+        table=table,
+        rope=-1 if heads.rope is None else heads.rope,
+        window=heads.window or 2**62,
+        growth_period=heads.growth_period,
+        scale=heads.scale,
+        soft_cap=heads.soft_cap or 0,
+        growth=heads.growth,
+    )
+    struct.norms = own
+    return struct

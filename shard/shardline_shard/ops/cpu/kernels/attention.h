@@ -9,27 +9,14 @@
 
 #include "panel.h"
 #include "rowwise.h"
-
-// A few consecutive tokens of one sequence: with a KV head, the unit of work.
-typedef struct {
-    int32_t row, tokens, position;
-    int32_t table;  // where the sequence's blocks begin in `Step.blocks`
-} Span;
-
-typedef struct {
-    const Span *spans;
-    const int32_t *blocks;
-    const float *rotations;  // [ropes][tokens][cosine and sine][rotated_pairs], or NULL
-    float *scores;           // scratch, [threads][TILE_ROWS][score_stride]
-    int64_t num_spans, tokens, rotated_pairs, score_stride;
-} Step;  // as in library.py
+#include "step.h"
 
 typedef struct {
     char *keys, *values;  // [kv_heads][num_blocks] blocks
     Norm query_norm, key_norm;  // unused if their weights are NULL
     int64_t dtype, num_blocks, heads, kv_heads, head_dim;
-    int64_t rope, window;
-    float scale, soft_cap;  // a cap of 0 is none
+    int64_t table, rope, window, growth_period;  // a negative rope is none
+    float scale, soft_cap, growth;               // a cap of 0 is none
 } Cache;  // as in library.py
 
 INLINE char *key_block(const Cache *c, int dtype, int64_t head, int64_t block) {
@@ -43,6 +30,11 @@ INLINE char *value_panel(const Cache *c, int dtype, int64_t head, int64_t block,
 
 INLINE int64_t qkv_width(const Cache *c) { return (c->heads + 2 * c->kv_heads) * c->head_dim; }
 
+// Entries that lie wholly before the piece's window may be anything.
+INLINE const int32_t *block_table(const Cache *c, const Step *step, Piece piece) {
+    return step->blocks + c->table * step->table_length + piece.table;
+}
+
 static void prepare_head(float *restrict head, const Norm *norm, const float *rotation,
                          int64_t pairs) {
     if (norm->weight) normalise(norm, head, head);
@@ -54,15 +46,16 @@ static void prepare_head(float *restrict head, const Norm *norm, const float *ro
 }
 
 // Normalise and rotate one KV head's queries and keys in place, and store its keys and values.
-static void write_span(const Cache *c, const Step *step, Span span, int64_t head, float *qkv) {
+static void write_piece(const Cache *c, const Step *step, Piece piece, int64_t head, float *qkv) {
     int64_t dim = c->head_dim, group = c->heads / c->kv_heads;
     int dtype = c->dtype;
-    for (int64_t t = 0; t < span.tokens; t++) {
-        int64_t position = span.position + t, slot = position % PANEL;
-        int64_t block = step->blocks[span.table + position / PANEL];
-        float *row = qkv + (span.row + t) * qkv_width(c);
+    for (int64_t t = 0; t < piece.tokens; t++) {
+        int64_t position = piece.position + t, slot = position % PANEL;
+        int64_t block = block_table(c, step, piece)[position / PANEL];
+        float *row = qkv + (piece.row + t) * qkv_width(c);
         float *key = row + (c->heads + head) * dim, *value = key + c->kv_heads * dim;
-        int64_t pairs = step->rotated_pairs, index = c->rope * step->tokens + span.row + t;
+        int64_t pairs = c->rope < 0 ? 0 : step->rotated_pairs;
+        int64_t index = c->rope * step->tokens + piece.row + t;
         const float *rotation = pairs ? step->rotations + index * 2 * pairs : NULL;
         for (int64_t q = 0; q < group; q++)
             prepare_head(row + (head * group + q) * dim, &c->query_norm, rotation, pairs);
@@ -155,19 +148,21 @@ INLINE void attend_tile(int dtype, int rows, const Cache *c, const Queries *q, f
     }
 }
 
-static void attend_span(const Cache *c, const Step *step, Span span, int64_t head,
-                        const float *qkv, float *out, float *scores) {
-    int64_t dim = c->head_dim, group = c->heads / c->kv_heads, count = span.tokens * group;
+static void attend_piece(const Cache *c, const Step *step, Piece piece, int64_t head,
+                         const float *qkv, float *out, float *scores) {
+    int64_t dim = c->head_dim, group = c->heads / c->kv_heads, count = piece.tokens * group;
     float scaled[TILE_ROWS * dim];
-    Queries q = {.queries = scaled, .blocks = step->blocks + span.table, .head = head};
+    Queries q = {.queries = scaled, .blocks = block_table(c, step, piece), .head = head};
     for (int64_t first = 0; first < count; first += TILE_ROWS) {
         int64_t rows = MIN(TILE_ROWS, count - first);
         for (int64_t r = 0; r < rows; r++) {
             int64_t token = (first + r) / group, column = (head * group + (first + r) % group) * dim;
-            const float *query = qkv + (span.row + token) * qkv_width(c) + column;
-            for (int64_t d = 0; d < dim; d++) scaled[r * dim + d] = query[d] * c->scale;
-            q.out[r] = out + (span.row + token) * c->heads * dim + column;
-            q.lengths[r] = span.position + token + 1;
+            const float *query = qkv + (piece.row + token) * qkv_width(c) + column;
+            float scale = c->scale;
+            if (c->growth) scale *= 1 + c->growth * log1pf((piece.position + token) / c->growth_period);
+            for (int64_t d = 0; d < dim; d++) scaled[r * dim + d] = query[d] * scale;
+            q.out[r] = out + (piece.row + token) * c->heads * dim + column;
+            q.lengths[r] = piece.position + token + 1;
         }
         SPECIALISE(attend_tile, c->dtype, rows, c, &q, scores, step->score_stride);
     }
@@ -175,17 +170,17 @@ static void attend_span(const Cache *c, const Step *step, Span span, int64_t hea
 
 // qkv is [tokens][heads + 2 kv_heads][head_dim] and is overwritten; out is [tokens][heads][head_dim].
 static void attention(const Cache *c, const Step *step, float *qkv, float *out, int64_t threads) {
-    int64_t spans = step->num_spans, tasks = spans * c->kv_heads;
+    int64_t pieces = step->num_pieces, tasks = pieces * c->kv_heads;
 #pragma omp parallel num_threads(threads)
     {
         // Every write comes first: a sequence may read a prefix that another computes in this step.
 #pragma omp for schedule(static)
         for (int64_t task = 0; task < tasks; task++)
-            write_span(c, step, step->spans[task % spans], task / spans, qkv);
+            write_piece(c, step, step->pieces[task % pieces], task / pieces, qkv);
 
         float *scores = step->scores + omp_get_thread_num() * TILE_ROWS * step->score_stride;
 #pragma omp for schedule(dynamic) nowait
         for (int64_t task = 0; task < tasks; task++)
-            attend_span(c, step, step->spans[task % spans], task / spans, qkv, out, scores);
+            attend_piece(c, step, step->pieces[task % pieces], task / pieces, qkv, out, scores);
     }
 }

@@ -2,8 +2,6 @@
 // fastest from many places at once, so it visits several panels in turn.
 #pragma once
 
-#include <omp.h>
-
 #include "outliers.h"
 
 #define FEW_ROWS (LANES / 2)  // whose sums take half the registers
@@ -46,7 +44,7 @@ INLINE void visit(int dtype, int rows, const char *stored, Input x, int64_t k, i
         kept[r][h] = (vec)sums[r][h];
 }
 
-INLINE void stream(int dtype, int rows, const Matrix *w, Input x, float *out, int64_t first,
+INLINE void stream(int dtype, int rows, const Matrix *w, Input x, float *const out[], int64_t first,
                    int64_t panels, int64_t spacing) {
     vec totals[STREAMS * FEW_ROWS][2], group[STREAMS * FEW_ROWS][2];
     memset(totals, 0, panels * rows * sizeof *totals);
@@ -72,16 +70,13 @@ INLINE void stream(int dtype, int rows, const Matrix *w, Input x, float *out, in
     }
     for (int64_t p = 0; p < panels; p++) {
         add_outliers(dtype, rows, w, x, 0, first + p * spacing, totals + p * rows, 1);
-        for (int r = 0; r < rows; r++)
-            write_out(w, out + r * w->columns, first + p * spacing, totals[p * rows + r]);
+        for (int r = 0; r < rows; r++) write_out(w, out[r], first + p * spacing, totals[p * rows + r]);
     }
 }
 
-// A thread's share is cut into runs of `spacing` panels, which it reads side by side.
-INLINE void few_rows(int dtype, int rows, const Matrix *w, Input x, float *out) {
-    int64_t panels = CEIL_DIV(w->columns, PANEL), own = omp_get_thread_num();
-    int64_t first = panels * own / omp_get_num_threads();
-    int64_t end = panels * (own + 1) / omp_get_num_threads();
+// The panels are cut into runs of `spacing`, which are read side by side.
+INLINE void few_rows(int dtype, int rows, const Matrix *w, Input x, float *const out[],
+                     int64_t first, int64_t end) {
     int64_t spacing = CEIL_DIV(end - first, STREAMS);
     for (int64_t p = first; p < first + spacing; p++)
         stream(dtype, rows, w, x, out, p, CEIL_DIV(end - p, spacing), spacing);

@@ -9,7 +9,8 @@
 #define MAX_X_MEDIANS 125
 
 // Of one row: the groups that have any, in order.
-typedef struct {
+typedef struct __attribute__((packed)) {
+    const float *exact;  // the row as it came
     int32_t plain_rows;  // how many rows have none, from this one on
     int32_t count;
     struct __attribute__((packed)) {
@@ -18,14 +19,29 @@ typedef struct {
     } of[];
 } Outliers;
 
+// The rows that a matrix multiplies. A rounded row is whole groups of int16 pairs, then a scale for
+// each group, and then its outliers.
+typedef struct {
+    const float *values, *scales, *outliers;
+    int64_t stride;  // between rows, of all three
+} Input;
+
+INLINE Input input_at(const Matrix *w, const float *rows) {
+    if (!IS_WHOLE(w->dtype)) return (Input){rows, rows, rows, w->depth};
+    int64_t groups = CEIL_DIV(w->depth, GROUP);
+    const float *scales = rows + groups * GROUP_ROWS;
+    return (Input){rows, scales, scales + groups, groups * (GROUP_ROWS + 1 + 3) + 4};
+}
+
 INLINE Outliers *outliers_of(Input x, int64_t row) {
     return (Outliers *)(x.outliers + row * x.stride);
 }
 
-// `values` are whole groups of int16 pairs, with one of `scales` for each.
-static void round_row(const float *x, int64_t depth, float *values, float *scales,
-                      Outliers *outliers) {
-    outliers->count = 0;
+static void round_row(const float *x, int64_t depth, Input rounded, int64_t row) {
+    float *values = (float *)rounded.values + row * rounded.stride;
+    float *scales = (float *)rounded.scales + row * rounded.stride;
+    Outliers *outliers = outliers_of(rounded, row);
+    *outliers = (Outliers){.exact = x};
     for (int64_t at = 0; at < depth; at += GROUP) {
         float padded[GROUP];
         const float *from = x + at;
@@ -49,21 +65,18 @@ static void round_row(const float *x, int64_t depth, float *values, float *scale
     }
 }
 
-// `scratch` has room for each row's pairs, then its scales, then its outliers, as in ops.py.
-static Input round_rows(const float *x, int64_t rows, int64_t depth, float *scratch, int64_t threads) {
-    int64_t groups = CEIL_DIV(depth, GROUP), stride = groups * (GROUP_ROWS + 1 + 3) + 2;
-    float *scales = scratch + groups * GROUP_ROWS;
-    Input rounded = {scratch, scales, scales + groups, stride, x};
-#pragma omp parallel for num_threads(threads) if (rows * depth >= PARALLEL_VALUES)
-    for (int64_t r = 0; r < rows; r++)
-        round_row(x + r * depth, depth, scratch + r * stride, scales + r * stride,
-                  outliers_of(rounded, r));
+static void count_plain_rows(Input rounded, int64_t rows) {
     for (int64_t r = rows - 1, plain_rows = 0; r >= 0; r--) {
         Outliers *own = outliers_of(rounded, r);
         own->plain_rows = plain_rows = own->count ? 0 : plain_rows + 1;
     }
-    return rounded;
 }
+
+#ifdef __AVX512F__
+#define HAS_VNNI __builtin_cpu_supports("avx512vnni")
+#else
+#define HAS_VNNI 0
+#endif
 
 // The lanes of `a` and `b` are pairs of int16.
 INLINE vec_ints add_pairs(int dtype, vec a, vec b, vec_ints sum) {

@@ -5,26 +5,39 @@
 // of threads. Nothing here allocates or fails: the caller brings all memory and checks all shapes.
 
 #include "attention.h"
-#include "linear.h"
-#include "rowwise.h"
+#include "experts.h"
+#include "recurrent.h"
 
-enum { LINEAR, ADD_NORM, ACTIVATE, ATTENTION, EMBED };  // as in library.py
+enum {
+    EMBED, LINEAR, ADD, ADD_NORM, ACTIVATE, GATE, ATTENTION,
+    ROUTE, GROUPED_LINEAR, WEIGHTED_SUM, CONVOLVE, DELTA_RULE,
+};  // as in library.py
 
 typedef struct {
-    int64_t kernel, rows;
-    const void *operand;  // the kernel's own structure
-    void *extra;          // its second input or its scratch, if it has one
-    float *x, *out;
+    int64_t kernel, rows, width;  // of `out`
+    int64_t count, option;        // see each kernel
+    const void *operand;          // the kernel's own structure
+    void *x, *y, *scratch, *out;
 } Call;  // as in library.py
 
-void run(const Call *calls, int64_t count, int64_t threads) {
+void run(const Call *calls, int64_t count, const Step *step, int64_t threads) {
     for (const Call *c = calls; c < calls + count; c++) {
+        int64_t rows = c->rows, width = c->width;
+        const void *own = c->operand;
+        void *x = c->x, *y = c->y, *out = c->out;
         switch (c->kernel) {
-        case LINEAR: linear(c->operand, c->x, c->extra, c->out, c->rows, threads); break;
-        case ADD_NORM: add_norm(c->operand, c->x, c->extra, c->out, c->rows, threads); break;
-        case ACTIVATE: activate(c->operand, c->x, c->out, c->rows, threads); break;
-        case ATTENTION: attention(c->operand, c->extra, c->x, c->out, threads); break;
-        case EMBED: embed(c->operand, (const int64_t *)c->x, c->out, c->rows, threads); break;
+        case EMBED: embed(own, x, out, rows, threads); break;
+        case LINEAR: linear(own, x, c->scratch, out, rows, threads); break;
+        case ADD: add(x, y, out, rows * width, threads); break;
+        case ADD_NORM: add_norm(own, x, y, out, rows * c->count, threads); break;
+        case ACTIVATE: activate(c->option, c->count, x, out, rows, width, threads); break;
+        case GATE: gate(c->option, c->count, x, y, out, rows, width, threads); break;
+        case ATTENTION: attention(own, step, x, out, threads); break;
+        case ROUTE: route(c->option, c->count, x, y, out, rows, width, threads); break;
+        case GROUPED_LINEAR: grouped_linear(own, c->count, x, y, c->scratch, out, rows, threads); break;
+        case WEIGHTED_SUM: weighted_sum(c->count, x, y, out, rows, width, threads); break;
+        case CONVOLVE: convolve(own, step, x, out, threads); break;
+        case DELTA_RULE: delta_rule(own, step, x, y, c->scratch, out, threads); break;
         }
     }
 }

@@ -1,31 +1,70 @@
 // out = x times a matrix, plus its bias. Both loops add in the same order, and give the same bits.
 #pragma once
 
+#include <omp.h>
+
 #include "few_rows.h"
 #include "many_rows.h"
 
-INLINE void any_rows(int dtype, const Matrix *w, Input x, float *out, int64_t rows) {
+INLINE void any_rows(int dtype, int64_t rows, const Matrix *w, Input x, float *const out[],
+                     int64_t first, int64_t end) {
     int has_whole_units = IS_WHOLE(dtype) || w->depth % UNIT_ROWS == 0;  // a rounded x is padded
     if (rows <= FEW_ROWS && has_whole_units) {
-        SPECIALISE_ROWS(few_rows, dtype, rows, FEW_ROWS, w, x, out);
+        SPECIALISE_ROWS(few_rows, dtype, rows, FEW_ROWS, w, x, out, first, end);
     } else {
-        many_rows(dtype, w, x, out, rows);
+        many_rows(dtype, rows, w, x, out, first, end);
     }
 }
 
-// Only whole weights need `scratch`.
+// From 1 to BLOCK_ROWS rows, against the panels from `first` up to `end`. `out` has each row's place.
+// This is most of the library's code, so there must be only one copy of it.
+static __attribute__((noinline, noclone)) void multiply(const Matrix *w, const float *input,
+                                                        float *const out[], int64_t rows,
+                                                        int64_t first, int64_t end) {
+    Input x = input_at(w, input);
+    int has_vnni = HAS_VNNI && IS_WHOLE(w->dtype);
+    switch (w->dtype + has_vnni * VNNI) {
+    case FLOAT32: any_rows(FLOAT32, rows, w, x, out, first, end); break;
+    case FLOAT16: any_rows(FLOAT16, rows, w, x, out, first, end); break;
+    case INT8: any_rows(INT8, rows, w, x, out, first, end); break;
+    case PACKED: any_rows(PACKED, rows, w, x, out, first, end); break;
+    case INT8 + VNNI: if (has_vnni) any_rows(INT8 + VNNI, rows, w, x, out, first, end); break;
+    case PACKED + VNNI: if (has_vnni) any_rows(PACKED + VNNI, rows, w, x, out, first, end); break;
+    }
+}
+
+// The floats of scratch that a row of x needs.
+int64_t rounded_width(const Matrix *w) {
+    return IS_WHOLE(w->dtype) ? input_at(w, (float *)w->panels).stride : 0;
+}
+
 static void linear(const Matrix *w, const float *values, float *scratch, float *out, int64_t rows,
                    int64_t threads) {
-    Input x = {values, values, NULL, w->depth, values};
-    if (IS_WHOLE(w->dtype)) x = round_rows(values, rows, w->depth, scratch, threads);
-    int has_vnni = LANES == 16 && __builtin_cpu_supports("avx512vnni");
-#pragma omp parallel num_threads(threads)
-    switch (w->dtype + (IS_WHOLE(w->dtype) && has_vnni) * VNNI) {
-    case FLOAT32: any_rows(FLOAT32, w, x, out, rows); break;
-    case FLOAT16: any_rows(FLOAT16, w, x, out, rows); break;
-    case INT8: any_rows(INT8, w, x, out, rows); break;
-    case PACKED: any_rows(PACKED, w, x, out, rows); break;
-    case INT8 + VNNI: any_rows(INT8 + VNNI, w, x, out, rows); break;
-    case PACKED + VNNI: any_rows(PACKED + VNNI, w, x, out, rows); break;
+    Input x = input_at(w, IS_WHOLE(w->dtype) ? scratch : values);
+    if (IS_WHOLE(w->dtype)) {
+#pragma omp parallel for num_threads(threads) if (rows * w->depth >= PARALLEL_VALUES)
+        for (int64_t r = 0; r < rows; r++) round_row(values + r * w->depth, w->depth, x, r);
+        count_plain_rows(x, rows);
+    }
+    int64_t panels = CEIL_DIV(w->columns, PANEL), blocks = CEIL_DIV(rows, BLOCK_ROWS);
+    // A cut of many rows is one or TILE_PANELS wide, and the threads can have equally many.
+    int64_t cuts = MIN(panels, CEIL_DIV(panels, TILE_PANELS * threads) * threads);
+#pragma omp parallel num_threads(threads) if (rows)
+    {
+        float *places[BLOCK_ROWS];
+        if (0 < rows && rows <= FEW_ROWS) {
+            int64_t own = omp_get_thread_num(), team = omp_get_num_threads();
+            for (int64_t r = 0; r < rows; r++) places[r] = out + r * w->columns;
+            multiply(w, x.values, places, rows, panels * own / team, panels * (own + 1) / team);
+        } else {
+#pragma omp for schedule(guided) nowait
+            for (int64_t task = 0; task < blocks * cuts; task++) {
+                int64_t block = task / cuts, cut = task % cuts;
+                int64_t top = rows * block / blocks, height = rows * (block + 1) / blocks - top;
+                for (int64_t r = 0; r < height; r++) places[r] = out + (top + r) * w->columns;
+                multiply(w, x.values + top * x.stride, places, height, panels * cut / cuts,
+                         panels * (cut + 1) / cuts);
+            }
+        }
     }
 }

@@ -2,8 +2,6 @@
 // then multiplied by every tile of a block of rows.
 #pragma once
 
-#include <omp.h>
-
 #include "outliers.h"
 
 #define BLOCK_ROWS 132  // rows of x that stay in cache while all the panels pass
@@ -74,7 +72,7 @@ INLINE void widen(int dtype, int panels, const Matrix *w, int64_t first, Stretch
 }
 
 // A block of rows against neighbouring panels. Those after them are fetched at an even pace.
-INLINE void multiply_block(int dtype, int panels, const Matrix *w, Input x, float *out, int64_t top,
+INLINE void multiply_block(int dtype, int panels, const Matrix *w, Input x, float *const out[],
                            int64_t rows, int64_t first) {
     Sums totals[BLOCK_ROWS];
     Stretch *s = &own_stretch;
@@ -90,39 +88,30 @@ INLINE void multiply_block(int dtype, int panels, const Matrix *w, Input x, floa
         s->count = MIN(most, depth - s->first);
         widen(dtype, panels, w, first, s);
         for (int64_t tile = 0, row = 0; tile < tiles; tile++) {
-            int64_t height = least + (tile < taller), at = (top + row) * x.stride;
+            int64_t height = least + (tile < taller), at = row * x.stride;
             // Results leave tile by tile, into lines that were fetched while they were computed.
-            float *own_out = out + (top + row) * w->columns;
             int64_t finished = s->first + s->count == depth ? height : 0;
             for (int64_t r = 0; r < finished; r++)
                 for (int i = 0; i < panels * PANEL; i += 64 / sizeof(float))
-                    __builtin_prefetch(own_out + r * w->columns + first * PANEL + i, 1);
+                    __builtin_prefetch(out[row + r] + first * PANEL + i, 1);
 
             Sums *kept = s->count == depth ? totals : totals + row;
             Input own_x = {.values = x.values + at, .scales = x.scales + at, .stride = x.stride};
             SPECIALISE_ROWS(multiply_tile, dtype, height, TILE_ROWS, panels, s, own_x, kept, fetch);
             for (int p = 0; finished && p < panels; p++)
-                add_outliers(dtype, height, w, x, top + row, first + p, &kept[0][p], TILE_PANELS);
+                add_outliers(dtype, height, w, x, row, first + p, &kept[0][p], TILE_PANELS);
             for (int64_t r = 0; r < finished; r++)
-                for (int p = 0; p < panels; p++)
-                    write_out(w, own_out + r * w->columns, first + p, kept[r][p]);
+                for (int p = 0; p < panels; p++) write_out(w, out[row + r], first + p, kept[r][p]);
             fetch.next += s->count * fetch.pace;
             row += height;
         }
     }
 }
 
-INLINE void many_rows(int dtype, const Matrix *w, Input x, float *out, int64_t rows) {
-    int64_t panels = CEIL_DIV(w->columns, PANEL), threads = omp_get_num_threads();
-    int64_t blocks = CEIL_DIV(rows, BLOCK_ROWS);
-    // Each cut is one or TILE_PANELS wide, and the threads can have equally many.
-    int64_t cuts = MIN(panels, CEIL_DIV(panels, TILE_PANELS * threads) * threads);
-#pragma omp for schedule(guided) nowait
-    for (int64_t task = 0; task < blocks * cuts; task++) {
-        int64_t block = task / cuts, cut = task % cuts, first = panels * cut / cuts;
-        int64_t top = rows * block / blocks, height = rows * (block + 1) / blocks - top;
-        if (TILE_PANELS > 1 && panels * (cut + 1) / cuts - first == 1)
-            multiply_block(dtype, 1, w, x, out, top, height, first);
-        else multiply_block(dtype, TILE_PANELS, w, x, out, top, height, first);
+INLINE void many_rows(int dtype, int64_t rows, const Matrix *w, Input x, float *const out[],
+                      int64_t first, int64_t end) {
+    for (int64_t p = first; p < end; p += TILE_PANELS) {
+        if (TILE_PANELS > 1 && end - p == 1) multiply_block(dtype, 1, w, x, out, rows, p);
+        else multiply_block(dtype, TILE_PANELS, w, x, out, rows, p);
     }
 }

@@ -12,6 +12,7 @@ typedef struct {
     const int32_t *kept_inputs;  // the input that each row belongs to
     const int64_t *kept_starts;  // each panel's first row, and then the number of rows
     int64_t dtype, depth, columns;
+    int64_t entries;  // a stack is so many matrices of this shape in turn, each in panels of its own
 } Matrix;  // as in library.py
 
 #define UNIT_ROWS 4  // of a panel, that are read at a time
@@ -75,13 +76,6 @@ void pack_panels(const Matrix *w, const uint16_t *weights, uint8_t *is_left_out,
         }
     }
 }
-
-// The rows that a matrix multiplies. For whole weights, see integers.h.
-typedef struct {
-    const float *values, *scales, *outliers;
-    int64_t stride;      // between rows, of those three
-    const float *exact;  // [rows][depth], as they came
-} Input;
 
 // Finish one panel's part of a row of the product.
 INLINE void write_out(const Matrix *w, float *row, int64_t panel, const vec totals[2]) {

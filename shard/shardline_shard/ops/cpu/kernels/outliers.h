@@ -10,8 +10,10 @@ INLINE int keeps_weights(int dtype, const Matrix *w, int64_t panel) {
 }
 
 // These are read once for all the rows, since a panel can have any number of them.
-INLINE void add_kept_weights(int dtype, int rows, const Matrix *w, const float *x, int64_t panel,
-                             vec (*totals)[2], int64_t spacing) {
+INLINE void add_kept_weights(int dtype, int rows, const Matrix *w, Input x, int64_t top,
+                             int64_t panel, vec (*totals)[2], int64_t spacing) {
+    const float *exact[8];
+    UNROLLED for (int r = 0; r < rows; r++) exact[r] = outliers_of(x, top + r)->exact;
     vec sums[8][2];
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int h = 0; h < 2; h++)
         sums[r][h] = totals[r * spacing][h];
@@ -19,14 +21,14 @@ INLINE void add_kept_weights(int dtype, int rows, const Matrix *w, const float *
         vec halves[2];
         panel_load(dtype, w->kept + i * panel_row_bytes(dtype), halves);
         UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int h = 0; h < 2; h++)
-            sums[r][h] = vec_fma(vec_splat(x[r * w->depth + w->kept_inputs[i]]), halves[h], sums[r][h]);
+            sums[r][h] = vec_fma(vec_splat(exact[r][w->kept_inputs[i]]), halves[h], sums[r][h]);
     }
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int h = 0; h < 2; h++)
         totals[r * spacing][h] = sums[r][h];
 }
 
-INLINE void add_x_outliers(int dtype, const Matrix *w, const float *x, const Outliers *outliers,
-                           int64_t panel, vec totals[2]) {
+INLINE void add_x_outliers(int dtype, const Matrix *w, const Outliers *outliers, int64_t panel,
+                           vec totals[2]) {
     vec sums[2] = {totals[0], totals[1]};
     for (int n = 0; n < outliers->count; n++) {
         uint64_t group = outliers->of[n].group;
@@ -38,7 +40,7 @@ INLINE void add_x_outliers(int dtype, const Matrix *w, const float *x, const Out
             vec_ints choice = (vec_ints){0} + (1 << input % 2 * 16);  // of one from each pair
             UNROLLED for (int h = 0; h < 2; h++) {
                 vec_ints wholes = (vec_ints)shorts_dot((vec_raw)pairs[h], (vec_raw)choice);
-                sums[h] = add_group(sums[h], wholes, x[input], scales[h]);
+                sums[h] = add_group(sums[h], wholes, outliers->exact[input], scales[h]);
             }
         }
     }
@@ -48,15 +50,13 @@ INLINE void add_x_outliers(int dtype, const Matrix *w, const float *x, const Out
 static __attribute__((noinline)) void add_left_out(int rows, const Matrix *w, Input x,
                                                    int64_t top, int64_t panel, vec (*totals)[2],
                                                    int64_t spacing) {
-    const float *exact = x.exact + top * w->depth;
     if (keeps_weights(w->dtype, w, panel))
-        SPECIALISE_ROWS(add_kept_weights, BFLOAT16, rows, 8, w, exact, panel, totals, spacing);
+        SPECIALISE_ROWS(add_kept_weights, BFLOAT16, rows, 8, w, x, top, panel, totals, spacing);
     for (int r = outliers_of(x, top)->plain_rows; r < rows; r++) {
         const Outliers *own = outliers_of(x, top + r);
         if (!own->count) continue;
-        const float *row = exact + r * w->depth;
-        if (w->dtype == INT8) add_x_outliers(INT8, w, row, own, panel, totals[r * spacing]);
-        else add_x_outliers(PACKED, w, row, own, panel, totals[r * spacing]);
+        if (w->dtype == INT8) add_x_outliers(INT8, w, own, panel, totals[r * spacing]);
+        else add_x_outliers(PACKED, w, own, panel, totals[r * spacing]);
     }
 }
 

@@ -1,9 +1,9 @@
-// Norms and activations: each row on its own.
+// Norms, sums and activations: each row on its own.
 #pragma once
 
 #include "vector.h"
 
-enum { SILU, GELU_TANH, GELU, RELU, TANH };  // as in library.py
+enum { SILU, GELU_TANH, GELU, RELU, TANH, SIGMOID };  // as in interface.py
 
 typedef struct {
     const float *weight, *bias;  // the bias may be NULL
@@ -12,29 +12,34 @@ typedef struct {
     float eps, update_scale;
 } Norm;  // as in library.py
 
+// NaN if it overflows: infinity would scale a row to zeros, which look like an answer.
+INLINE float sum_of_squares(const float *x, int64_t width) {
+    vec squares = vec_splat(0);
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec v = vec_load_upto(x + i, width - i);
+        squares = vec_fma(v, v, squares);
+    }
+    float sum = vec_sum(squares);
+    return isinf(sum) ? NAN : sum;
+}
+
 // y may be x.
 static void normalise(const Norm *norm, const float *x, float *y) {
     int64_t width = norm->width;
     const float *weight = norm->weight, *bias = norm->bias;
-    vec sum = vec_splat(0), squares = vec_splat(0);
+    vec sum = vec_splat(0);
     if (norm->centred)
         for (int64_t i = 0; i < width; i += LANES) sum += vec_load_upto(x + i, width - i);
     float mean = vec_sum(sum) / width;
     for (int64_t i = 0; i < width; i++) y[i] = x[i] - mean;
 
-    for (int64_t i = 0; i < width; i += LANES) {
-        vec v = vec_load_upto(y + i, width - i);
-        squares = vec_fma(v, v, squares);
-    }
-    // An overflow here would scale the row to zeros, which look like an answer.
-    float variance = vec_sum(squares) / width;
-    float scale = isinf(variance) ? NAN : 1 / sqrtf(variance + norm->eps);
+    float scale = 1 / sqrtf(sum_of_squares(y, width) / width + norm->eps);
     for (int64_t i = 0; i < width; i++) y[i] = y[i] * scale * weight[i];
     if (bias)
         for (int64_t i = 0; i < width; i++) y[i] += bias[i];
 }
 
-// residual += update (if given), and out = norm(residual).
+// residual += update (if given), and out = norm(residual). A row here may be one head of a token.
 static void add_norm(const Norm *norm, float *residual, const float *update, float *out,
                      int64_t rows, int64_t threads) {
     int64_t width = norm->width;
@@ -46,6 +51,11 @@ static void add_norm(const Norm *norm, float *residual, const float *update, flo
             for (int64_t i = 0; i < width; i++) x[i] += update[row * width + i] * scale;
         normalise(norm, x, out + row * width);
     }
+}
+
+static void add(const float *x, const float *y, float *out, int64_t count, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (count >= PARALLEL_VALUES)
+    for (int64_t i = 0; i < count; i++) out[i] = x[i] + y[i];
 }
 
 // The normal distribution function, within 1e-7 (Abramowitz and Stegun, formula 7.1.26).
@@ -64,26 +74,40 @@ INLINE vec activation(int kind, vec x) {
     case GELU_TANH: return x / (1.0f + vec_exp(-1.59576912f * (x + 0.044715f * x * x * x)));
     case GELU: return x * normal_cdf(x);
     case TANH: return vec_tanh(x);
+    case SIGMOID: return 1.0f / (1.0f + vec_exp(-x));
     default: return vec_max(vec_splat(0), x);
     }
 }
 
-typedef struct {
-    int64_t kind;
-    int64_t width;  // of the output
-    int64_t gated;  // a row of x is a gate, and then what the gate multiplies
-} Activation;  // as in library.py
+// out = the activated gates, times x if it is given.
+static void activate_row(int kind, const float *gates, const float *x, float *out, int64_t width) {
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec v = activation(kind, vec_load_upto(gates + i, width - i));
+        if (x) v *= vec_load_upto(x + i, width - i);
+        vec_store_upto(out + i, v, width - i);
+    }
+}
 
-static void activate(const Activation *a, const float *x, float *out, int64_t rows,
+// If `gated`, a row of x is `width` gates, and then what they multiply.
+static void activate(int kind, int gated, const float *x, float *out, int64_t rows, int64_t width,
                      int64_t threads) {
-    int64_t width = a->width, gated = a->gated;
 #pragma omp parallel for num_threads(threads) if (rows * width >= PARALLEL_VALUES)
     for (int64_t row = 0; row < rows; row++) {
-        const float *gate = x + row * width * (gated ? 2 : 1);
-        for (int64_t i = 0; i < width; i += LANES) {
-            vec v = activation(a->kind, vec_load_upto(gate + i, width - i));
-            if (gated) v *= vec_load_upto(gate + width + i, width - i);
-            vec_store_upto(out + row * width + i, v, width - i);
+        const float *gates = x + row * width * (gated ? 2 : 1);
+        activate_row(kind, gates, gated ? gates + width : NULL, out + row * width, width);
+    }
+}
+
+// Each of a row's `count` gates multiplies an equal part of it.
+static void gate(int kind, int64_t count, const float *x, const float *gates, float *out,
+                 int64_t rows, int64_t width, int64_t threads) {
+    int64_t part = width / count;
+#pragma omp parallel for num_threads(threads) if (rows * width >= PARALLEL_VALUES)
+    for (int64_t row = 0; row < rows; row++) {
+        if (part == 1) activate_row(kind, gates + row * width, x + row * width, out + row * width, width);
+        else for (int64_t g = row * count; g < (row + 1) * count; g++) {
+            float factor = activation(kind, vec_splat(gates[g]))[0];
+            for (int64_t i = g * part; i < (g + 1) * part; i++) out[i] = x[i] * factor;
         }
     }
 }

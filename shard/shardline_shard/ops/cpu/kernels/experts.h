@@ -1,0 +1,144 @@
+// Choose each token's experts, multiply each choice by its own matrix of a stack, and mix the results.
+#pragma once
+
+#include "linear.h"
+
+// NaN beats every number, so that it reaches the weights.
+INLINE int beats(float a, float b) { return a > b || (isnan(a) && !isnan(b)); }
+
+// scores[rows][experts] -> chosen[rows][k] and weights[rows][k], the best first
+static void route(int renormalise, int64_t experts, const float *scores, int32_t *chosen,
+                  float *weights, int64_t rows, int64_t k, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (rows * experts >= PARALLEL_VALUES)
+    for (int64_t row = 0; row < rows; row++) {
+        const float *own = scores + row * experts;
+        int32_t *best = chosen + row * k;
+        for (int64_t e = 0; e < experts; e++) {
+            int64_t place = MIN(e, k);
+            for (; place && beats(own[e], own[best[place - 1]]); place--)
+                if (place < k) best[place] = best[place - 1];
+            if (place < k) best[place] = e;
+        }
+        float peak = own[best[0]], sum = 0;
+        for (int64_t i = 0; i < (renormalise ? k : experts); i++)
+            sum += expf(own[renormalise ? best[i] : i] - peak);
+        for (int64_t i = 0; i < k; i++) weights[row * k + i] = expf(own[best[i]] - peak) / sum;
+    }
+}
+
+// x[rows][k][width] and weights[rows][k] -> out[rows][width]
+static void weighted_sum(int64_t k, const float *x, const float *weights, float *out, int64_t rows,
+                         int64_t width, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * k * width >= PARALLEL_VALUES)
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t i = 0; i < width; i += LANES) {
+            vec sum = vec_splat(0);
+            for (int64_t c = row * k; c < (row + 1) * k; c++)
+                sum = vec_fma(vec_splat(weights[c]), vec_load_upto(x + c * width + i, width - i), sum);
+            vec_store_upto(out + row * width + i, sum, width - i);
+        }
+    }
+}
+
+INLINE Matrix entry_of(const Matrix *stack, int64_t entry) {
+    Matrix w = *stack;
+    int64_t first = entry * CEIL_DIV(w.columns, PANEL);
+    w.panels = unit_at(w.dtype, stack, first, 0);
+    if (w.scales) w.scales = scales_at(w.dtype, stack, first, 0);
+    if (w.bias) w.bias += first * PANEL;
+    if (w.kept_starts) w.kept_starts += first;
+    return w;
+}
+
+// Up to BLOCK_ROWS choices of one entry, which begin at `top` in the sorted order.
+typedef struct {
+    int32_t entry, top, rows;
+} Block;
+
+// Sort the choices by entry into `order`, and cut that into blocks. Returns the end of the blocks.
+static Block *sort_choices(const int32_t *chosen, int64_t choices, int64_t entries, int32_t *next,
+                           int32_t *order, Block *blocks) {
+    memset(next, 0, entries * sizeof *next);
+    for (int64_t c = 0; c < choices; c++)
+        if (0 <= chosen[c] && chosen[c] < entries) next[chosen[c]]++;
+    for (int64_t entry = 0, top = 0; entry < entries; entry++) {
+        int64_t left = next[entry];
+        next[entry] = top;
+        for (int64_t cuts = CEIL_DIV(left, BLOCK_ROWS); cuts; cuts--) {
+            int64_t rows = left / cuts;
+            *blocks++ = (Block){entry, top, rows};
+            top += rows, left -= rows;
+        }
+    }
+    for (int64_t c = 0; c < choices; c++)
+        if (0 <= chosen[c] && chosen[c] < entries) order[next[chosen[c]]++] = c;
+    return blocks;
+}
+
+// The floats of scratch: x rounded, a block of its rows for each thread, and what sorting needs.
+int64_t grouped_scratch(const Matrix *stack, int64_t sharing, int64_t choices, int64_t threads) {
+    int64_t rounded = rounded_width(stack), gathered = threads * MIN(choices, BLOCK_ROWS);
+    return choices / sharing * rounded + gathered * (rounded ? rounded : stack->depth) +
+           stack->entries + choices * (1 + sizeof(Block) / sizeof(float));
+}
+
+#define READING_COST 3  // a panel takes about as long to read as to multiply by so many rows
+#define ROUNDS 8        // shares of a prompt for each thread, since that cost is only a guess
+
+// Each row of `values` serves `sharing` consecutive choices. A negative choice gives zeros, and one
+// beyond the stack gives NaN.
+//
+// All blocks' panels lie end to end on a line of cost, which is cut into equal shares. So a thread
+// reads long runs of weights, whether an entry has one row or thousands.
+static void grouped_linear(const Matrix *stack, int64_t sharing, const float *values,
+                           const int32_t *chosen, float *scratch, float *out, int64_t choices,
+                           int64_t threads) {
+    int64_t rows = choices / sharing, columns = stack->columns, panels = CEIL_DIV(columns, PANEL);
+    int is_whole = IS_WHOLE(stack->dtype);
+    Input x = input_at(stack, is_whole ? scratch : values);
+    float *rooms = scratch + rows * rounded_width(stack);
+    int64_t room_floats = MIN(choices, BLOCK_ROWS) * x.stride;
+    int32_t *next = (int32_t *)(rooms + threads * room_floats), *order = next + stack->entries;
+    Block *blocks = (Block *)(order + choices);
+    Block *end = sort_choices(chosen, choices, stack->entries, next, order, blocks);
+
+    int64_t cost = 0, shares = threads;
+    for (const Block *b = blocks; b < end; b++) {
+        cost += (b->rows + READING_COST) * panels;
+        if (b->rows > FEW_ROWS) shares = ROUNDS * threads;
+    }
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(static)
+        for (int64_t r = 0; r < rows; r++) {
+            if (is_whole) round_row(values + r * stack->depth, stack->depth, x, r);
+            for (int64_t c = r * sharing; c < (r + 1) * sharing; c++) {
+                if (0 <= chosen[c] && chosen[c] < stack->entries) continue;
+                float filling = chosen[c] < 0 ? 0 : NAN;
+                for (int64_t i = 0; i < columns; i++) out[c * columns + i] = filling;
+            }
+        }
+
+        float *room = rooms + omp_get_thread_num() * room_floats, *places[BLOCK_ROWS];
+        const Block *gathered = NULL;
+#pragma omp for schedule(dynamic) nowait
+        for (int64_t share = 0; share < shares; share++) {
+            int64_t from = cost * share / shares, to = cost * (share + 1) / shares;
+            for (const Block *b = blocks; b < end && to > 0; b++) {
+                int64_t each = b->rows + READING_COST;
+                int64_t first = CEIL_DIV(MAX(from, 0), each), last = MIN(CEIL_DIV(to, each), panels);
+                from -= each * panels, to -= each * panels;
+                if (first >= last) continue;
+                for (int64_t r = 0; b != gathered && r < b->rows; r++) {
+                    int64_t c = order[b->top + r];
+                    memcpy(room + r * x.stride, x.values + c / sharing * x.stride, x.stride * sizeof *room);
+                    places[r] = out + c * columns;
+                }
+                if (is_whole) count_plain_rows(input_at(stack, room), b->rows);
+                gathered = b;
+                Matrix w = entry_of(stack, b->entry);
+                multiply(&w, room, places, b->rows, first, last);
+            }
+        }
+    }
+}

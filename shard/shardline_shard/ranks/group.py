@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -20,8 +20,7 @@ from shardline_shard.base.plan import Step
 from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.ops.gpu.runtime import VENDORS, open_gpu
 from shardline_shard.ranks.leader import Leader
-from shardline_shard.ranks.messages import Meet
-from shardline_shard.ranks.place import Place
+from shardline_shard.ranks.messages import Link, Meet, Pulse, broadcast
 
 NO_TIMEOUT = timedelta(days=7)  # rank 0 keeps the deadlines, since it can tell whom they wait for
 BLAME_WAIT_S = 3  # for the rank that caused a failed collective to be named first
@@ -30,14 +29,13 @@ BLAME_WAIT_S = 3  # for the rank that caused a failed collective to be named fir
 class SplitGroup(Group):
     _backend: dist.ProcessGroup | None = None  # for activations, if not Gloo
 
-    def __init__(self, place: Place, num_ranks: int, leader: Leader | None) -> None:
-        self.share = Share(place.rank, num_ranks)
-        self._leader = leader
-        self.place = place
+    def __init__(self, pulse: Pulse, num_ranks: int, links: Sequence[Link]) -> None:
+        """Only rank 0 has `links`, which lead to all the others."""
+        self.share = Share(pulse.rank, num_ranks)
+        self._pulse, self._links = pulse, links
 
     def announce(self, step: Step) -> None:
-        assert self._leader is not None
-        self._leader.send(step)
+        broadcast(step, self._links)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         # Gloo's own sum adds in an order that depends on a value's place in the tensor, and so on
@@ -50,7 +48,7 @@ class SplitGroup(Group):
     def gather(self, x: Tensor) -> Tensor:
         is_first = self.share.rank == 0
         parts = [torch.empty_like(x) for _ in range(self.share.num_ranks)] if is_first else None
-        with _together(self.place):
+        with _together(self._pulse):
             dist.gather(x, parts, dst=0, group=self._backend)
         return torch.cat(parts, dim=1) if parts else x
 
@@ -60,7 +58,7 @@ class SplitGroup(Group):
     def _all_gather(self, x: Tensor) -> Tensor:
         # One round of messages, where Gloo's all-gather takes one for each rank.
         copies = x.expand(self.share.num_ranks, *x.shape).contiguous()
-        with _together(self.place):
+        with _together(self._pulse):
             dist.all_to_all_single(parts := torch.empty_like(copies), copies)
         return parts
 
@@ -73,7 +71,7 @@ class GpuGroup(SplitGroup):
     def all_reduce(self, x: Tensor) -> Tensor:
         x = x.contiguous()
         if x.numel():
-            with _together(self.place):
+            with _together(self._pulse):
                 dist.all_reduce(x, group=self._backend)
         return x
 
@@ -120,25 +118,23 @@ def lead(config: ShardConfig, leader: Leader) -> Group:
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    leader.send(meet)
-    return _form(config, leader.place, leader, meet, store)
+    broadcast(meet, leader.links)
+    return _form(config, leader.pulse, leader.links, meet, store)
 
 
-def join(config: ShardConfig, place: Place, meet: Meet) -> Group:
-    store = TCPStore(meet.host, meet.port, timeout=NO_TIMEOUT)
-    return _form(config, place, None, meet, store)
+def join(config: ShardConfig, pulse: Pulse, meet: Meet) -> Group:
+    return _form(config, pulse, (), meet, TCPStore(meet.host, meet.port, timeout=NO_TIMEOUT))
 
 
 def _form(
-    config: ShardConfig, place: Place, leader: Leader | None, meet: Meet, store: TCPStore
+    config: ShardConfig, pulse: Pulse, links: Sequence[Link], meet: Meet, store: TCPStore
 ) -> Group:
-    group = (GpuGroup if config.device in VENDORS else SplitGroup)(place, config.num_ranks, leader)
+    group = (GpuGroup if config.device in VENDORS else SplitGroup)(pulse, config.num_ranks, links)
     if config.num_nodes == 1 or "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(meet.own_address)
-    rank, count = group.share.rank, group.share.num_ranks
-    with _together(group.place):
+    with _together(pulse):
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=count, timeout=NO_TIMEOUT
+            "gloo", store=store, rank=pulse.rank, world_size=config.num_ranks, timeout=NO_TIMEOUT
         )
     if isinstance(group, GpuGroup):
         group.connect(config, _interface_of(meet.own_address))
@@ -159,15 +155,15 @@ def check_sums(group: Group, world_size: int, device: torch.device | None = None
 
 
 @contextmanager
-def _together(place: Place) -> Iterator[None]:
-    place.progress += 1
+def _together(pulse: Pulse) -> Iterator[None]:
+    pulse.progress += 1
     try:
         yield
     except RuntimeError as error:
         time.sleep(BLAME_WAIT_S)
         cause = str(error).partition("\n")[0]
-        raise Refusal(f"Rank {place.rank} lost contact with another rank: {cause}") from None
-    place.progress += 1
+        raise Refusal(f"Rank {pulse.rank} lost contact with another rank: {cause}") from None
+    pulse.progress += 1
 
 
 def _interface_of(address: str) -> str:

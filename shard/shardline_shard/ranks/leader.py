@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
-from shardline_shard.ranks.messages import End, Leaving, Link, Message, Pulse, Ready, encode
-from shardline_shard.ranks.place import PULSE_S, Place
+from shardline_shard.ranks.messages import PULSE_S, End, Leaving, Link, Pulse, Ready, broadcast
 from shardline_shard.ranks.processes import RankProcess, end_all
 from shardline_shard.ranks.rendezvous import SILENCE_S, accept_nodes
 
@@ -23,11 +22,11 @@ class Leader:
         on_failure: Callable[[Refusal], object],
         on_leaving: Callable[[], object],
     ) -> None:
-        self.place = Place(0)
+        self.pulse = Pulse(0)
         self._config = config
         self._on_failure = on_failure
         self._on_leaving = on_leaving
-        self._links: list[Link] = []  # to this host's ranks, and to each other node
+        self.links: list[Link] = []  # to this host's ranks, and to each other node
         self._nodes: dict[int, Link] = {}
         self._progress = dict.fromkeys(range(1, config.num_ranks), 0)
         self._silence_s = dict.fromkeys(config.ranks_of(0)[1:], 0.0)
@@ -45,24 +44,19 @@ class Leader:
             self._nodes[node] = link
             lost = f"The connection to node {node} ({self._ranks_text(node)}) has closed."
             self._listen(link, lost.__str__)
-            threading.Thread(target=self._pulse, args=(link,), daemon=True).start()
+            threading.Thread(target=link.keep_sending, args=(self.pulse,), daemon=True).start()
         return str(link.socket.getsockname()[0]).removeprefix("::ffff:")
-
-    def send(self, message: Message) -> None:
-        data = encode(message)
-        for link in self._links:
-            link.send(data)
 
     def declare_ready(self) -> None:
         self._silence_s = dict.fromkeys(self._progress, 0.0)
         self._patience_s = SILENCE_S
-        self.send(Ready())
+        broadcast(Ready(), self.links)
 
     def laggards(self) -> str:
         """A sentence on whom the group is waiting for."""
         if absent := [n for n in range(1, self._config.num_nodes) if n not in self._nodes]:
             return f"Node {absent[0]} ({self._ranks_text(absent[0])}) has not joined."
-        progress = {0: self.place.progress} | self._progress
+        progress = {0: self.pulse.progress} | self._progress
         last = [rank for rank, count in progress.items() if count == min(progress.values())]
         if len(last) == len(progress):
             return "All ranks have come equally far."
@@ -88,14 +82,8 @@ class Leader:
                         return self._on_failure(Refusal(cause))
             return self._on_failure(Refusal(why_closed()))
 
-        self._links.append(link)
+        self.links.append(link)
         threading.Thread(target=listen, daemon=True).start()
-
-    def _pulse(self, node: Link) -> None:
-        """The kernel of a frozen process keeps its connections alive."""
-        while True:
-            node.send(Pulse(0, self.place.progress))
-            time.sleep(PULSE_S)
 
     def _watch_pulses(self) -> None:
         # Time is counted in turns, so that a pause of the whole host accuses nobody.

@@ -2,7 +2,9 @@
 
 import socket
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import msgspec
@@ -11,6 +13,7 @@ from msgspec import Struct
 from shardline_shard.base.plan import Step
 
 MAX_MESSAGE_BYTES = 2**26
+PULSE_S = 0.5  # how often a rank says that it is alive
 
 
 class Hello(Struct, tag=True):
@@ -31,10 +34,12 @@ class Meet(Struct, tag=True):
 
 
 class Pulse(Struct, tag=True):
-    """A rank is alive. One that sticks falls behind the others in `progress`."""
+    """A rank is alive, and has come so far. Each rank keeps one up to date."""
 
     rank: int
-    progress: int
+    # Counts each time that the rank reaches the others, and each time that it goes on. All ranks
+    # pass the same points, so one that sticks is left behind.
+    progress: int = 0
 
 
 class Ready(Struct, tag=True):
@@ -64,14 +69,14 @@ class Link:
         self._connection = Connection(connected.dup().detach())
         self._sending = threading.Lock()
 
-    def send(self, message: Message | bytes) -> None:
-        """A broken link is reported by whoever reads it."""
-        data = message if isinstance(message, bytes) else encode(message)
-        with self._sending:
-            try:
-                self._connection.send_bytes(data)
-            except OSError:
-                return
+    def send(self, message: Message) -> None:
+        broadcast(message, [self])
+
+    def keep_sending(self, pulse: Pulse) -> None:
+        """For ever. The kernel of a frozen process keeps its connections alive."""
+        while True:
+            self.send(pulse)
+            time.sleep(PULSE_S)
 
     def receive(self, most_bytes: int = MAX_MESSAGE_BYTES) -> Message | None:
         """None once the link has closed or broken, or if it carries something else."""
@@ -88,5 +93,9 @@ class Link:
         return iter(self.receive, None)
 
 
-def encode(message: Message) -> bytes:
-    return msgspec.msgpack.encode(message)
+def broadcast(message: Message, links: Iterable[Link]) -> None:
+    """A broken link is reported by whoever reads it."""
+    data = msgspec.msgpack.encode(message)
+    for link in links:
+        with link._sending, suppress(OSError):
+            link._connection.send_bytes(data)

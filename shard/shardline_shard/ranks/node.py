@@ -8,12 +8,18 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
-from msgspec.structs import replace
-
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
-from shardline_shard.ranks.messages import End, Leaving, Link, Meet, Pulse, Ready, encode
-from shardline_shard.ranks.place import PULSE_S
+from shardline_shard.ranks.messages import (
+    PULSE_S,
+    End,
+    Leaving,
+    Link,
+    Meet,
+    Pulse,
+    Ready,
+    broadcast,
+)
 from shardline_shard.ranks.processes import RankProcess, end_all
 from shardline_shard.ranks.rendezvous import SILENCE_S, reach_leader
 
@@ -63,6 +69,7 @@ class _Node:
         except Refusal as refusal:
             return self.end(str(refusal))
         ends = leader.socket.getpeername()[0], leader.socket.getsockname()[0]
+        links = [process.link for process in self.processes]
         patience_s = max(SILENCE_S, self._config.start_silence_s)
         # In turns, so that a pause of this host accuses nobody.
         while any(leader.has_news(PULSE_S) for _ in range(int(patience_s / PULSE_S))):
@@ -70,19 +77,17 @@ class _Node:
                 case None:
                     return self.end("The connection to rank 0 has closed or been cut.")
                 case Pulse():
-                    continue
+                    pass
                 case End(cause):
                     return self.end(cause)
                 case Ready():
                     log.info("Ready: node %d runs its share of the model", self._config.node_rank)
                     self._on_ready()
                     patience_s = SILENCE_S
-                    continue
                 case Meet():
-                    message = replace(message, host=ends[0], own_address=ends[1])
-            data = encode(message)
-            for process in self.processes:
-                process.link.send(data)
+                    broadcast(Meet(ends[0], message.port, own_address=ends[1]), links)
+                case _:
+                    broadcast(message, links)
         return self.end(f"Rank 0 gave no sign of life for {patience_s:g} s: frozen, or cut off.")
 
     def _pass_up(self, process: RankProcess) -> None:

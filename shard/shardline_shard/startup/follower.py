@@ -8,14 +8,12 @@ import signal
 import socket
 import sys
 import threading
-import time
 
 from shardline_proto.telemetry.logs import start_logging
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.plan import Step
 from shardline_shard.ranks.messages import End, Link, Meet, Pulse
-from shardline_shard.ranks.place import PULSE_S, Place
 from shardline_shard.ranks.processes import die_with_parent
 
 log = logging.getLogger(__name__)
@@ -28,16 +26,10 @@ def main() -> None:
     config, rank, descriptor, parent_id = pickle.load(sys.stdin.buffer)
     die_with_parent(parent_id)
     start_logging(f"rank-{rank}", "error", config.json_output)  # rank 0 says the rest
-    link, place = Link(socket.socket(fileno=descriptor)), Place(rank)
-
-    def pulse() -> None:
-        while True:
-            link.send(Pulse(rank, place.progress))
-            time.sleep(PULSE_S)
-
-    threading.Thread(target=pulse, daemon=True).start()
+    link, pulse = Link(socket.socket(fileno=descriptor)), Pulse(rank)
+    threading.Thread(target=link.keep_sending, args=(pulse,), daemon=True).start()
     try:
-        _follow(config, place, link)
+        _follow(config, pulse, link)
     except Refusal as refusal:
         link.send(End(f"Rank {rank} failed: {refusal}"))
     except BaseException as error:
@@ -46,14 +38,14 @@ def main() -> None:
     os._exit(1)
 
 
-def _follow(config: ShardConfig, place: Place, link: Link) -> None:
+def _follow(config: ShardConfig, pulse: Pulse, link: Link) -> None:
     gc.disable()  # as on rank 0, until the imports and the model can be frozen
     from shardline_shard.ranks.group import join
     from shardline_shard.startup.assembly import load_share
 
     if not isinstance(meet := link.receive(), Meet):
         return
-    run_step = load_share(config, join(config, place, meet))
+    run_step = load_share(config, join(config, pulse, meet))
     gc.collect()
     gc.freeze()
     gc.enable()

@@ -1,7 +1,6 @@
 """Turn a model id into a folder: one on this machine, or a Hub repository by way of the cache."""
 
 import fnmatch
-import io
 import logging
 import threading
 import time
@@ -11,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from huggingface_hub import HfApi, HfFileSystem, constants, hf_hub_download
 from huggingface_hub.errors import (
@@ -166,7 +165,10 @@ class Repository(Folder):
 
         system, path = HfFileSystem(token=self._token), f"{self._id}@{self.sha}/{name}"
         file = ask(lambda: system.open(path, block_size=HEADER_BLOCK_BYTES))
-        return io.BufferedReader(_RemoteFile(file, ask))
+        # Each read is a call that may fail. The file's other ways to read all go through this one.
+        read = file.read
+        file.read = lambda size=-1: ask(partial(read, size))
+        return cast(IO[bytes], file)
 
     def _download(self, names: list[str]) -> None:
         one = partial(
@@ -181,27 +183,6 @@ class Repository(Folder):
             yield
         except Exception as error:
             raise _refusal(self._id, self.sha, error) from None
-
-
-class _RemoteFile(io.RawIOBase):
-    """A file on the Hub, each read of which is a call that may fail."""
-
-    def __init__(self, file: IO[bytes], ask: Callable[[Callable[[], Any]], Any]) -> None:
-        self._file, self._ask = file, ask
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._file.seek(offset, whence)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._ask(lambda: self._file.read(len(buffer)))
-        buffer[: len(data)] = data
-        return len(data)
 
 
 def _refusal(model_id: str, revision: str | None, error: Exception) -> Refusal:

@@ -53,49 +53,40 @@ async def read_request(message: pb.Request, serving: Serving, caller: Caller) ->
 
 
 def _read(message: pb.Request, model: LoadedModel, guide: "Guide | None") -> Reply:
-    _require(
-        bool(message.text) != bool(message.prompt_ids), "Give either text or prompt_ids, not empty."
-    )
-    prompt_ids = tuple(message.prompt_ids) or _encode(message, model)
-    _require(bool(prompt_ids), "The text holds no tokens.")
-    _require(
-        len(message.sampling.logit_bias) <= MAX_BIASED_IDS,
-        f"sampling.logit_bias takes at most {MAX_BIASED_IDS} ids.",
-    )
+    if bool(message.text) == bool(message.prompt_ids):
+        raise invalid("Give either text or prompt_ids, not empty.")
+    if not (prompt_ids := tuple(message.prompt_ids) or _encode(message, model)):
+        raise invalid("The text holds no tokens.")
+    if len(message.sampling.logit_bias) > MAX_BIASED_IDS:
+        raise invalid(f"sampling.logit_bias takes at most {MAX_BIASED_IDS} ids.")
     largest = max(*prompt_ids, *message.generated_ids, *message.sampling.logit_bias, 0)
-    _require(
-        largest < model.vocab_size,
-        f"The token id {largest} is outside the model's vocabulary of {model.vocab_size}.",
-    )
+    if largest >= (size := model.vocab_size):
+        raise invalid(f"The token id {largest} is outside the model's vocabulary of {size}.")
 
     room = model.engine.limits.max_total_tokens - len(prompt_ids)
     stated = message.HasField("max_new_tokens")
     max_new_tokens = message.max_new_tokens if stated else max(1, min(DEFAULT_NEW_TOKENS, room))
-    _require(max_new_tokens > 0, "max_new_tokens must be at least 1.")
-    _require(
-        len(message.stop) <= MAX_STOPS
-        and all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in message.stop),
-        f"stop takes at most {MAX_STOPS} strings, of 1 to {MAX_STOP_CHARACTERS} characters each.",
-    )
-    _require(
-        message.top_n_tokens <= MAX_TOP_N_TOKENS, f"top_n_tokens can be {MAX_TOP_N_TOKENS} at most."
-    )
-    _require(
-        not (message.prompt_logprobs and message.generated_ids),
-        "prompt_logprobs cannot be combined with generated_ids.",
-    )
-    _require(message.logprob_source in pb.LogprobSource.values(), "logprob_source is unknown.")
-    _require(
-        message.adapter in ("", *model.adapters),
-        f"There is no adapter {message.adapter[:100]!r}. This shard has {list(model.adapters)}.",
-    )
-    _require(not (guide and message.ignore_eos), "A grammar cannot go with ignore_eos.")
+    if max_new_tokens < 1:
+        raise invalid("max_new_tokens must be at least 1.")
+    stops, longest = message.stop, MAX_STOP_CHARACTERS
+    if len(stops) > MAX_STOPS or not all(0 < len(stop) <= longest for stop in stops):
+        raise invalid(f"stop takes at most {MAX_STOPS} strings, of 1 to {longest} characters each.")
+    if message.top_n_tokens > MAX_TOP_N_TOKENS:
+        raise invalid(f"top_n_tokens can be {MAX_TOP_N_TOKENS} at most.")
+    if message.prompt_logprobs and message.generated_ids:
+        raise invalid("prompt_logprobs cannot be combined with generated_ids.")
+    if message.logprob_source not in pb.LogprobSource.values():
+        raise invalid("logprob_source is unknown.")
+    if (name := message.adapter) not in ("", *model.adapters):
+        raise invalid(f"There is no adapter {name[:100]!r}. This shard has {list(model.adapters)}.")
+    if guide and message.ignore_eos:
+        raise invalid("A grammar cannot go with ignore_eos.")
     request = Request(
         prompt_ids=prompt_ids,
         max_new_tokens=max_new_tokens,
         generated_ids=tuple(message.generated_ids),
         sampling=_read_sampling(message.sampling),
-        stop=tuple(message.stop),
+        stop=tuple(stops),
         keep_stop_text=message.keep_stop_text,
         ignore_eos=message.ignore_eos,
         top_n_tokens=message.top_n_tokens,
@@ -140,10 +131,6 @@ def _read_sampling(message: pb.Sampling) -> Sampling:
         ("top_p", 0 <= s.top_p <= 1, "from 0 to 1"),
         ("typical_p", 0 < s.typical_p <= 1, "above 0 and at most 1"),
     ):
-        _require(is_valid, f"sampling.{name} is {getattr(s, name)}, but must be {rule}.")
+        if not is_valid:
+            raise invalid(f"sampling.{name} is {getattr(s, name)}, but must be {rule}.")
     return s
-
-
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise invalid(message)

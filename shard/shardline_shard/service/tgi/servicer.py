@@ -82,7 +82,8 @@ class TgiServicer(
         # TGI's router will not start with a longer prompt than it can send in one Prefill.
         longest = min(limits.max_input_tokens, total - 1, request.max_prefill_tokens or total)
         return tgi.WarmupResponse(
-            max_supported_total_tokens=min(limits.max_batch_total_tokens, MAX_UINT32),
+            # TGI's router cannot be told to wait, so this must hold however short its requests are.
+            max_supported_total_tokens=min(limits.assured_tokens, MAX_UINT32),
             max_input_tokens=request.max_input_tokens or longest,
             max_total_tokens=total,
         )
@@ -225,9 +226,10 @@ class TgiServicer(
         if not (batch.name and batch.streams):
             return None
         # TGI's router budgets in tokens. With a floor on each request, a full batch spends all.
-        floor = -(-limits.max_batch_total_tokens // self._num_slots(limits))
-        size = limits.block_size
-        held = (blocks_for(stream.most_tokens, size) * size for stream in batch.streams.values())
+        capacity = limits.assured_tokens
+        floor = -(-capacity // self._num_slots(limits))
+        blocks = (blocks_for(s.most_tokens, limits.block_size) for s in batch.streams.values())
+        held = (count * capacity // limits.num_blocks_each for count in blocks)
         return tgi.CachedBatch(
             id=batch.name[1],
             request_ids=list(batch.streams),

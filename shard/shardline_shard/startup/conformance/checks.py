@@ -32,7 +32,7 @@ class Checks:
         self._subject, self._progress = subject, progress
         self._engine, self._limits = subject.engine, subject.engine.limits
         self._judge = Judge(subject)
-        self._num_slots = min(self._limits.max_batch_size, self._limits.num_blocks)
+        self._num_slots = min(self._limits.max_batch_size, self._limits.num_blocks_each)
         self._random = random.Random(0)
         encode, size = self._engine.vocabulary.tokenizer.encode, subject.checkpoint.vocab_size
         self._words = [i for text, _ in TEXTS for i in encode(text).ids if i < size] or [0]
@@ -110,7 +110,7 @@ class Checks:
             for row in range(1, rows)
         ]
         num_tokens = tokens_to_overlap(self._engine, others)
-        spare = self._limits.num_blocks - len(others)
+        spare = self._limits.num_blocks_each - len(others)
         length = min(shape.context, total, spare * self._limits.block_size) - num_tokens
         long = Client(label, self._fresh(max(1, length)), num_tokens=num_tokens)
         return [long, *self._overlapping(others)]

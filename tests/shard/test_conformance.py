@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -13,7 +12,6 @@ from shardline_shard.base.errors import Refusal
 from shardline_shard.base.group import Group
 from shardline_shard.base.phases import SelfCheck
 from shardline_shard.base.request import Sampling
-from shardline_shard.executors import cpu as eager
 from shardline_shard.sampling import sampler
 from shardline_shard.startup.assembly import load_model
 from shardline_shard.startup.conformance import judge
@@ -72,7 +70,7 @@ def test_the_checks_fit_any_model_and_limits(verify, tmp_path, family, settings)
 
 
 def test_a_device_that_is_planned_for_a_step_ahead_passes(verify, tiny_model, monkeypatch):
-    monkeypatch.setattr(eager, "Capabilities", partial(eager.Capabilities, is_asynchronous=True))
+    monkeypatch.setitem(kinds.KINDS, "cpu", replace(kinds.KINDS["cpu"], is_asynchronous=True))
     results = verify(tiny_model)
     assert failures(results) == {}
     assert "no request reached" not in results["every bucket"].detail

@@ -29,6 +29,13 @@ TINY_MODELS = {name: {"model_type": name} for name in FAMILIES} | {
         "use_sliding_window": True,
         "sliding_window": 24,
     },
+    "qwen3_5_text, no attention": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 1,
+        "layer_types": None,
+        "linear_conv_kernel_dim": 2,
+        "linear_num_key_heads": 6,
+    },
     "gpt2 options": {
         "model_type": "gpt2",
         "n_inner": 70,

@@ -1,5 +1,7 @@
 """Models that have no family record, on the transformers executor."""
 
+import json
+
 import pytest
 
 from shardline_shard.base.errors import Refusal
@@ -98,3 +100,14 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(neox, tmp_path):
     assert not marker.exists()
     assert_matches(reference, load(neox, trust_remote_code=True).engine)
     assert marker.exists()
+
+
+def test_a_wrapper_whose_causal_class_is_its_text_model_is_served(tmp_path):
+    shape = {"intermediate_size": 20, "intermediate_size_mlp": 20, "num_local_experts": 2}
+    save_tiny(tmp_path, "llama4_text", head_dim=8, num_key_value_heads=2, **shape)
+    reference, path = Reference(tmp_path).model, tmp_path / "config.json"
+    path.write_text(
+        json.dumps({"model_type": "llama4", "text_config": json.loads(path.read_text())})
+    )
+    edit_tensors(tmp_path / "model.safetensors", lambda t: {f"language_model.{n}": t[n] for n in t})
+    assert_matches(reference, load(tmp_path).engine, random_prompts([7]))

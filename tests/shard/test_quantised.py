@@ -1,5 +1,7 @@
 """Quantised checkpoints, written by each format's own library, and --quantize int8."""
 
+import re
+
 import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
@@ -17,8 +19,11 @@ from tests.support import tokenizers
 from tests.support.engines import ROUNDED_INPUTS, assert_matches, load, perplexity
 from tests.support.models import SMOLLM2, Reference, edit_json, edit_tensors, save, save_tiny
 from tests.support.tools import packer
+from tests.support.wrapped import WRAPPED, as_published, save_wrapped
 
 GROUP = 32
+# Routers, a shared expert's gate, and a delta net's taps and gates.
+NOT_ROUNDED = re.compile(r"(mlp\.gate|shared_expert_gate|conv1d|in_proj_(a|b|ba))\.weight")
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 
 
@@ -230,11 +235,19 @@ def test_a_quantised_module_that_lacks_a_part_is_refused(tmp_path, model):
 
 
 @pytest.mark.parametrize("plain", [False, True], ids=["kernels", "plain"])
-@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma2"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("llama", "mixtral", "gemma2", "qwen3_next"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in WRAPPED),
+    ],
+)
 def test_int8_computes_the_rounded_weights(tmp_path, family, plain):
-    model = Reference(save_tiny(tmp_path, family)).model
+    model = Reference((save_wrapped if family in WRAPPED else save_tiny)(tmp_path, family)).model
+    if family in WRAPPED:
+        as_published(tmp_path)
     for name, parameter in model.named_parameters():
-        if parameter.ndim > 1 and not name.endswith("mlp.gate.weight"):  # routers are kept
+        if parameter.ndim > 1 and not NOT_ROUNDED.search(name):
             rows = parameter.data.flatten(0, -2)
             rounded = int8.widen(*int8.quantise(rows))
             assert 0 < (rounded - rows).abs().max() <= rows.abs().max() / 250
@@ -291,3 +304,26 @@ def test_tgis_names_for_int8_say_what_they_became(tiny_model):
     model = load(tiny_model, quantize="eetq")
     assert any("int8, in place of eetq" in decision.value for decision in model.decisions)
     assert model.fingerprint == load(tiny_model, quantize="int8").fingerprint
+
+
+@pytest.mark.parametrize(
+    "target", ["model.language_model.layers.0.mlp.down_proj", r"re:language_model\.model\..*down"]
+)
+def test_a_scheme_may_name_its_modules_with_the_wrappers_prefix(tmp_path, target):
+    module = "language_model.model.layers.0.mlp.down_proj"
+
+    def pack(tensors):
+        del tensors[f"{module}.weight"]
+        tensors[f"{module}.weight_packed"] = torch.zeros(48, 96 // 4, dtype=torch.int32)
+        tensors[f"{module}.weight_scale"] = torch.ones(48, 3)
+
+    save_wrapped(tmp_path, "mistral3", intermediate_size=96)
+    edit_tensors(tmp_path / "model.safetensors", pack)
+    groups = {
+        "most": {"targets": ["Linear"], "weights": INT4},
+        "one": {"targets": [target], "weights": INT4 | {"num_bits": 8}},
+    }
+    scheme = {"quant_method": "compressed-tensors", "config_groups": groups}
+    edit_json(tmp_path / "config.json", quantization_config=scheme)
+    tensors = inspect(ShardConfig(str(tmp_path)), Record(), download=False).tensors
+    assert tensors["model.layers.0.mlp.down_proj.weight"].bits == 8

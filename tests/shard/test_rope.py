@@ -8,7 +8,7 @@ import torch
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.request import Request
 from tests.support.engines import assert_matches, generate, load, random_prompts
-from tests.support.models import Reference, edit_json, save_tiny
+from tests.support.models import GROWING, Reference, edit_json, save_tiny
 
 TRAINED = {"original_max_position_embeddings": 64}
 FACTORS = {"short_factor": [1.0, 1.2, 1.5, 2.0], "long_factor": [1.5, 3.0, 5.0, 9.0]}
@@ -142,3 +142,21 @@ def test_scaling_added_by_hand_to_a_newer_config_keeps_the_base(tmp_path):
     by_hand = {"rope_scaling": {"type": "yarn", **ROPES["yarn"]}}
     edit_json(tmp_path / "config.json", rope_parameters={"rope_theta": 500.0}, **by_hand)
     assert_matches(reference, checked(tmp_path, tmp_path))
+
+
+def test_the_flags_leave_ministrals_queries_growing(tmp_path):
+    save_tiny(tmp_path, "ministral3")
+    engine = checked(tmp_path, tmp_path, rope_factor=2.0)
+    edit_json(
+        tmp_path / "config.json", rope_parameters=GROWING | {"rope_type": "linear", "factor": 2.0}
+    )
+    assert_matches(tmp_path, engine, random_prompts([50]))
+
+
+def test_yarn_added_by_hand_keeps_the_share_of_a_head_that_turns(tmp_path):
+    partial = {"rope_theta": 500.0, "partial_rotary_factor": 0.5}
+    yarn = {"rope_type": "yarn", **ROPES["yarn"]}
+    reference = Reference(save_tiny(tmp_path, "qwen3_5_text", rope_parameters=partial | yarn)).model
+    by_hand = {"rope_parameters": partial, "rope_scaling": yarn}
+    edit_json(tmp_path / "config.json", without=["partial_rotary_factor"], **by_hand)
+    assert_matches(reference, checked(tmp_path, tmp_path), random_prompts([50]))

@@ -4,13 +4,15 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.request import Request
+from shardline_shard.model.weights import Loader
 from shardline_shard.sampling import sampler
-from shardline_shard.startup.selfcheck import reference, verdict
+from shardline_shard.startup.selfcheck import probes, reference, verdict
 from shardline_shard.startup.selfcheck.texts import SENTENCES
-from tests.support import faults
+from tests.support import faults, recurrent_faults
 from tests.support.engines import load
 from tests.support.models import FAMILIES, SMOLLM2, edit_json, edit_tensors, save_tiny
 
@@ -130,7 +132,7 @@ def test_the_probes_leave_nothing_behind(start, tiny_model):
     engine.submit(Request(tuple(engine.vocabulary.tokenizer.encode(SENTENCES[0] * 2).ids), 1))
     engine.step()
     [chunk] = engine.last_plan.values()
-    assert (chunk.start, chunk.end, chunk.blocks[:3]) == (0, 100, [0, 1, 2])
+    assert (chunk.start, chunk.end, chunk.tables[0][:3]) == (0, 100, [0, 1, 2])
 
 
 def test_a_reference_that_gives_nan_verifies_nothing(start, tiny_model, monkeypatch):
@@ -139,9 +141,18 @@ def test_a_reference_that_gives_nan_verifies_nothing(start, tiny_model, monkeypa
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
-def test_one_wrong_expert_is_caught_in_float32(start, tmp_path, family):
+def test_one_wrong_expert_is_caught_in_float32(start, tmp_path, monkeypatch, family):
+    def one_transposed(self, weight):
+        values = torch.cat([*rows(self, weight)])
+        if "model.layers.0.mlp.experts.1.down_proj" in weight.modules:
+            expert = values.chunk(weight.stacked)[1]
+            expert.copy_(expert.T.reshape(expert.shape))
+        yield values
+
     save_tiny(tmp_path, family)
-    with faults.transposed_weight("0.1.mlp_out"), pytest.raises(Refusal, match="median KL"):
+    rows = Loader._rows
+    monkeypatch.setattr(Loader, "_rows", one_transposed)
+    with pytest.raises(Refusal, match="median KL"):
         start(tmp_path)
 
 
@@ -179,3 +190,75 @@ def test_the_probes_fit_any_limits(start, tiny_model, limits):
 def test_the_reference_leaves_torch_as_it_found_it(start, tiny_model):
     start(tiny_model)
     assert not torch.nn.Linear(1, 1).weight.is_meta
+
+
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
+RECURRENT_FAULTS = {
+    "state not carried": (recurrent_faults.state_not_carried, r"in chunks .* Short ones agree"),
+    "cached state": (recurrent_faults.wrong_cached_state, r"prefix cache .* Uncached, all agree"),
+    "crossed slots": (recurrent_faults.crossed_slots, r"of a batch differs .* Alone, all agree"),
+    "history not carried": (
+        partial(recurrent_faults.state_not_carried, ndim=3),
+        r"in chunks .* Short ones agree",
+    ),
+    "attention's gate": (partial(recurrent_faults.dropped_gate, 96), "alone differs"),
+    "delta net's gate": (partial(recurrent_faults.dropped_gate, 120), "alone differs"),
+    "shared expert's gate": (partial(recurrent_faults.dropped_gate, 1), "alone differs"),
+}
+
+
+@pytest.fixture(scope="module")
+def hybrids(tmp_path_factory):
+    return {family: save_tiny(tmp_path_factory.mktemp(family), family) for family in HYBRIDS}
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "precision"),
+    [
+        pytest.param(
+            family,
+            name,
+            precision,
+            marks=() if index < 3 and (family, own) == (HYBRIDS[0], 0) else pytest.mark.slow,
+        )
+        for family in HYBRIDS
+        for index, name in enumerate(RECURRENT_FAULTS)
+        for own, precision in enumerate(PRECISIONS[:2])
+        if "expert" not in name or family != HYBRIDS[0]
+    ],
+    ids=str,
+)
+def test_a_fault_in_a_state_or_a_gate_blocks_readiness(start, hybrids, family, name, precision):
+    fault, message = RECURRENT_FAULTS[name]
+    with fault(), pytest.raises(Refusal, match=f"The self-check failed: .*{message}"):
+        start(hybrids[family], disable_custom_kernels=True, **precision)
+
+
+@pytest.mark.parametrize(
+    "name", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in [*RECURRENT_FAULTS][:4])]
+)
+def test_a_family_that_transformers_is_too_old_for_is_checked_against_itself(
+    start, hybrids, monkeypatch, name
+):
+    monkeypatch.delitem(transformers.CONFIG_MAPPING._mapping, HYBRIDS[0])
+    if name is None:
+        assert start(hybrids[HYBRIDS[0]]).self_check.value == "consistent"
+    else:
+        with RECURRENT_FAULTS[name][0](), pytest.raises(Refusal, match="from the same alone"):
+            start(hybrids[HYBRIDS[0]], disable_custom_kernels=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "limits"),
+    [
+        ("qwen3_5_text", {}),
+        ("qwen3_5_text", {"max_batch_size": 1}),
+        ("qwen3_5_text", {"max_batch_size": 2}),
+        ("gemma3_text", {}),
+    ],
+    ids=str,
+)
+def test_the_probe_from_the_prefix_cache_takes_two_blocks_from_it(tmp_path, family, limits):
+    model = load(save_tiny(tmp_path, family), **limits)
+    _, cached = probes.run_long(model.engine, model.vocab_size, "")
+    assert cached.num_cached == 2 * model.engine.limits.block_size

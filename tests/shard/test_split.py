@@ -69,7 +69,9 @@ def test_padding_is_never_chosen_or_listed_though_its_logit_is_the_highest(tmp_p
     assert max(each.id for token in tokens for each in (token, *token.top)) < 301
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mixtral", "gpt2", pytest.param("qwen3_next", marks=pytest.mark.slow)]
+)
 def test_int8_is_as_close_when_split_as_when_whole(tmp_path, family):
     def logprobs(engine):
         engine.submit(Request(random_prompts([60])[0], 1, prompt_logprobs=True))

@@ -178,7 +178,9 @@ class Reference:
     @torch.inference_mode()
     def logprobs(self, token_ids):
         """[tokens, vocabulary]: row p is the distribution of token p + 1."""
-        return self.model(torch.tensor([list(token_ids)])).logits[0].log_softmax(-1)
+        return (
+            self.model(torch.tensor([list(token_ids)]), use_cache=False).logits[0].log_softmax(-1)
+        )
 
     def assert_greedy(self, prompt_ids, token_ids, logprobs, tolerance=2e-3):
         """Each token is the one that transformers would choose after those before it."""

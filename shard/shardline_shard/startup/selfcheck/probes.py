@@ -31,6 +31,7 @@ class Probe:
     generated_ids: list[int] = field(default_factory=list)
     reported: list[float] = field(default_factory=list)  # their logprobs
     logits: list[Tensor] = field(default_factory=list)  # behind each of them
+    num_cached: int = 0  # of its prompt's tokens
 
     @property
     def token_ids(self) -> tuple[int, ...]:
@@ -133,6 +134,7 @@ def generate(engine: Engine, probes: list[Probe], num_tokens: int = NEW_TOKENS) 
                 for other in running:
                     engine.cancel(other)
                 raise Refusal(f"The model failed on {probe.label}. {output.end}")
+            probe.num_cached = output.end.cached_tokens if output.end else 0
             probe.generated_ids += [token.id for token in output.tokens]
             probe.reported += [token.logprob for token in output.tokens]
 

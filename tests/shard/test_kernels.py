@@ -693,6 +693,6 @@ def test_a_torch_op_in_a_recorded_step_is_an_error(make_ops, name, torch_op):
         return ops.add(torch_op(ops.add(x, x)), x)
 
     for _ in range(2):  # no half-made recording is kept
-        with pytest.raises(RuntimeError, match=f"called torch's `{name}` while"):
+        with pytest.raises(RuntimeError, match=rf"called torch\S*\.{name} while"):
             ops.replay(layer, x, ())
     assert torch.equal(ops.replay(lambda x, step: ops.add(x, x), x, ()), x * 2)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, resolve_name
 
 from shardline_shard.ops.cpu.library import CallStruct, Kernel, address, checked, shape_of
 from shardline_shard.ops.cpu.steps import Step
@@ -41,7 +41,7 @@ class Tape(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self.is_paused and func not in HARMLESS:
             raise RuntimeError(
-                f"A layer called torch's `{func.__name__}` while its step was recorded, and a "
+                f"A layer called {resolve_name(func) or func} while its step was recorded, and a "
                 "replay would leave that out. Use only the ops of ops/interface.py."
             )
         return func(*args, **kwargs or {})
@@ -64,6 +64,7 @@ class Caller:
         self._built: dict[tuple[object, ...], tuple[Any, object]] = {}
         self._recordings: dict[object, Recording] = {}
         self._tape: Tape | None = None
+        self._scratch, self._scratch_size = torch.empty(0), 0  # for calls that are not recorded
         # Recordings share their buffers, and each reuses one once its tensor has been dropped.
         self._spare_by_size: defaultdict[int, list[Tensor]] = defaultdict(list)
 
@@ -101,14 +102,17 @@ class Caller:
         option: int = 0,
     ) -> Tensor:
         """Run a kernel on checked tensors, with so many floats of scratch, into a new tensor."""
-        out, room = self.empty(*shape), self.empty(1, scratch) if scratch else None
+        out, tape = self.empty(*shape), self._tape
+        if tape is None and scratch > self._scratch_size:
+            self._scratch, self._scratch_size = self.empty(1, scratch), scratch
+        room = self.empty(1, scratch) if tape and scratch else self._scratch
         own = 0 if operand is None else ctypes.addressof(operand)
-        tensors = x.data_ptr(), address(y), address(room), out.data_ptr()
+        tensors = x.data_ptr(), address(y), room.data_ptr(), out.data_ptr()
         call = CallStruct(kernel, *shape, count, option, own, *tensors)
         self._run(ctypes.byref(call), 1, self._step_address, self._threads)
-        if self._tape is not None:
-            self._tape.calls.append(call)
-            self._tape.operands.append(operand)
+        if tape is not None:
+            tape.calls.append(call)
+            tape.operands.append(operand)
         return out
 
     def replay(self, function: Callable[[Tensor], Tensor], x: Tensor, key: object) -> Tensor:

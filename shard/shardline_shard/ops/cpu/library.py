@@ -100,11 +100,9 @@ def load_library(path: str) -> ctypes.CDLL:
     # torch is imported by now, so the library binds to torch's OpenMP runtime and shares its
     # threads. Two pools spinning on the same cores would slow both.
     library = ctypes.CDLL(path)
-    for function, takes, gives in (
-        (library.run, [c_void_p, c_int64] * 2, None),
-        (library.pack_panels, [c_void_p] * 3 + [c_int64] * 3, None),
-        (library.rounded_width, [c_void_p], c_int64),
-        (library.grouped_scratch, [c_void_p] + [c_int64] * 3, c_int64),
-    ):
-        function.argtypes, function.restype = takes, gives
+    library.run.argtypes, library.run.restype = [c_void_p, c_int64, c_void_p, c_int64], None
+    library.pack_panels.argtypes, library.pack_panels.restype = [c_void_p] * 3 + [c_int64] * 3, None
+    library.rounded_width.argtypes = [c_void_p]
+    library.grouped_scratch.argtypes = [c_void_p, c_int64, c_int64, c_int64]
+    library.rounded_width.restype = library.grouped_scratch.restype = c_int64
     return library

@@ -6,7 +6,9 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "linear.h"
 #include "recurrent.h"
+#include "rowwise.h"
 
 enum {
     EMBED, LINEAR, ADD, ADD_NORM, ACTIVATE, GATE, ATTENTION,
@@ -15,7 +17,7 @@ enum {
 
 typedef struct {
     int64_t kernel, rows, width;  // of `out`
-    int64_t count, option;        // see each kernel
+    int64_t count, option;        // `run` shows what each kernel takes them for
     const void *operand;          // the kernel's own structure
     void *x, *y, *scratch, *out;
 } Call;  // as in library.py

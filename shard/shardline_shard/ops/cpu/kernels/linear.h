@@ -16,20 +16,28 @@ INLINE void any_rows(int dtype, int64_t rows, const Matrix *w, Input x, float *c
     }
 }
 
+// These are most of the library's code, so there is one copy of each. Were they one function, GCC
+// would give up on keeping the sums of its loops in place.
+#define PRODUCT(name, dtype)                                                                       \
+    static __attribute__((noinline, noclone)) void name(                                           \
+        const Matrix *w, const float *x, float *const out[], int64_t rows, int64_t first, int64_t end) { \
+        any_rows(dtype, rows, w, input_at(w, x), out, first, end);                                 \
+    }
+PRODUCT(by_float32, FLOAT32)
+PRODUCT(by_float16, FLOAT16)
+PRODUCT(by_int8, INT8)
+PRODUCT(by_packed, PACKED)
+PRODUCT(by_int8_vnni, INT8 + VNNI)
+PRODUCT(by_packed_vnni, PACKED + VNNI)
+
 // From 1 to BLOCK_ROWS rows, against the panels from `first` up to `end`. `out` has each row's place.
-// This is most of the library's code, so there must be only one copy of it.
-static __attribute__((noinline, noclone)) void multiply(const Matrix *w, const float *input,
-                                                        float *const out[], int64_t rows,
-                                                        int64_t first, int64_t end) {
-    Input x = input_at(w, input);
-    int has_vnni = HAS_VNNI && IS_WHOLE(w->dtype);
-    switch (w->dtype + has_vnni * VNNI) {
-    case FLOAT32: any_rows(FLOAT32, rows, w, x, out, first, end); break;
-    case FLOAT16: any_rows(FLOAT16, rows, w, x, out, first, end); break;
-    case INT8: any_rows(INT8, rows, w, x, out, first, end); break;
-    case PACKED: any_rows(PACKED, rows, w, x, out, first, end); break;
-    case INT8 + VNNI: if (has_vnni) any_rows(INT8 + VNNI, rows, w, x, out, first, end); break;
-    case PACKED + VNNI: if (has_vnni) any_rows(PACKED + VNNI, rows, w, x, out, first, end); break;
+static void multiply(const Matrix *w, const float *x, float *const out[], int64_t rows, int64_t first,
+                     int64_t end) {
+    switch (w->dtype) {
+    case FLOAT32: by_float32(w, x, out, rows, first, end); break;
+    case FLOAT16: by_float16(w, x, out, rows, first, end); break;
+    case INT8: (HAS_VNNI ? by_int8_vnni : by_int8)(w, x, out, rows, first, end); break;
+    case PACKED: (HAS_VNNI ? by_packed_vnni : by_packed)(w, x, out, rows, first, end); break;
     }
 }
 

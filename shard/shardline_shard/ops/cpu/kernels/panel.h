@@ -14,7 +14,7 @@ enum { FLOAT32, BFLOAT16, FLOAT16, INT8, PACKED, VNNI = 8 };
 #define IS_WHOLE(dtype) ((dtype) >= INT8)
 #define IS_PACKED(dtype) ((dtype) % VNNI == PACKED)
 
-#define GROUP 64  // whole numbers of a column that share a scale, as in layout.py
+#define GROUP 64  // whole numbers of a column that share a scale, as in interface.py
 #define GROUP_ROWS (GROUP / 2)
 
 #define PANEL (2 * LANES)

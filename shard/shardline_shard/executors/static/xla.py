@@ -25,6 +25,7 @@ from shardline_shard.executors.static.cache import cache_folder, can_keep
 from shardline_shard.executors.static.executor import Compiled
 from shardline_shard.executors.static.graph import Graph, Inputs, StackedGroup
 from shardline_shard.executors.static.load import load_static
+from shardline_shard.model.spec import ModelSpec
 from shardline_shard.ops.static.store import Store
 
 # What a program can use of a chip. torch-xla cannot be asked, once a model is split by SPMD.
@@ -34,9 +35,13 @@ PRECISIONS = {"bfloat16": "default", "float16": "high", "float32": "highest"}
 
 
 def load(loading: Loading) -> Device:
-    # XLA is given one precision for all products, and those of a recurrent state are float32.
-    widest = "float32" if loading.spec.states().slot_bytes else loading.checkpoint.dtype
+    widest = widest_dtype(loading.spec, loading.checkpoint.dtype)
     return load_static(loading, XlaRuntime(loading.config, widest))
+
+
+def widest_dtype(spec: ModelSpec, dtype: str) -> str:
+    """torch-xla has one precision for all products, and those of a recurrent state are float32."""
+    return "float32" if spec.states().slot_bytes else dtype
 
 
 class XlaRuntime:

@@ -162,19 +162,19 @@ class StaticOps(plain.PlainOps):
         else:
             out = self.linear(rows.transpose(-3, -2), stack).transpose(-3, -2)
         out = out.flatten(-3, -2).masked_fill(chosen.reshape(-1, 1) < 0, 0)
-        if is_dense and not is_shared and stack.bias is None:
+        if is_dense and not is_shared and stack.bias is None and len(chosen) > x.shape[-1]:
             self._unsummed = out, rows, stack
         return out
 
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
-        """Every expert's output for every token could take gigabytes. So if that is `x`, one
-        product sums over experts and inputs at once, and `x` drops out of the graph."""
+        """Every expert's output for every token could take gigabytes. So where `x` is that, and
+        outweighs the experts, one product sums over them too, and `x` drops out of the graph."""
         unsummed, self._unsummed = self._unsummed, None
         if unsummed is None or unsummed[0] is not x:
             return super().weighted_sum(x, weights)
         rows, stack = (unsummed[1] * weights[..., None]).to(self._dtype), self._rows(unsummed[2])
-        product = "dtei,deoi->dto" if stack.ndim == 4 else "tei,eoi->to"
-        return torch.einsum(product, rows, stack).float()
+        # Not einsum, which torch-xla lowers with no regard for the precision.
+        return (rows.flatten(-2) @ stack.transpose(-1, -2).flatten(-3, -2)).float()
 
     def convolve(
         self, x: Tensor, taps: Tensor, activation: Activation, history: Any, step: Step
@@ -201,9 +201,8 @@ class StaticOps(plain.PlainOps):
         return out.reshape(*qkv.shape[:-1], -1)
 
     def _recall(self, region: Region, step: Step) -> Tensor:
-        slots = step.chains[0]
-        state = self._store[region.pool].index_select(0, slots + region.first)
-        is_new = slots == region.shape[0] - 1
+        state = self._store.read(region, step.chains[0])
+        is_new = step.chains[0] == region.shape[0] - 1
         return state.masked_fill(is_new.view(-1, *[1] * (state.ndim - 1)), 0)
 
     def _fetch(self, region: Region, heads: Heads, blocks: Tensor) -> Tensor:

@@ -63,5 +63,15 @@ class Store:
     def __getitem__(self, handle: Tensor) -> Tensor:
         return self._bound[handle]
 
+    def read(self, region: Region, rows: Tensor) -> Tensor:
+        return self[region.pool].index_select(0, _several(rows) + region.first)[: len(rows)]
+
     def write(self, region: Region, rows: Tensor, values: Tensor) -> None:
-        self._bound[region.pool] = self[region.pool].index_put((rows + region.first,), values)
+        places = (_several(rows) + region.first,)
+        self._bound[region.pool] = self[region.pool].index_put(places, _several(values))
+
+
+def _several(rows: Tensor) -> Tensor:
+    """XLA makes a slice of a gather or a scatter of one row, and fuses that into each of its users.
+    The old pool is then still needed after it is written, which costs a copy of all of it."""
+    return torch.cat([rows, rows]) if len(rows) == 1 else rows

@@ -1,6 +1,7 @@
 """`--device neuron` against the stand-in in tests/support/neuron, and both Neuron caches."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -12,7 +13,8 @@ from tests.support import legacy_device
 from tests.support.hosts import inferentia_host
 from tests.support.models import save_tiny
 from tests.support.processes import Http, Process, have_ended, wait_until
-from tests.support.served import assert_serves
+from tests.support.served import assert_agrees, assert_serves
+from tests.support.static import MANY_EXPERTS
 from tests.support.tools import ROOT
 
 LIMITS = ("--max-batch-size", 2, "--max-total-tokens", 128)
@@ -72,6 +74,36 @@ def test_one_core_serves_and_a_second_fine_tune_compiles_only_what_is_damaged(tm
         assert_serves(server.ready(), second)
         assert "Compiled 1 graphs, and found 2 in the cache" in server.log
     assert len(compiles(tmp_path)) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "shape", "more", "tolerance"),
+    [
+        ("qwen3_5_moe_text", MANY_EXPERTS, ("--num-shard", 2), 2e-3),
+        ("qwen3_5_text", {}, (), 2e-3),
+        ("qwen3_5_moe_text", MANY_EXPERTS | {"spread": 0.05}, ("--quantize", "int8"), 0.05),
+        ("gemma3_text", {}, (), 2e-3),
+    ],
+)
+def test_every_kind_of_state_serves_with_drafts_scores_and_a_cached_prefix(
+    tmp_path, family, shape, more, tolerance
+):
+    model, env = save_tiny(tmp_path / "model", family, **shape), stand_in(tmp_path)
+    if "--num-shard" in more:
+        host = inferentia_host(tmp_path, "inf2.xlarge")
+        env = host | env | {"PYTHONPATH": os.pathsep.join([env["PYTHONPATH"], host["PYTHONPATH"]])}
+    limits = ("--max-batch-size", 4, "--max-total-tokens", 256, "--speculate", 3)
+    flags = ("--model-id", model, "--device", "neuron", *limits, *more)
+    with Http("serve", *flags, env=env, self_check=True) as server:
+        assert server.ready().get("/info").json()["self_check"] == "verified"
+        assert_agrees(server, model, tolerance)
+        request = {"prompt": "It was late, and nobody came. " * 6, "max_tokens": 24}
+        request |= {"temperature": 0, "logit_bias": {"300": 4, "301": 4}, "ignore_eos": True}
+        first, again = (server.post("/v1/completions", request).json() for _ in range(2))
+        assert first["choices"] == again["choices"]
+        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64
+        assert re.search(r"skipped_tokens_sum [1-9]", server.get("/metrics").text)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from shardline_shard.sampling import sampler
 from tests.support import engines
 from tests.support.engines import assert_matches, finish_all, generate, random_prompts, tokens_of
 from tests.support.models import FAMILIES, Reference, edit_tensors, save_tiny
+from tests.support.static import MANY_EXPERTS, SETTINGS, assert_features_match
 
 
 class Uncompiled:
@@ -59,11 +60,61 @@ def load(model, **settings):
     return engines.load(model, **{"device": "xla", "max_batch_size": 4} | settings).engine
 
 
-@pytest.mark.parametrize("num_devices", [1, 3])
+@pytest.mark.parametrize("num_devices", [pytest.param(1, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_matches_transformers(tmp_path, family, num_devices):
     engine = load(save_tiny(tmp_path, family), num_shard=num_devices, max_batch_prefill_tokens=50)
     assert_matches(tmp_path, engine, random_prompts([1, 33, 150]))
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "settings"),
+    [
+        ("qwen3_5_moe_text", MANY_EXPERTS, {"num_shard": 2}),
+        ("gemma3_text", {}, {}),
+        pytest.param("qwen3_5_text", {}, {"num_shard": 4}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", {}, {"max_batch_prefill_tokens": 150}, marks=pytest.mark.slow),
+    ],
+)
+def test_drafts_scores_and_cached_prefixes_match_with_every_kind_of_state(
+    tmp_path, family, shape, settings
+):
+    model = save_tiny(tmp_path, family, **shape)
+    assert_features_match(model, load(model, **SETTINGS | settings))
+
+
+def test_a_chain_goes_on_in_the_next_run_and_its_drafts_stay_together(tmp_path, monkeypatch):
+    model = save_tiny(tmp_path, "qwen3_5_moe_text", **MANY_EXPERTS)
+    executor, [ids], runs = (
+        load(model, **SETTINGS | {"max_batch_size": 5})._executor,
+        random_prompts([12]),
+        [],
+    )
+    run, reference, ids = executor._run, Reference(model), [*ids]
+    for _ in range(4):
+        ids.append(int(reference.logprobs(ids)[-1].argmax()))
+
+    def record(spans, *rest):
+        runs.append([(span.start, span.slots, span.num_drafted) for span in spans])
+        return run(spans, *rest)
+
+    def chunk(start, end, slots, num_drafted=0):
+        return Chunk(Request((*ids[:9],), 9), ids[:end], start, end, [[0]], (), num_drafted, slots)
+
+    [*executor.run([chunk(0, 10, (0, 0))])]
+    monkeypatch.setattr(executor, "_run", record)
+    other = Chunk(Request((5,), 9), [5], 0, 1, [[1]], (), 0, (2, 2))
+    _, result = executor.run([other, chunk(10, 15, (0, 1), 3)])
+    assert runs == [
+        [(0, (2, 2), 0), (10, (0, 1), 0), (11, (1, 1), 0)],
+        [(12, (1, 1), 1), (13, (1, 1), 1), (14, (1, 1), 1)],
+    ]
+    # Slot 0 is still the copy that it was, and slot 1 has none of the drafts.
+    later = executor.run([chunk(10, 12, (0, 3)), chunk(12, 13, (1, 1))])
+    for start, own in zip((12, 12, 13), (result, *later), strict=True):
+        logprobs = [each.logprob for each in own.choices]
+        reference.assert_greedy(ids[:start], [each.id for each in own.choices], logprobs)
+    assert len(result.confirmed) == 3
 
 
 def test_every_bucket_matches_with_a_pool_for_each_layer(tmp_path, monkeypatch):
@@ -73,9 +124,12 @@ def test_every_bucket_matches_with_a_pool_for_each_layer(tmp_path, monkeypatch):
     assert_matches(tmp_path, engine, random_prompts([2, 300, 600, 900]))
 
 
-@pytest.mark.parametrize("num_devices", [1, 2])
-def test_int8_gives_what_it_gives_on_the_cpu(tmp_path, num_devices):
-    save_tiny(tmp_path, hidden_size=96, intermediate_size=256, num_attention_heads=4, head_dim=32)
+@pytest.mark.parametrize(
+    ("family", "num_devices"), [("llama", 1), ("llama", 2), ("qwen3_5_moe_text", 1)]
+)
+def test_int8_gives_what_it_gives_on_the_cpu(tmp_path, family, num_devices):
+    shape = {"hidden_size": 96, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
+    save_tiny(tmp_path, family, **shape | ({} if family == "llama" else MANY_EXPERTS))
     requests = [Request(prompt, 8, ignore_eos=True) for prompt in random_prompts([3, 70])]
     ours = generate(load(tmp_path, quantize="int8", num_shard=num_devices), requests)
     # Plain torch, since the CPU's kernels round their inputs too.
@@ -161,6 +215,25 @@ def test_a_request_that_overflows_fails_alone_and_spoils_no_block(tiny_model, fo
     assert outputs[bad][-1].end.code is ErrorCode.NON_FINITE
     assert outputs[good][-1].end.cached_tokens == BLOCK_SIZE
     assert_matches(tiny_model, engine, random_prompts([1, 2], seed=1))
+
+
+def test_a_request_that_overflows_spoils_no_recurrent_state_but_its_own(tmp_path):
+    poison, [shared] = 357, random_prompts([BLOCK_SIZE + 9])
+    model = save_tiny(tmp_path, "qwen3_5_moe_text", **MANY_EXPERTS)
+
+    def spoil(tensors):
+        tensors["model.embed_tokens.weight"][poison], tensors["lm_head.weight"][poison] = 1e30, 0
+
+    edit_tensors(model / "model.safetensors", spoil)
+    engine = load(model, **SETTINGS)
+    prompts = (*shared, poison, 9), (poison,), (*shared, 6, 7), (8,)
+    sequences = [engine.submit(Request(prompt, 4, ignore_eos=True)) for prompt in prompts]
+    outputs, reference = finish_all(engine), Reference(model)
+    assert {outputs[each][-1].end.code for each in sequences[:2]} == {ErrorCode.NON_FINITE}
+    for prompt, sequence in zip(prompts[2:], sequences[2:], strict=True):
+        tokens = tokens_of(outputs[sequence])
+        reference.assert_greedy(prompt, [t.id for t in tokens], [t.logprob for t in tokens])
+    assert_matches(model, engine, random_prompts([1, 2, 3, 4], seed=1))
 
 
 def test_drafts_take_only_the_spare_rows_of_a_decode_graph(scripted_model):

@@ -153,7 +153,7 @@ def experts(ops, x, scores, stacks, routing):
     return ops.weighted_sum(ops.grouped_linear(inner, stacks[1], chosen), weights)
 
 
-@pytest.mark.parametrize(("num_tokens", "chosen"), [(1, 1), (2, 3), (9, 3), (3, 18)])
+@pytest.mark.parametrize(("num_tokens", "chosen"), [(1, 1), (2, 3), (4, 3), (9, 3), (3, 18)])
 @pytest.mark.parametrize(
     ("num_devices", "quantise", "bias"), [(1, False, False), (2, True, False), (2, False, True)]
 )

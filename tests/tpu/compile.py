@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.tpu.traffic import cache_copies, hbm_bytes, instructions
 
 TOPOLOGIES = {"v5e-8": "v5e:2x4", "v6e-8": "v6e:2x4"}
-MOST_MOVED = 1.5  # in a decode step, over the weights plus live KV
+MOST_MOVED = 1.5  # in a full decode step, over the weights plus live state
 NO_CLOUD = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-8",
@@ -49,8 +49,8 @@ def main():
     facts, faults = json.loads((args.folder / "facts.json").read_text()), []
     least = facts["weight_bytes"] + facts["live_bytes"]
 
-    print(f"Weights plus live KV: {least / 1e9:.2f} GB on each chip")
-    print("| Slice | Graph | Held | KV in place | Scratch | HBM traffic | All accesses |")
+    print(f"Weights plus live state: {least / 1e9:.2f} GB on each chip")
+    print("| Slice | Graph | Held | State in place | Scratch | HBM traffic | All accesses |")
     print("|---|---|---|---|---|---|---|")
     for name in args.slices:
         for path in sorted(args.folder.glob(f"{args.graphs}.mlir")):
@@ -59,7 +59,7 @@ def main():
             program = compiled.hlo_modules()[0].to_string()
             path.with_suffix(f".{name}.hlo").write_text(program)
             moved = hbm_bytes(program), compiled.cost_analysis()["bytes accessed"]
-            is_decode = path.stem.startswith("decode")
+            is_decode = path.stem.startswith(f"decode {facts['batch']} ")
             held = memory.argument_size_in_bytes, memory.alias_size_in_bytes
             cells = [f"{n / 1e9:.2f} GB" for n in (*held, memory.temp_size_in_bytes)]
             cells += [f"{n / 1e9:.2f} GB" + f" ({n / least:.2f}x)" * is_decode for n in moved]
@@ -67,8 +67,11 @@ def main():
 
             gathers = sum("all-gather" in opcode for opcode, *_ in instructions(program))
             for is_wrong, fault in (
-                (memory.alias_size_in_bytes < facts["cache_bytes"], "does not update KV in place"),
-                (cache_copies(program, facts["cache_slots"]), "copies a whole cache"),
+                (
+                    memory.alias_size_in_bytes < facts["cache_bytes"],
+                    "does not update state in place",
+                ),
+                (cache_copies(program, facts["cache_lengths"]), "copies a whole cache"),
                 (gathers > 2, "gathers more than its logits"),
                 (is_decode and moved[0] > MOST_MOVED * least, f"moves over {MOST_MOVED}x"),
             ):

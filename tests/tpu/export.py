@@ -1,4 +1,4 @@
-"""Write the graphs of a model of Llama-3-8B's shape as StableHLO, with no weights allocated."""
+"""Write the graphs of a large model's shape as StableHLO, with no weights allocated."""
 
 import argparse
 import json
@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.limits import Limits
 from shardline_shard.checkpoint.model_config import find_family, read_spec
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.executors.static.buckets import BLOCK_SIZE, Bucket
 from shardline_shard.executors.static.graph import Graph
-from shardline_shard.executors.static.xla import XlaRuntime
-from shardline_shard.model.layout import weight_table
-from shardline_shard.model.weights import Weights
+from shardline_shard.executors.static.xla import XlaRuntime, widest_dtype
+from shardline_shard.model.weights import Loader
 from shardline_shard.ops.static.ops import StaticOps
 from shardline_shard.ops.static.store import Store
 
@@ -23,20 +23,41 @@ LLAMA_3_8B = {
     "vocab_size": 128_256,
     "hidden_size": 4096,
     "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
     "rope_theta": 500_000,
 }
-CHIPS, KV_TOKENS, CONTEXT = 8, 65_536, 2048
-BUCKETS = [Bucket(32, 1, CONTEXT // BLOCK_SIZE), Bucket(1, 512, CONTEXT // BLOCK_SIZE)]
+# Three gated delta layers to each of attention, and 35 billion weights, most of them in experts.
+HYBRID = {
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 248_320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "max_position_embeddings": 8192,
+}
+MODELS = {"llama": LLAMA_3_8B, "hybrid": HYBRID}
+CHIPS, BATCH, CONTEXT = 8, 32, 2048
+BUCKETS = [Bucket(*shape, CONTEXT // BLOCK_SIZE) for shape in ((BATCH, 1), (1, 1), (1, 512))]
 
 
 class Shapes:
     """A checkpoint with no values."""
 
     def __init__(self, spec):
-        self._shapes = dict(s for w in weight_table(spec).values() for s in w.stored_shapes())
+        self._shapes = dict(s for w in spec.weights().values() for s in w.stored_shapes())
 
     def stretches(self, name, rows, columns):
         whole = torch.empty(self._shapes[name])
@@ -46,13 +67,16 @@ class Shapes:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--model", choices=MODELS, default="llama")
+    parser.add_argument("--layers", type=int)
     parser.add_argument("--int8", action="store_true")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
 
+    raw = MODELS[args.model] | ({"num_hidden_layers": args.layers} if args.layers else {})
+    spec = read_spec(raw, find_family(raw), "", Record(), "")
     config = ShardConfig("", device="xla", num_shard=CHIPS, cache_dir=args.folder)
-    runtime = XlaRuntime(config, "bfloat16")
+    runtime = XlaRuntime(config, widest_dtype(spec, "bfloat16"))
     from torch_xla.core import xla_builder, xla_model  # after the runtime has set its variables
 
     split_axes = {}  # by shape
@@ -71,17 +95,16 @@ def main():
         donor = ", jax.buffer_donor = true" * (axis == 1)
         return f'{argument[0]} {{mhlo.sharding = "{{{sharding}}}"{donor}}}'
 
-    raw = LLAMA_3_8B | {"num_hidden_layers": args.layers}
-    spec, store = read_spec(raw, find_family(raw), "", Record(), ""), Store(place)
-    ops = StaticOps(store, torch.bfloat16, CHIPS, args.layers, args.int8, runtime.least_pool_bytes)
+    store, layout = Store(place), spec.states(runtime.shares[0])
+    ops = StaticOps(store, torch.bfloat16, CHIPS, args.int8, runtime.least_pool_bytes)
+    sizes = CONTEXT - 1, CONTEXT, 512, BATCH, BATCH * CONTEXT // BLOCK_SIZE, BLOCK_SIZE
+    limits = Limits(*sizes, num_slots=2 * BATCH if layout.slot_bytes else 0)
     with torch.device("meta"):
-        weights = Weights(spec, ops, Shapes(spec), runtime.shares)
+        weights = Loader(spec, ops, Shapes(spec), runtime.shares).load_all()
         group, is_spelled = runtime.collectives(store), torch.ones(spec.vocab_size)
-        blocks = KV_TOKENS // BLOCK_SIZE
-        graph = Graph(spec, store, ops, weights, runtime.shares, group, blocks, is_spelled)
+        graph = Graph(spec, store, ops, weights, runtime.shares, group, limits, is_spelled)
 
     caches = [*store.caches.values()]
-    slots = len(caches[0])
     for bucket in BUCKETS:
         inputs = tuple(map(place, graph.inputs(bucket)))
         text = xla_model.get_stablehlo(graph.run(bucket, [*store.weights.values()], caches, inputs))
@@ -91,14 +114,17 @@ def main():
         text = f"{head}) -> {body}"
         (args.folder / f"{bucket}.mlir").write_text(text)
 
-    held = weight_table(spec, runtime.shares[0])
+    held = spec.weights(runtime.shares[0])
     del held["embedding"]  # a step reads only a few of its rows
     facts = {
         "chips": CHIPS,
-        "cache_slots": slots,
+        "batch": BATCH,
+        "cache_lengths": [*map(len, store.caches)],
         "cache_bytes": sum(cache.nbytes for cache in store.caches) // CHIPS,
         "weight_bytes": sum(weight.loaded_bytes(2, args.int8) for weight in held.values()),
-        "live_bytes": sum(cache.nbytes for cache in store.caches) // CHIPS * blocks // (blocks + 1),
+        # KV is read, and a recurrent state is written too.
+        "live_bytes": limits.num_blocks * layout.block_bytes(BLOCK_SIZE, 2)
+        + 2 * BATCH * layout.slot_bytes,
     }
     (args.folder / "facts.json").write_text(json.dumps(facts))
 

@@ -62,8 +62,9 @@ def hbm_bytes(program):
     return total
 
 
-def cache_copies(program, slots):
+def cache_copies(program, lengths):
+    firsts = {(length,) for length in lengths}
     return sum(
-        opcode in ("copy", "copy-start", "slice-start") and results[0].shape[:1] == (slots,)
+        opcode in ("copy", "copy-start", "slice-start") and results[0].shape[:1] in firsts
         for opcode, results, *_ in instructions(program)
     )

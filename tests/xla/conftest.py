@@ -40,13 +40,17 @@ def cache_dir(tmp_path_factory):
 
 
 @pytest.fixture
-def serve(loop, cache_dir, tmp_path_factory, monkeypatch):
-    """The server's `store` holds what is on the device."""
+def stores(monkeypatch):
+    """What each model that is loaded holds on the device."""
     stores, collectives = [], XlaRuntime.collectives
     monkeypatch.setattr(
         XlaRuntime, "collectives", lambda self, s: stores.append(s) or collectives(self, s)
     )
+    return stores
 
+
+@pytest.fixture
+def serve(loop, cache_dir, tmp_path_factory, stores):
     @contextmanager
     def serve(model, **settings):
         with socket.create_server(("127.0.0.1", 0)) as free:

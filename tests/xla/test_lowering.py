@@ -12,13 +12,17 @@ import torch
 from shardline_shard.base.group import Group
 from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.executors.static import tracer
+from shardline_shard.executors.static.buckets import Bucket
 from shardline_shard.executors.static.neuron import Collectives, NeuronRuntime
 from shardline_shard.executors.static.xla import XlaRuntime
 from tests.support import engines
 from tests.support.models import FAMILIES, save_tiny
+from tests.support.static import MANY_EXPERTS
+from tests.xla.cases import broad
 
 os.environ["XLA_ALWAYS_ALLREDUCE"] = tracer.tracer_environment()["XLA_ALWAYS_ALLREDUCE"]
 INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*)$", re.MULTILINE)
+UNMOVED = re.compile(r"dimensions=\{0,1(,2(,3)?)?\}")
 
 
 class Built(BaseException):
@@ -29,7 +33,7 @@ class Built(BaseException):
 def build(tmp_path, monkeypatch):
     """A graph as a Neuron rank builds it, and as the tracer's process receives it."""
 
-    def build(family="llama", num_ranks=1, **settings):
+    def build(family="llama", num_ranks=1, shape=None, **settings):
         def prepare(runtime, graph, buckets):
             raise Built(pickle.loads(pickle.dumps(graph)), buckets)
 
@@ -44,7 +48,7 @@ def build(tmp_path, monkeypatch):
         monkeypatch.setattr(XlaRuntime, "prepare", prepare)
         monkeypatch.setattr(XlaRuntime, "least_pool_bytes", NeuronRuntime.least_pool_bytes)
         limits = {"max_batch_size": 2, "max_total_tokens": 128, "cache_dir": str(tmp_path / "c")}
-        model = save_tiny(tmp_path / "model", family)
+        model = save_tiny(tmp_path / "model", family, **shape or {})
         with pytest.raises(Built) as built:
             engines.load(model, device="xla", **limits | settings)
         return built.value.args
@@ -68,36 +72,57 @@ def hlo_of(context):
     return import_module("torch_xla")._XLAC._xla_computation_text(computation("g", context.hlo()))
 
 
-def assert_kv_is_updated_in_place(hlo, aliases):
-    """Each cache goes through one scatter to its aliased result, and only the new one is read.
+def assert_state_is_updated_in_place(hlo, aliases):
+    """Each cache goes through scatters alone to its aliased result. Gives how many in all.
 
-    `aliases` gives each result's parameter.
+    A scatter's operand is read only by gathers that the scatter itself must wait for, so it needs
+    no copy. `aliases` gives each result's parameter.
     """
     made, users = {}, defaultdict(list)
     same = {}  # what torch-xla writes for a view that changes nothing
     for name, shape, opcode, rest in INSTRUCTION.findall(hlo[hlo.index("ENTRY") :]):
         operands = [same.get(each, each) for each in re.findall(r"%([\w.-]+)", rest)]
-        is_view = opcode == "reshape" or (opcode == "transpose" and "dimensions={0,1}" in rest)
+        is_view = opcode == "reshape" or (opcode == "transpose" and UNMOVED.search(rest))
         if is_view and made[operands[0]][0] == shape:
             same[name] = operands[0]
             continue
         made[name] = shape, opcode, operands, rest
         for operand in operands:
             users[operand].append(name)
-    results = made[name][2]
+    root, num_scatters = name, 0
+
+    def needed_by(name):
+        found, waiting = set(), [name]
+        while waiting:
+            waiting += (new := made.keys() & set(made[waiting.pop()][2]) - found)
+            found |= new
+        return found
+
+    def readers_of(name):
+        own = (readers_of(each) if made[each][1] == "reshape" else {each} for each in users[name])
+        return set().union(*own)
+
     for result, number in aliases.items():
-        _, opcode, (source, *_), _ = made[results[result]]
-        assert (opcode, made[source][1]) == ("scatter", "parameter")
-        assert made[source][3].startswith(f"{number})")
-        assert users[source] == [results[result]]
-        assert {made[each][1] for each in users[results[result]]} == {"reshape", "tuple"}
+        name = made[root][2][result]
+        assert {made[each][1] for each in readers_of(name)} <= {"gather", "tuple"}
+        while made[name][1] == "scatter":
+            source, num_scatters = made[name][2][0], num_scatters + 1
+            others = readers_of(source) - {name}
+            assert {made[each][1] for each in others} <= {"gather"}
+            assert others <= needed_by(name)
+            name = source
+        assert (made[name][1], made[name][3].partition(")")[0]) == ("parameter", str(number))
+    return num_scatters
 
 
+BFLOAT16 = {"dtype": "bfloat16"}
 CASES = [
-    (family, 1 + index % 2 * 2, {"dtype": "bfloat16"}) for index, family in enumerate(FAMILIES)
+    broad(family, 1 + index % 2 * 2, BFLOAT16, unless=family in ("gemma3_text", "gpt2"))
+    for index, family in enumerate(FAMILIES)
 ]
 CASES += [("llama", 24, {"dtype": "float32"}), ("llama", 2, {"dtype": "float16"})]
-CASES += [("mixtral", 1, {"quantize": "int8"})]
+CASES += [broad("mixtral", 1, {"quantize": "int8"})]
+CASES += [("qwen3_5_moe_text", 2, BFLOAT16 | {"quantize": "int8", "shape": MANY_EXPERTS})]
 
 
 @pytest.mark.parametrize(("family", "num_ranks", "settings"), CASES, ids=str)
@@ -120,13 +145,32 @@ def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, 
         assert hlo.count(" all-reduce(") == num_sums
 
         number_of = context.tensor_parameter_id
-        assert len(module.aliases) == 2 * len(graph.spec.layers)
-        assert_kv_is_updated_in_place(hlo, {i: number_of(c) for c, i in module.aliases.items()})
+        aliases = {index: number_of(cache) for cache, index in module.aliases.items()}
+        assert assert_state_is_updated_in_place(hlo, aliases) == 2 * len(graph.spec.layers)
+        if len({layer.mixer.state for layer in graph.spec.layers}) == 1:
+            assert len(aliases) == 2 * len(graph.spec.layers)
         assert min(map(number_of, inputs)) >= 0  # the tracer would drop one that is not used
         named = set(map(number_of, [*inputs, *module.parameters()]))
         others = context.device_parameter_id_tensor_mapping().items()
         assert {each.ndim for number, each in others if number not in named} == {0}
     assert import_module("torch_xla.debug.metrics").executed_fallback_ops() == []
+
+
+def test_a_prompt_has_no_loop_over_tokens_and_routing_none_over_experts(build):
+    def lowered(num_experts, *counts):
+        graph, _ = build("qwen3_5_moe_text", shape=MANY_EXPERTS | {"num_experts": num_experts})
+        return {count: hlo_of(lower(graph, Bucket(1, count, 8))[0]) for count in counts}
+
+    few, many = lowered(8, 1, 256), lowered(512, 1, 128, 256)
+    assert not any(" while(" in hlo for hlo in many.values())
+    for count, hlo in few.items():
+        assert len(INSTRUCTION.findall(hlo)) == len(INSTRUCTION.findall(many[count]))
+    # Each further chunk of 64 tokens adds five products to the one recurrent layer.
+    assert many[256].count(" dot(") - many[128].count(" dot(") == 2 * 5
+    assert len(INSTRUCTION.findall(many[256])) - len(INSTRUCTION.findall(many[128])) < 128
+    # One token gathers its two experts, and a prompt never holds every expert's output.
+    assert re.search(r"= f32\[2,48,20\]\S* gather\(", many[1])
+    assert not re.search(r"\[(512,256|256,512|131072),48\]", many[256])
 
 
 def test_the_tracer_fetches_a_graphs_scalars_and_no_second_copy_of_its_weights(build, monkeypatch):
@@ -159,3 +203,12 @@ def test_a_tpu_is_asked_for_products_in_the_whole_dtype(build, dtype, precision)
         assert {kind for kind, _ in dots} == {dtype.replace("loat", "")}
         asked = {(re.findall(r"operand_precision=(\S+})", rest) or [None])[0] for _, rest in dots}
         assert asked == {precision and f"{{{precision},{precision}}}"}
+
+
+def test_a_tpu_is_asked_for_float32_products_of_a_recurrent_state_whatever_the_dtype(build):
+    graph, buckets = build("qwen3_5_moe_text", shape=MANY_EXPERTS, dtype="bfloat16")
+    for bucket in buckets:
+        dots = re.findall(r"= (\w+)\[\S+ dot\((.*)", hlo_of(lower(graph, bucket)[0]))
+        assert {kind for kind, _ in dots} == {"bf16", "f32"}
+        assert all("operand_precision={highest,highest}" in rest for _, rest in dots)
+    assert {each.dtype for each in graph.store.caches if each.ndim > 2} == {torch.float32}

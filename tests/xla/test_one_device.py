@@ -2,8 +2,11 @@ from importlib import import_module
 
 import pytest
 
+from tests.support import engines
 from tests.support.models import FAMILIES, save_tiny
 from tests.support.served import TEXTS, assert_serves
+from tests.support.static import MANY_EXPERTS, SETTINGS, assert_features_match
+from tests.xla.cases import broad
 from tests.xla.counters import Counters
 
 
@@ -13,7 +16,7 @@ def addresses(store):
     return [core._unsafe_buffer_pointer(cache) for cache in store.caches.values()]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [broad(f, unless=f == "gemma3_text") for f in FAMILIES])
 def test_a_family_matches_with_no_compile_no_trace_and_its_kv_in_place(serve, tmp_path, family):
     with serve(save_tiny(tmp_path, family), skip_self_check=True) as server:
         counters, before = Counters(), addresses(server.store)
@@ -24,9 +27,28 @@ def test_a_family_matches_with_no_compile_no_trace_and_its_kv_in_place(serve, tm
         assert addresses(server.store) == before
 
 
-@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"quantize": "int8"}], ids=str)
+@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, broad({"quantize": "int8"})], ids=str)
 def test_fewer_bits_pass_the_self_check(serve, tmp_path, settings):
     with serve(save_tiny(tmp_path, spread=0.05), **settings) as server:
+        assert server.get("/info").json()["self_check"] == "verified"
+
+
+def test_recurrent_state_stays_in_place_through_drafts_scores_and_the_prefix_cache(
+    tmp_path, cache_dir, stores
+):
+    model = save_tiny(tmp_path, "qwen3_5_moe_text", **MANY_EXPERTS)
+    engine = engines.load(model, device="xla", cache_dir=str(cache_dir), **SETTINGS).engine
+    counters, before = Counters(), addresses(stores[-1])
+    assert_features_match(model, engine)
+    counters.assert_only_ran_graphs()
+    assert addresses(stores[-1]) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16"}, {"quantize": "int8"}], ids=str)
+def test_a_recurrent_model_passes_the_self_check(serve, tmp_path, settings):
+    model = save_tiny(tmp_path, "qwen3_5_moe_text", spread=0.05, **MANY_EXPERTS)
+    with serve(model, **settings) as server:
         assert server.get("/info").json()["self_check"] == "verified"
 
 

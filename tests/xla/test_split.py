@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import tempfile
@@ -5,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import engines
 from tests.support.models import save_tiny
 from tests.support.served import assert_serves
+from tests.support.static import SETTINGS, assert_features_match
+from tests.xla.cases import broad
 from tests.xla.counters import Counters
 
 PROGRAMS = tempfile.TemporaryDirectory()
@@ -15,7 +19,7 @@ os.environ["XLA_FLAGS"] = f"--xla_dump_to={PROGRAMS.name} --xla_dump_hlo_as_text
 
 @pytest.mark.parametrize(
     ("family", "shape"),
-    [("llama", {"num_attention_heads": 8, "num_key_value_heads": 8}), ("mixtral", {})],
+    [("llama", {"num_attention_heads": 8, "num_key_value_heads": 8}), broad("mixtral", {})],
     ids=["two KV heads each", "padded, with copies of KV heads"],
 )
 def test_four_devices_run_each_step_once_and_keep_their_kv(serve, tmp_path, family, shape):
@@ -43,3 +47,35 @@ def test_four_devices_run_each_step_once_and_keep_their_kv(serve, tmp_path, fami
         collectives = re.findall(r" (all-\S+|collective-\S+|reduce-scatter)\(", program)
         assert collectives == ["all-reduce"] * 5 + ["all-gather"]
         assert re.search(r"= f32\[4,[14],90\]\S* all-gather\(", program)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("qwen3_5_moe_text", {"num_experts": 8, "num_experts_per_tok": 2}),
+        broad("qwen3_5_text", {}),
+        broad("gemma3_text", {}),
+    ],
+    ids=["recurrent, with experts", "recurrent", "windows"],
+)
+def test_four_devices_keep_all_state_in_place_and_exchange_only_the_sums(
+    tmp_path, cache_dir, stores, family, shape
+):
+    folder, model = Path(PROGRAMS.name), save_tiny(tmp_path, family, **shape)
+    earlier, own = set(folder.iterdir()), {"num_shard": 4, "cache_dir": str(cache_dir)}
+    engine = engines.load(model, device="xla", **own, **SETTINGS).engine
+    counters = Counters()
+    assert_features_match(model, engine)
+    counters.assert_only_ran_graphs()
+
+    programs = [f.read_text() for f in set(folder.glob("*after_optimizations.txt")) - earlier]
+    assert len(programs) == 3
+    num_sums = 1 + 2 * json.loads((model / "config.json").read_text())["num_hidden_layers"]
+    for program in programs:
+        for index, pool in enumerate(stores[-1].caches):
+            sizes = ",".join(map(str, (len(pool), pool.shape[1] // 4, *pool.shape[2:])))
+            [number] = re.findall(rf"\{{{index}\}}: \((\d+), ", program.partition("\n")[0])
+            assert re.search(rf"= f32\[{sizes}\]\S* parameter\({number}\)", program)
+            assert not re.search(rf"= f32\[{sizes}\]\S* copy\(", program)
+        collectives = re.findall(r" (all-\S+|collective-\S+|reduce-scatter)\(", program)
+        assert collectives == ["all-reduce"] * num_sums + ["all-gather"]

@@ -86,6 +86,7 @@ def test_a_reward_model_ends_the_container_with_its_name_and_does_not_hang(tmp_p
         assert not any(call.endswith("model.safetensors") for call in server.hub.calls)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_eight_replicas_each_serve_on_a_chip_and_a_port_of_their_own(tmp_path, tiny_model):
     flags = ("--model-id", tiny_model, "--replicas", 8, "--max-batch-size", 1)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest.mock import patch
 
 import torch
 
@@ -9,9 +10,10 @@ from shardline_shard.base.errors import RequestError
 from shardline_shard.base.phases import SelfCheck
 from shardline_shard.base.plan import Chunk
 from shardline_shard.base.request import Request, Sampling
+from shardline_shard.engine.drafts import Drafter
 from shardline_shard.executors.gpu.sampling import GpuSampler
 from shardline_shard.sampling.answers import Answerer, predicting_positions
-from tests.support.engines import generate, load, random_prompts
+from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.models import Reference, save_tiny
 
 FEW_PROBES = {"max_batch_size": 2, "max_total_tokens": 16}
@@ -36,6 +38,30 @@ def compare_engine(gpu, folder, family):
     has_graphs = gpu.device.type == "cuda"
     assert loaded.device.endswith(f"Triton{', graphs for batches of 1, 4' * has_graphs})")
     assert_greedy(model, loaded.engine)
+
+
+def compare_conversation(gpu, folder, family):
+    """Two turns with drafts that are right at first, so each state is cached, reused and redone."""
+    model = save_tiny(folder, family)
+    settings = {"cuda_graphs": (1,), "speculate": 3, "max_batch_prefill_tokens": 32}
+    engine, reference = load(model, device=gpu.device.type, **settings).engine, Reference(model)
+
+    def draft(self, token_ids, most):
+        ids = list(token_ids)
+        for is_wrong in [False, True, False][:most]:
+            ids.append(reference.logprobs(ids)[-1].topk(2).indices[int(is_wrong)].item())
+        return ids[len(token_ids) :]
+
+    [prompt] = random_prompts([57])  # a window of 24 has let go of its first block
+    for num_cached in (0, 48):
+        sequence = engine.submit(Request(prompt, 5, ignore_eos=True))
+        with patch.object(Drafter, "draft", draft):
+            outputs = finish_all(engine)[sequence]
+        tokens, end = tokens_of(outputs), outputs[-1].end
+        assert (end.generated_tokens, end.cached_tokens) == (5, num_cached)
+        assert end.drafted_tokens > 0
+        reference.assert_greedy(prompt, [t.id for t in tokens], [t.logprob for t in tokens])
+        prompt = (*prompt, *(token.id for token in tokens), 7, 8)
 
 
 def compare_foreign_engine(gpu, folder):

@@ -29,6 +29,11 @@ def checks(gpu, is_small):
     if is_small:
         return
     yield "the self-check, int8 in float16", partial(self_check, dtype="float16", quantize="int8")
-    for family in ("gemma2", "gemma3_text", "mixtral"):
+    hybrid = partial(self_check, dtype=half, model_type="qwen3_5_moe_text")
+    yield f"the self-check of a hybrid with experts, in {half}", hybrid
+    for family in ("qwen3_5_moe_text", "gemma3_text"):
+        name = f"{family} gives transformers' tokens with drafts and the prefix cache"
+        yield name, partial(gpus.compare_conversation, gpu, family=family)
+    for family in ("qwen3_5_text", "gemma2", "gemma3_text", "mixtral"):
         name = f"{family} gives transformers' tokens"
         yield name, partial(gpus.compare_engine, gpu, family=family)

@@ -1,4 +1,4 @@
-"""Time the engine in Llama-3-8B's shape, against what the same card does in a copy and a product.
+"""Time the engine in real models' shapes, against what the same card does in a copy and a product.
 
 Times are the wall clock's around `Engine.step`, so they include planning, sampling and text.
 """
@@ -17,21 +17,21 @@ import transformers
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.group import Group
 from shardline_shard.base.request import Request, Sampling
-from shardline_shard.base.tensor_parallel import WHOLE
 from shardline_shard.checkpoint import inspection
 from shardline_shard.checkpoint.entries import Stored
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.engine.engine import Engine
 from shardline_shard.executors.backend import Loading
 from shardline_shard.executors.gpu.load import load
-from shardline_shard.model.layout import weight_table
+from shardline_shard.model.layers.attention import Attention
 from shardline_shard.sampling.answers import Answerer
 from shardline_shard.sampling.detokenizer import Vocabulary
 from tests.support import tokenizers
 from tests.support.engines import random_prompts, tokens_of
-from tests.support.models import TINY
+from tests.support.models import FAMILIES, TINY
 
 LLAMA_3_8B = {
+    "model_type": "llama",
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -41,7 +41,35 @@ LLAMA_3_8B = {
     "max_position_embeddings": 8192,
     "rope_theta": 500000.0,
 }
-SMALL = TINY | {"vocab_size": 512, "intermediate_size": 64, "num_key_value_heads": 2}
+_SMALLER = {
+    "vocab_size": 49152,
+    "hidden_size": 1024,
+    "num_hidden_layers": 24,
+    "max_position_embeddings": 8192,
+}
+SHAPES = {
+    "Llama-3-8B": LLAMA_3_8B,
+    "Qwen3.5-0.8B": _SMALLER
+    | {
+        "model_type": "qwen3_5_text",
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+    },
+    "8 of 32 experts": _SMALLER  # Granite-3.1-1B-A400M's sizes
+    | {
+        "model_type": "qwen3_moe",
+        "moe_intermediate_size": 512,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "num_experts": 32,
+        "num_experts_per_tok": 8,
+    },
+}
 LAYER_BYTES, OTHER_BYTES = 7 * 10**8, 4 * 10**9  # with its KV, and room to spare
 
 WARM = Sampling(temperature=0.8)
@@ -53,20 +81,29 @@ PREFILLS = [512, 2048, 8000]
 def checks(gpu, is_small):
     half = "bfloat16" if gpu.has_bfloat16 else "float16"
     run = partial(measure, gpu, is_small, dtype=half)
-    yield half, run
+    for name in SHAPES:
+        yield f"the shape of {name}, in {half}", partial(run, name=name)
     if not is_small:
         yield f"int8 in {half}", partial(run, quantize="int8")
         yield f"{half}, without graphs", partial(run, cuda_graphs=())
 
 
-def measure(gpu, is_small, folder, **settings):
+def measure(gpu, is_small, folder, name="Llama-3-8B", **settings):
     gpu.runtime.empty_cache()
     bytes_per_s, flops = limits_of(gpu, getattr(torch, settings["dtype"]), is_small)
     print(f"A copy moves {bytes_per_s / 1e9:,.0f} GB/s. A product does {flops / 1e12:.0f} TFLOP/s.")
     gpu.runtime.empty_cache()
-    layers = min(32, max(2, (gpu.free_and_total_bytes()[0] - OTHER_BYTES) // LAYER_BYTES))
-    shape = SMALL if is_small else LLAMA_3_8B | {"num_hidden_layers": layers}
-    name = "A tiny Llama" if is_small else f"Llama-3-8B, with {layers} of its 32 layers"
+    shape = SHAPES[name]
+    if is_small:
+        family = shape["model_type"]
+        name, shape = f"A tiny {family}", TINY | FAMILIES[family] | {"model_type": family}
+        shape["vocab_size"] = 512
+    elif shape is LLAMA_3_8B:
+        layers = min(32, max(2, (gpu.free_and_total_bytes()[0] - OTHER_BYTES) // LAYER_BYTES))
+        name, shape = (
+            f"{name}, with {layers} of its 32 layers",
+            shape | {"num_hidden_layers": layers},
+        )
     settings |= {"cuda_graphs": (2,)} if is_small else {"max_batch_total_tokens": 32 * 1024}
     config = ShardConfig(str(folder), device=gpu.device.type, prefix_caching=False, **settings)
 
@@ -75,11 +112,9 @@ def measure(gpu, is_small, folder, **settings):
     print(f"{name}, on {device.name}: ready in {time.monotonic() - began:.0f} s.")
     assert "Triton" in device.name, "the kernels are not in use"
 
-    table = weight_table(spec, WHOLE)
-    weight_bytes = sum(w.loaded_bytes(2, config.int8) for n, w in table.items() if n != "embedding")
     for count, length, sampling in [(2, 3, WARM)] if is_small else DECODES:
         seconds, context = time_decode(engine, count, length, sampling, 2 if is_small else 64)
-        read_bytes = weight_bytes + context * device.block_bytes / device.limits.block_size
+        read_bytes = decode_bytes(spec, config.int8, count, context)
         print(
             f"Decode, {count} x {length} tokens{' at a temperature' * sampling.is_random}: "
             f"{1e3 * seconds:.2f} ms a step, {count / seconds:,.0f} tokens/s, "
@@ -156,15 +191,34 @@ def prefill(engine, prompt):
     assert len(tokens_of(outputs)) == 1, outputs
 
 
+def share_chosen(spec, weight):
+    """Of a weight's values, by one token."""
+    return spec.layers[0].feed_forward.routing.chosen / weight.stacked if weight.stacked else 1
+
+
+def decode_bytes(spec, is_int8, count, context):
+    """That a step must move, if tokens choose experts evenly. A slot is read and then written."""
+    weights = sum(
+        weight.loaded_bytes(2, is_int8) * (1 - (1 - share_chosen(spec, weight)) ** count)
+        for name, weight in spec.weights().items()
+        if name != "embedding"
+    )
+    states = spec.states()
+    return weights + context * states.block_bytes(1, 2) + 2 * count * states.slot_bytes
+
+
 def prefill_operations(spec, length):
-    """Of the products that must be done. The last layer needs only the other tokens' KV."""
-    layer, hidden = spec.layers[0], spec.hidden_size
-    heads, kv_heads = layer.attention.heads, layer.attention.kv_heads
-    width = layer.attention.head_dim
-    qkv = hidden * (heads + 2 * kv_heads) * width
-    rest = hidden * (heads * width + 3 * layer.mlp_size)
-    attention = heads * width * length  # two products, over half the tokens on average
-    return 2 * length * (len(spec.layers) * (qkv + attention + rest) - rest)
+    """Of the products with weights, and of attention. The last feed-forward takes one token."""
+    last = tuple(f"{len(spec.layers) - 1}.{role}" for role in ("mlp_", "experts_"))
+    weights = sum(
+        math.prod(weight.shape) * share_chosen(spec, weight)
+        for name, weight in spec.weights().items()
+        if "." in name and not name.startswith(last)
+    )
+    mixers = (layer.mixer for layer in spec.layers)
+    # Two products, over half the tokens on average.
+    attention = sum(m.heads * m.head_dim * length for m in mixers if isinstance(m, Attention))
+    return 2 * length * (weights + attention)
 
 
 class RandomReader:
@@ -177,7 +231,7 @@ class RandomReader:
 
     def stretches(self, name, rows, columns):
         shape = self._tensors[name].shape
-        if len(shape) == 1:
+        if len(shape) != 2:
             return iter([torch.ones(shape)[rows]])
         whole = torch.empty(shape, dtype=self.dtype, device=self._device).normal_(std=0.02)
         return iter(whole[rows, columns].split(4096))
@@ -191,14 +245,14 @@ class RandomReader:
 
 def random_engine(config, shape, gpu):
     """As startup.py makes one, from a folder that has everything but weights."""
-    folder, model_config = Path(config.model_id), transformers.LlamaConfig(**shape)
+    folder, model_config = Path(config.model_id), transformers.AutoConfig.for_model(**shape)
     model_config.save_pretrained(folder)
     tokenizer = json.loads(tokenizers.byte_level().to_str())
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary |= {f"Ġ{n}": n for n in range(len(vocabulary), shape["vocab_size"])}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     with torch.device("meta"):
-        tensors = transformers.LlamaForCausalLM(model_config).state_dict()
+        tensors = transformers.AutoModelForCausalLM.from_config(model_config).state_dict()
     headers = {n: Stored(folder, n, tuple(t.shape), config.dtype) for n, t in tensors.items()}
     with patch.object(inspection, "read_stored", return_value=headers):
         checkpoint = inspection.inspect(config, Record(), download=False)
@@ -207,5 +261,5 @@ def random_engine(config, shape, gpu):
     answerer = Answerer(checkpoint.vocab_size, text.tokenizer.get_vocab().values())
     device = load(Loading(config, checkpoint, reader, Group(), answerer, lambda *_: None))
     words = Vocabulary(text.tokenizer, text.eos_ids)
-    engine = Engine(device.executor, device.capabilities, device.limits, words)
+    engine = Engine(device.executor, device.capabilities, device.memory.limits, words)
     return engine, device, checkpoint.model

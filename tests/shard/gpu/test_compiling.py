@@ -16,14 +16,20 @@ SHARED_BYTES = {70: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "dtype", "shapes"),
-    [(70, "float16", ["phi3"]), (80, "bfloat16", ["gemma2"]), (90, "bfloat16", ["llama"])],
+    [
+        (70, "float16", ["phi3", "qwen3_5"]),
+        (70, "float32", ["qwen3_5"]),
+        (80, "bfloat16", ["gemma2", "qwen3_5"]),
+        (90, "bfloat16", ["llama", "ministral3", "qwen3_5"]),
+    ],
 )
 def test_each_kernel_compiles_and_none_again_after_start_up(capability, dtype, shapes):
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), dtype]
+    shapes = [*shapes, "experts", "delta_net"]
     # Triton keys its cache by the source and by its own version.
     own = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(ROOT / ".pytest_cache" / "triton")}
     kernels = json.loads(subprocess.check_output(command + shapes, env=os.environ | own, cwd=ROOT))
-    names = {"attend", "rotate_and_store", "int8_linear", "add_norm"}
+    names = {"attend", "rotate_and_store", "linear", "add_norm", "convolve", "delta_rule"}
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["is_cubin"]
@@ -31,5 +37,7 @@ def test_each_kernel_compiles_and_none_again_after_start_up(capability, dtype, s
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability]
         assert kernel["spilled_bytes"] == 0
         assert not kernel["is_late"]
-        if capability >= 80 and kernel["name"] in ("attend", "int8_linear"):
+        if capability >= 80 and kernel["name"] in ("attend", "linear"):
             assert kernel["has_tensor_cores"]
+    chunked = [k for k in kernels if k["name"] == "delta_rule" and k["has_tensor_cores"]]
+    assert len(chunked) == (capability >= 80)

@@ -1,8 +1,10 @@
 """Whole engines on a GPU, against transformers and against the CPU."""
 
 import gc
+import logging
 
 import pytest
+import torch
 
 from shardline_shard.base.errors import ErrorCode
 from shardline_shard.base.request import Request, Sampling
@@ -14,7 +16,15 @@ from tests.support.fake_gpu import H100
 from tests.support.gpus import assert_greedy
 from tests.support.models import POISON, Reference, save_tiny
 
-OTHERS = ["gemma3_text", "mixtral"]  # Gemma 2 lacks their two ropes, norms of heads and experts
+# Gemma 2 lacks their two ropes, norms of heads, growing queries, experts and recurrent layers.
+OTHERS = ["gemma3_text", "ministral3", "mixtral", "qwen3_5_text", "qwen3_5_moe_text"]
+SMALL_HYBRID = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
 
 
 @pytest.mark.parametrize(
@@ -24,12 +34,70 @@ def test_the_kernels_give_transformers_tokens(gpu, tmp_path, family):
     gpus.compare_engine(gpu, tmp_path, family)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "mixtral", "gpt2"])
-def test_plain_torch_gives_transformers_tokens(gpu, tmp_path, family):
+@pytest.mark.parametrize("family", ["gemma3_text", "mixtral", "gpt2", "qwen3_5_moe_text"])
+def test_plain_torch_gives_transformers_tokens(gpu, tmp_path, family, caplog):
     model = save_tiny(tmp_path, family)
+    caplog.set_level(logging.INFO)
     loaded = load(model, device=gpu.device.type, disable_custom_kernels=True)
     assert loaded.device.endswith("plain torch)")
+    assert "No CUDA graphs are captured" in caplog.text
     assert_greedy(model, loaded.engine)
+
+
+def test_a_padded_graph_holds_experts_and_recurrent_layers(plug_in, tmp_path):
+    runtime, model = plug_in(processors=1), save_tiny(tmp_path, "qwen3_5_moe_text", **SMALL_HYBRID)
+    engine = load(model, device="cuda", cuda_graphs=(2,)).engine
+    runtime.num_replays, at_start = 0, set(runtime.compiled)
+    assert_greedy(model, engine, lengths=(3, 2), counts=(2, 4))
+    assert runtime.compiled == at_start
+    assert runtime.num_replays == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_moe_text"])
+def test_a_second_turn_with_drafts_starts_from_the_prefix_cache(gpu, tmp_path, family):
+    gpus.compare_conversation(gpu, tmp_path, family)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_adapters_on_a_hybrids_experts_compile_nothing_after_start_up(plug_in, tmp_path):
+    runtime = plug_in(processors=1)
+    model = save_tiny(tmp_path / "model", "qwen3_5_moe_text", **SMALL_HYBRID)
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    listed, references = save_adapters(
+        model,
+        tmp_path,
+        mixers={"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj", "q_proj"], "r": 1},
+        experts={"target_modules": ["q_proj"], "target_parameters": experts},
+    )
+    engine = load(model, device="cuda", cuda_graphs=(1,), lora_adapters=listed).engine
+    at_start, [prompt] = set(runtime.compiled), random_prompts([19])
+    requests = [Request(prompt, 3, ignore_eos=True, adapter=name) for name in references]
+    for request, tokens in zip(requests, generate(engine, requests), strict=True):
+        assert len(tokens) == 3
+        ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
+        references[request.adapter].assert_greedy(prompt, ids, logprobs)
+    assert runtime.compiled == at_start
+
+
+@pytest.mark.slow
+def test_int8_experts_and_chunks_in_float16_stay_near_the_cpu(plug_in, tmp_path):
+    """The reference has the same codes, and float32 arithmetic."""
+    model = save_tiny(tmp_path, "qwen3_5_moe_text", dtype=torch.float16, spread=0.1)
+    request = Request(*random_prompts([40]), 3, ignore_eos=True, prompt_logprobs=True)
+
+    def logprobs(engine):
+        engine.submit(request)
+        [outputs] = finish_all(engine).values()
+        return [t.logprob for each in outputs for t in (*each.prompt_tokens, *each.tokens)][1:]
+
+    expected = logprobs(load(model, quantize="int8", disable_custom_kernels=True).engine)
+    runtime = plug_in(processors=1)
+    engine = load(model, device="cuda", quantize="int8", cuda_graphs=(1,)).engine
+    at_start = set(runtime.compiled)
+    assert logprobs(engine) == pytest.approx(expected, abs=0.01)
+    assert runtime.compiled == at_start
 
 
 def test_a_model_that_transformers_runs_is_on_the_gpu_too(gpu, tmp_path):
@@ -63,8 +131,9 @@ def test_running_out_of_memory_in_transformers_model_ends_only_that_request(plug
 
 
 @pytest.mark.slow
-def test_int8_in_float16_passes_the_self_check(gpu, tmp_path):
-    gpus.run_self_check(gpu, tmp_path, "float16", "int8")
+@pytest.mark.parametrize("shape", [{}, {"model_type": "qwen3_5_moe_text", **SMALL_HYBRID}])
+def test_int8_in_float16_passes_the_self_check(gpu, tmp_path, shape):
+    gpus.run_self_check(gpu, tmp_path, "float16", "int8", **shape)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

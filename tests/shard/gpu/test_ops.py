@@ -1,7 +1,9 @@
 """The GPU's ops, with Triton and without, against the plain ones on the CPU."""
 
 import pytest
+import torch
 
+from shardline_shard.base.plan import Span
 from shardline_shard.ops.gpu import ops, steps
 from shardline_shard.ops.gpu.recurrent import RecurrentKernels
 from shardline_shard.ops.interface import DeltaHeads
@@ -98,3 +100,9 @@ def test_the_chunked_delta_rule_is_exact_but_for_its_dtype(gpu):
 
 def test_slots_reach_past_what_int32_can_address(make_ops, gpu):
     gpu_ops.compare_far_slots(make_ops(F16), gpu, F16)
+
+
+def test_a_table_sends_only_what_its_window_covers():
+    blocks = [-1] * 500 + [7, 8, 9]
+    step = steps.Step([Span([0], 8040, [blocks], 0, 0)], None, torch.device("cpu"))
+    assert step.block_table(0, 30).tolist() == [1 - 500, 7, 8, 9]

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer
 
 from tests.support.fake_gpu import A100, XPU, variables
-from tests.support.models import Reference
+from tests.support.models import Reference, save_tiny
 from tests.support.processes import Http, Process, Shard, failure_of
 
 pytestmark = pytest.mark.slow
@@ -33,6 +33,12 @@ def assert_serves(model, kind, env):
 def test_a_model_split_over_stand_ins_gives_transformers_tokens(tiny_model, machine, graphs):
     name = assert_serves(tiny_model, machine.kind, variables(replace(machine, count=2)))
     assert name == f"{machine.kind} (2 x {machine.name}, Triton{graphs})"
+
+
+def test_a_split_hybrid_with_experts_gives_transformers_tokens(tmp_path):
+    model = save_tiny(tmp_path, "qwen3_5_moe_text")
+    name = assert_serves(model, "cuda", variables(replace(A100, count=2, processors=1)))
+    assert name.endswith("graphs for batches of 2)")
 
 
 def test_a_model_split_over_real_gpus_gives_transformers_tokens(tiny_model):

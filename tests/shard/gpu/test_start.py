@@ -19,7 +19,7 @@ from shardline_shard.model.decoder import Decoder
 from shardline_shard.ops.gpu import launches
 from shardline_shard.ops.gpu.runtime import open_gpu
 from shardline_shard.ranks.group import GpuGroup
-from shardline_shard.ranks.place import Place
+from shardline_shard.ranks.messages import Pulse
 from tests.support.engines import generate, load
 from tests.support.fake_gpu import A100, V100, XPU
 from tests.support.fake_gpu.graphs import Graph
@@ -216,6 +216,6 @@ def test_gpus_that_cannot_be_connected_are_refused(plug_in, fault, cause):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         try:
             with pytest.raises(Refusal, match=cause):
-                GpuGroup(Place(0), 1, None).connect(ShardConfig("", device="cuda"), "lo")
+                GpuGroup(Pulse(0), 1, ()).connect(ShardConfig("", device="cuda"), "lo")
         finally:
             dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """Make Triton's interpreter right about bfloat16, strict about addresses, and faster."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,9 @@ def mends(runtime):
     for name, method in (_bfloat16(interpreter) | _bounds(interpreter, runtime)).items():
         yield builder, name, method
     yield interpreter, "_patch_lang", _once_for_each_module(interpreter)
+    # It would work out whether each sum overflows, for an assertion that it then leaves out.
+    running = interpreter.interpreter_builder
+    yield running, "options", replace(running.options, sanitize_overflow=False)
 
 
 def _once_for_each_module(interpreter):

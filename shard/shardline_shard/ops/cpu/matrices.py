@@ -110,27 +110,21 @@ def _whole_panels(
     parts: Iterable[Tensor], shape: tuple[int, int], outputs: int, width: int
 ) -> Stretches:
     """An entry has `outputs` rows, and zeros fill up its last panel."""
-    waiting: list[Tensor] = []
+    waiting: list[Tensor] = []  # the first rows of a panel
     num_rows = end = 0
     for part in parts:
         if part.shape[1:] != shape[1:] or num_rows + len(part) > shape[0]:
             raise ValueError(f"{list(part.shape)} does not fit at row {num_rows} of {shape}.")
         while len(part):
-            done = num_rows % outputs
-            most = min(len(part), outputs - done)
-            # As many whole panels as there are, or else up to the end of one.
-            count = (
-                min(most, width - done % width) if waiting or most < width else most - most % width
-            )
+            count = min(len(part), outputs - num_rows % outputs)
+            missing = width - sum(map(len, waiting))
+            count = min(count, missing) if waiting or count < width else count - count % width
             rows, part, num_rows = part[:count], part[count:], num_rows + count
-            if (done + count) % width and done + count < outputs:
-                waiting.append(rows.clone())  # a source may use its memory again
-                continue
             if waiting or count < width:
-                rows, waiting = (
-                    F.pad(torch.cat([*waiting, rows]), (0, 0, 0, -(done + count) % width)),
-                    [],
-                )
+                waiting.append(rows.clone())  # a source may use its memory again
+                if count < missing and num_rows % outputs:
+                    continue
+                rows, waiting = F.pad(torch.cat(waiting), (0, 0, 0, missing - count)), []
             yield slice(end, end := end + len(rows) // width), rows.unflatten(0, (-1, width))
     if num_rows < shape[0]:
         raise ValueError(f"Only {num_rows} rows were given for a matrix of {shape}.")

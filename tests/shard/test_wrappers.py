@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
@@ -59,7 +60,11 @@ def inspected(folder, **settings):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_as_published_it_is_verified_and_matches_with_nothing_to_warn_of(saved, tmp_path, name):
     folder, reference = saved(name)
-    model = load(as_published(folder), skip_self_check=False, cache_dir=str(tmp_path / "cache"))
+    file = "model.safetensors-00001-of-00001.safetensors"  # as Qwen names them
+    index = dict.fromkeys(load_file(as_published(folder) / "model.safetensors"), file)
+    (folder / "model.safetensors").rename(folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    model = load(folder, skip_self_check=False, cache_dir=str(tmp_path / "cache"))
     assert model.self_check.value == "verified"
     assert not [each for each in model.decisions if each.topic == "warning"]
     has_tower = any(each.value.endswith("without images") for each in model.decisions)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -11,7 +12,7 @@ from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.entries import Cut, Entry, Merged, Patched, Stored, Tensors
 from shardline_shard.checkpoint.fields import convert, stated
 from shardline_shard.checkpoint.folder import Folder
-from shardline_shard.checkpoint.fused_experts import split_lora
+from shardline_shard.checkpoint.fused_experts import merge_lora
 from shardline_shard.checkpoint.headers import read_header
 from shardline_shard.checkpoint.names import usual_name
 from shardline_shard.checkpoint.record import Record
@@ -123,22 +124,27 @@ def merge(
     if not own:
         raise Refusal(f"The adapter holds no tensors, as happens under DeepSpeed ZeRO-3. {REMEDY}")
 
-    fused = {m: modules.pop(m) for m in [*modules] if re.search(r"\.experts(\.base_layer)*$", m)}
-    tensors |= _merged_experts(tensors, fused, options)
+    num_matrices = len(modules)
+    if options.target_parameters:
+        if (experts := merge_lora(tensors, modules, partial(_scale, options))) is None:
+            raise Refusal(
+                f"{CONFIG_FILE}: target_parameters = {options.target_parameters!r} is not "
+                f"supported, since the tensors do not show how they fit any experts. {REMEDY}"
+            )
+        tensors |= experts
     for module, parts in modules.items():
         key = _key(tensors, f"{module}.weight", next(iter(parts.values())))
         if rows := parts.pop("trainable_tokens_delta", None):
             patched = _patched(tensors[key], module, rows, options)
-            tensors |= {
-                name: patched for name, each in tensors.items() if each is patched.base
-            }  # and a tied head
+            ends = [name for name, each in tensors.items() if each is patched.base]  # both, if tied
+            tensors |= dict.fromkeys(ends, patched)
         if parts:
             layer_matrix = is_transposed and module != "lm_head"
             tensors[key] = merged = _merged(tensors[key], module, parts, options, layer_matrix)
             if bias := parts.get("lora_B.bias"):
                 key = _key(tensors, f"{module}.bias", bias)
                 tensors[key] = Merged(tensors[key], bias, None, merged.scale)
-    record.note("adapter", f"LoRA, merged into {len(modules) + len(fused)} matrices", CONFIG_FILE)
+    record.note("adapter", f"LoRA, merged into {num_matrices} matrices", CONFIG_FILE)
     return tensors
 
 
@@ -177,31 +183,6 @@ def _merged(
     return Merged(base, down, up, _scale(options, down), transposed, magnitude)
 
 
-def _merged_experts(
-    base: Mapping[str, Entry], modules: Mapping[str, Mapping[str, Stored]], options: Options
-) -> Tensors:
-    """LoRA on fused experts, which PEFT names in target_parameters."""
-    merged: Tensors = {}
-    is_sure = not modules and any(".experts." in name for name in base)
-    for module, parts in modules.items():
-        experts, pairs = re.sub(r"(\.base_layer)+$", "", module), []
-        if parts.keys() == {"lora_A", "lora_B"} and all(len(p.shape) == 2 for p in parts.values()):
-            pairs = [*split_lora(base, experts, parts["lora_A"], parts["lora_B"])]
-        if not pairs:
-            is_sure = False
-            break
-        scale = _scale(options, pairs[0][2], pairs[0][1])
-        merged |= {name: Merged(base[name], down, up, scale) for name, _, down, up in pairs}
-        # PEFT once had the factors the other way round, which a square matrix would hide.
-        is_sure |= parts["lora_A"].shape[1] != parts["lora_B"].shape[0]
-    if (modules or options.target_parameters) and not is_sure:
-        raise Refusal(
-            f"{CONFIG_FILE}: target_parameters = {options.target_parameters!r} is not supported, "
-            f"since the adapter's tensors do not show how they fit the base's experts. {REMEDY}"
-        )
-    return merged
-
-
 def _scale(options: Options, down: Stored | Cut, parameter: str = "weight") -> float:
     """Patterns are matched against the names that PEFT saw, a wrapper's prefix included."""
     module = re.sub(r"(\.base_layer)*\.lora_.*", "", usual_name(down.origin.name, None))
@@ -217,8 +198,7 @@ def _patched(base: Entry, module: str, rows: Stored, options: Options) -> Patche
     if isinstance(listed, dict):
         by_name = (ids for name, ids in listed.items() if module.endswith(name))
         listed = next(by_name, None) or next(iter(listed.values()), [])  # or that of its tied twin
-    if rows.shape != (len(listed), base.shape[1]) or not all(
-        0 <= i < base.shape[0] for i in listed
-    ):
+    num_tokens, width = base.shape[:2]
+    if rows.shape != (len(listed), width) or not all(0 <= i < num_tokens for i in listed):
         raise Refusal(f"{rows.path}: {rows.name} does not fit trainable_token_indices. {REMEDY}")
     return Patched(base, tuple(listed), rows)

@@ -19,13 +19,7 @@ from shardline_shard.checkpoint.tokenizer import TextFormat, own_text_parts
 from shardline_shard.checkpoint.weight_files import hint
 from shardline_shard.model.layout import Form, Weight
 from shardline_shard.model.lora import changes as lora_changes
-from shardline_shard.model.lora.changes import (
-    LOOKED_UP,
-    Changes,
-    Copy,
-    Correction,
-    untied_table,
-)
+from shardline_shard.model.lora.changes import LOOKED_UP, Changes, Copy, Correction, untied_table
 from shardline_shard.model.spec import ModelSpec
 
 FLAG = "--lora-adapters"

@@ -28,10 +28,8 @@ class ForeignModel:
         cls, raw: Mapping[str, Any], folder: Folder, trust_remote_code: bool
     ) -> "ForeignModel":
         transformers, path = quiet_transformers(), folder.path / "config.json"
-        model_type, code = (
-            raw["model_type"],
-            (raw.get("auto_map") or {}).get("AutoModelForCausalLM"),
-        )
+        model_type = raw["model_type"]
+        code = (raw.get("auto_map") or {}).get("AutoModelForCausalLM")
         if model_type in WRAPPERS and not code:
             raise _not_unwrapped(path, model_type, raw["text_config"].get("model_type"))
         try:

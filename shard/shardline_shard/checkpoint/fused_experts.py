@@ -1,15 +1,24 @@
 """Read experts that are stored together, in two tensors a layer, as if each had its own three."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from shardline_shard.checkpoint.entries import Cut, Entry, Expert, Quantised, Stored, Tensors
+from shardline_shard.checkpoint.entries import (
+    Cut,
+    Entry,
+    Expert,
+    Merged,
+    Quantised,
+    Stored,
+    Tensors,
+)
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj\.weight")
 _AS_STORED = re.compile(
     r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(?:weight_)?(scale|scale_inv)|_(\w+_scale))?"
 )
+_ADAPTED = re.compile(r"(.*\.experts)(\.base_layer)*")
 
 
 def as_module(name: str) -> str:
@@ -47,13 +56,37 @@ def split(tensors: Mapping[str, Entry]) -> Tensors:
     return out
 
 
-def split_lora(
+def merge_lora(
+    base: Mapping[str, Entry],
+    modules: dict[str, dict[str, Stored]],
+    scale_of: Callable[[Cut, str], float],
+) -> Tensors | None:
+    """Take PEFT's factors for fused experts out of `modules`, and give each expert its own.
+
+    None if they do not fit, or if it cannot be told that they do.
+    """
+    found = [match for m in modules if (match := _ADAPTED.fullmatch(m))]
+    merged: Tensors = {}
+    is_sure = not found and any(".experts." in name for name in base)  # as for a router alone
+    for match in found:
+        parts = modules.pop(match[0])
+        if parts.keys() != {"lora_A", "lora_B"} or any(len(p.shape) != 2 for p in parts.values()):
+            return None
+        if not (pairs := [*_pairs(base, match[1], parts["lora_A"], parts["lora_B"])]):
+            return None
+        scale = scale_of(pairs[0][2], pairs[0][1])
+        merged |= {name: Merged(base[name], down, up, scale) for name, _, down, up in pairs}
+        # Factors that lay the other way round would fit a square matrix too.
+        is_sure |= parts["lora_A"].shape[1] != parts["lora_B"].shape[0]
+    return merged if is_sure else None
+
+
+def _pairs(
     tensors: Mapping[str, Entry], experts: str, down: Stored, up: Stored
 ) -> Iterator[tuple[str, str, Cut, Cut]]:
-    """Each expert's tensor that PEFT's pair of factors changes, the fused name, and its own pair.
+    """Each tensor that the factors change, its fused name, and its part of them.
 
-    Only their shapes say which of the two fused tensors they belong to. None are given if they fit
-    neither.
+    Only their shapes say which of the two fused tensors they belong to.
     """
     count = 0
     while f"{experts}.{count}.down_proj.weight" in tensors:

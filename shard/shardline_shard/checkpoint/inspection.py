@@ -238,11 +238,8 @@ def _describe_split(spec: ModelSpec, num_ranks: int) -> str:
 def _compare_vocabularies(text: TextFormat, vocab_size: int, record: Record) -> None:
     token_ids = text.tokenizer.get_vocab().values()
     if beyond := sum(token_id >= vocab_size for token_id in token_ids):
-        value = (
-            f"{beyond} tokens lie beyond the {vocab_size} embeddings; a prompt with one is refused"
-        )
-        record.note("warning", value, "the tokenizer")
+        value = f"{beyond} tokens lie beyond the {vocab_size} embeddings"
+        record.note("warning", f"{value}; a prompt with one is refused", "the tokenizer")
     if (spare := vocab_size - (len(token_ids) - beyond)) > 0:
-        record.note(
-            "repair", f"{spare} embeddings have no token, and are never chosen", "the tokenizer"
-        )
+        value = f"{spare} embeddings have no token, and are never chosen"
+        record.note("repair", value, "the tokenizer")

@@ -22,14 +22,11 @@ def end_names(spec: ModelSpec) -> tuple[str, str]:
 def complete_tie(tensors: Mapping[str, Entry], spec: ModelSpec, record: Record) -> Tensors:
     """Have both ends of a tied model under their own names, though only one need be stored."""
     embedding, head = end_names(spec)
-    if not spec.tied_head:
+    if not spec.tied_head or not (one := tensors.get(embedding) or tensors.get(head)):
         return dict(tensors)
-    if embedding in tensors:
-        return {head: tensors[embedding], **tensors}
-    if head in tensors:
+    if embedding not in tensors:
         record.note("repair", "only the head is stored, so it is the embedding too", "config.json")
-        return {embedding: tensors[head], **tensors}
-    return dict(tensors)
+    return {embedding: one, head: one, **tensors}
 
 
 def match(
@@ -42,16 +39,11 @@ def match(
             f"{where} has a classifier's score.weight in place of {head}: it is a reward model "
             "or classifier, and does not generate text."
         )
-    if (
-        embedding in tensors
-        and len(shape := tensors[embedding].shape) == 2
-        and shape[0] not in (0, spec.vocab_size)
-    ):
-        value = (
-            f"vocab_size is {spec.vocab_size}, but the embedding has {shape[0]} rows, which count"
-        )
+    shape = tensors[embedding].shape if embedding in tensors else ()
+    if len(shape) == 2 and (rows := shape[0]) not in (0, spec.vocab_size):
+        value = f"vocab_size is {spec.vocab_size}, but the embedding has {rows} rows, which count"
         record.note("repair", value, "config.json")
-        spec = replace(spec, vocab_size=shape[0])
+        spec = replace(spec, vocab_size=rows)
     if spec.tied_head and tensors.get(head) != tensors.get(embedding):
         record.note("repair", f"{head} is stored although it is tied, and is used", "config.json")
         spec = replace(spec, tied_head=False)

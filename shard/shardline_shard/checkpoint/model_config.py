@@ -30,12 +30,7 @@ SHARED_FIELDS = (
     "tie_word_embeddings rope_theta rope_scaling rope_parameters original_max_position_embeddings"
 ).split()
 # Where null means "none", and not "the default".
-NULLABLE_FIELDS = {
-    "num_key_value_heads",
-    "sliding_window",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-}
+NULLABLE_FIELDS = re.compile(r"num_key_value_heads|sliding_window|\w+_logit_softcapping")
 NOT_A_GENERATOR = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward")
 
 
@@ -172,7 +167,7 @@ def _fields(raw: Mapping[str, Any], family: Family) -> dict[str, Any]:
         key: value
         for key, value in given.items()
         if key in SHARED_FIELDS or key in family.options
-        if value is not None or key in NULLABLE_FIELDS
+        if value is not None or NULLABLE_FIELDS.fullmatch(key)
     }
     fields = {**family.options, **read, **family.fixed}
     if (activation := str(fields.get("hidden_act"))) in family.synonyms:

@@ -126,16 +126,14 @@ def gather(stored: Mapping[str, Stored], scheme: Scheme | None, record: Record) 
         modules.setdefault(module, {})[last] = tensor
 
     tensors: Tensors = {n: t for n, t in stored.items() if n.rpartition(".")[2] not in COMPANIONS}
-    count = 0
+    count, method = 0, scheme.quant_method
     for module, parts in modules.items():
         try:
-            weight = _READERS[scheme.quant_method](module, parts, scheme)
+            weight = _READERS[method](module, parts, scheme)
         except (KeyError, ValueError, IndexError, ZeroDivisionError) as error:
             lacks = f"lacks its {error}" if isinstance(error, KeyError) else "has odd shapes"
-            raise Refusal(
-                f"{next(iter(parts.values())).path}: {module} {lacks} for {scheme.quant_method}. "
-                "Quantise the model again."
-            ) from None
+            fault = f"{next(iter(parts.values())).path}: {module} {lacks} for {method}"
+            raise Refusal(f"{fault}. Quantise the model again.") from None
         if weight:
             tensors[f"{module}.weight"] = weight
             count += 1
@@ -143,12 +141,10 @@ def gather(stored: Mapping[str, Stored], scheme: Scheme | None, record: Record) 
         if "scales" in parts and "qweight" not in parts:
             _fold_activation_scales(tensors, module, parts["scales"])
     if count:
-        value = f"{count} matrices stored as {scheme.quant_method} are widened as they load"
+        value = f"{count} matrices stored as {method} are widened as they load"
         record.note("quantisation", f"{value}; activations are not quantised", "config.json")
     else:
-        record.note(
-            "repair", f"no tensor is in fact stored as {scheme.quant_method}", "config.json"
-        )
+        record.note("repair", f"no tensor is in fact stored as {method}", "config.json")
     return tensors
 
 
@@ -168,10 +164,7 @@ def _gptq(module: str, parts: Parts, scheme: Scheme) -> Quantised | None:
     codes, scales, zeros = parts["qweight"], parts["scales"], parts["qzeros"]
     (words, outputs), bits = codes.shape, 32 * zeros.shape[1] // scales.shape[1]
     shape = (outputs, 32 * words // bits)
-    offset = "gptq_v2" not in (
-        scheme.checkpoint_format,
-        scheme.format,
-    )  # the first format stores one less
+    offset = "gptq_v2" not in (scheme.checkpoint_format, scheme.format)  # v1 stores one less
     block = _block(shape, scales.shape[::-1], (1, scheme.group_size))
     return Quantised(codes, "gptq", shape, scales, zeros, parts.get("g_idx"), bits, block, offset)
 
@@ -189,12 +182,7 @@ def _fp8(module: str, parts: Parts, scheme: Scheme) -> Quantised | None:
     if "weight" not in parts or not parts["weight"].dtype.startswith("float8"):
         return None
     codes, scales = parts["weight"], parts.get("weight_scale_inv") or parts["weight_scale"]
-    shape, counts = codes.shape, scales.shape
-    if len(shape) == 3:  # fused experts, each with one scale or a matrix of them
-        if counts[0] != shape[0] or len(counts) not in (1, 3):
-            raise ValueError
-        shape, counts = shape[1:], counts[1:]
-    block = _block(shape, counts, scheme.weight_block_size or (None, None))
+    block = _block(codes.shape, scales.shape, scheme.weight_block_size or (None, None))
     return Quantised(codes, "plain", codes.shape, scales, block=block)
 
 
@@ -240,6 +228,10 @@ def _block(
             raise ValueError
         return length // count
 
+    if len(shape) == 3:  # fused experts, each with one scale or a matrix of them
+        if scales[0] != shape[0] or len(scales) not in (1, 3):
+            raise ValueError
+        shape, scales = shape[1:], scales[1:]
     rows, columns = map(side, shape, (*scales, 1, 1), named)
     return rows, columns
 

@@ -59,10 +59,7 @@ def read_ropes(
     fields: Mapping[str, Any], family: Family, head_dim: int, context: int, path: object
 ) -> dict[str, Rope]:
     """The rope of each type of layer. `fields` is config.json, with the family's defaults."""
-    scaling, parameters = (
-        convert(fields.get(key) or {}, dict[str, Any], path)
-        for key in ("rope_scaling", "rope_parameters")
-    )
+    scaling, parameters = fields.get("rope_scaling") or {}, fields.get("rope_parameters") or {}
     shared = {key: fields.get(key) for key in UNSCALED}
     shared["rope_theta"] = shared["rope_theta"] or 10000.0
     is_nested = FULL in parameters or SLIDING in parameters
@@ -74,21 +71,12 @@ def read_ropes(
     if "rope_local_base_freq" in fields:
         own[SLIDING] = {"rope_theta": fields["rope_local_base_freq"]}
     if is_nested:
-        own[SLIDING] = {"rope_theta": own[SLIDING].get("rope_theta")} | stated(
-            parameters.get(SLIDING) or {}
-        )
+        base = {"rope_theta": own[SLIDING].get("rope_theta")}
+        own[SLIDING] = base | stated(parameters.get(SLIDING) or {})
 
     trained = {"original_max_position_embeddings": fields.get("original_max_position_embeddings")}
-    return {
-        layer_type: _rope(
-            convert(stated(shared) | stated(each) | stated(trained), _Parameters, path),
-            family,
-            head_dim,
-            context,
-            path,
-        )
-        for layer_type, each in own.items()
-    }
+    whole = {key: stated(shared) | stated(each) | stated(trained) for key, each in own.items()}
+    return {key: _rope(each, family, head_dim, context, path) for key, each in whole.items()}
 
 
 def scaled_context(rope: Rope, stated_context: int) -> int:
@@ -103,7 +91,8 @@ def describe(rope: Rope) -> str:
     return f"{rope.kind}{scaled}, base {rope.theta:g}"
 
 
-def _rope(p: _Parameters, family: Family, head_dim: int, context: int, path: object) -> Rope:
+def _rope(fields: object, family: Family, head_dim: int, context: int, path: object) -> Rope:
+    p = convert(fields, _Parameters, path)
     kind = p.rope_type or p.type
     kind = family.synonyms.get(kind, kind)
     if kind not in KINDS:

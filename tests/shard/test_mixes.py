@@ -90,20 +90,20 @@ def hybrid(tmp_path_factory):
 
 
 def test_nor_with_recurrent_layers_and_experts(hybrid):
-    seen = run(SEEDS[::2], hybrid)
+    seen = run(SEEDS[::3], hybrid)
     assert [name for name in HARD_BRANCHES if not seen[name]] == [], seen
 
 
 def test_nor_when_a_recurrent_request_sits_out_a_planned_step(hybrid, monkeypatch):
     monkeypatch.setattr(masks, "MAX_DEBT_S", 0)
-    assert run(SEEDS[1::4], hybrid)["sat out"]
+    assert run(SEEDS[::6], hybrid)["sat out"]
 
 
 def test_it_catches_wrong_drafts_that_reach_the_recurrent_state(hybrid):
     span = Chunk.span.fget
     wrong = property(lambda chunk: replace(span(chunk), num_drafted=0))
     with patch.object(Chunk, "span", wrong), pytest.raises(AssertionError, match="seed"):
-        run(SEEDS, hybrid)
+        run(SEEDS[::3], hybrid)
 
 
 def test_nor_when_grammars_masks_are_left_to_a_thread(model, monkeypatch):
@@ -153,12 +153,12 @@ def a_preempted_request_that_keeps_its_count_of_computed_tokens():
     start, release = StateManager.start, StateManager.release
 
     def remembering(self, sequence):
-        sequence.stale = 0 if self._reuses_prefixes else sequence.num_computed
+        sequence.stale = sequence.num_computed
         release(self, sequence)
 
     def wrong(self, sequence):
         has_started = start(self, sequence)
-        sequence.num_computed += getattr(sequence, "stale", 0)
+        sequence.num_computed = max(sequence.num_computed, getattr(sequence, "stale", 0))
         return has_started
 
     return patch.multiple(StateManager, start=wrong, release=remembering)

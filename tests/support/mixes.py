@@ -22,6 +22,7 @@ GRAMMARS = [
     Grammar(json_schema='{"type": "array", "items": {"enum": ["red", "one", 1]}, "minItems": 4}'),
 ]
 WORDS = range(260, 340)  # the ids of whole words and their parts
+_EXPECTED = {}  # by seed and model
 
 
 @dataclass
@@ -107,6 +108,18 @@ def draw_request(rng, model, openings):
     return replace(request, prompt_ids=(*opening, *cue, *copy, *cue), stop=stop), grammar
 
 
+def draw_cases(rng, model):
+    """Each has been played plainly."""
+    size = model.engine.limits.block_size
+    openings = [rng.choices(WORDS, k=rng.randint(size, 2 * size)) for _ in range(2)]
+    drawn = [draw_request(rng, model, openings) for _ in range(3)]
+    expected = [plainly(model, *each) for each in drawn]
+    # A next turn reads the KV that its first one generated.
+    first = expected[0]
+    turn = (*first.request.prompt_ids, *(token.id for token in first.tokens), WORDS[0])
+    return [*expected, plainly(model, Request(turn, 4, adapter=first.request.adapter), None)]
+
+
 def draw_engine(rng, engine, requests):
     whole, chunks = engine.limits, rng.random() < 0.8
     length = max(len(r.prompt_ids) + r.max_new_tokens for r in requests)
@@ -167,15 +180,9 @@ def play(rng, model, engine, cases, seen):
 
 def assert_mix_changes_nothing(seed, model, engine, tolerance=0.0):
     """`engine` holds the same weights as `model`. Returns which hard branches were taken."""
-    rng, seen, size = random.Random(seed), Counter(), engine.limits.block_size
-    openings = [rng.choices(WORDS, k=rng.randint(size, 2 * size)) for _ in range(2)]
-    drawn = [draw_request(rng, model, openings) for _ in range(3)]
-    expected = [plainly(model, *each) for each in drawn]
-    # A next turn reads the KV that its first one generated.
-    first = expected[0]
-    turn = (*first.request.prompt_ids, *(token.id for token in first.tokens), WORDS[0])
-    expected.append(plainly(model, Request(turn, 4, adapter=first.request.adapter), None))
-
+    if (key := (seed, model.fingerprint)) not in _EXPECTED:
+        _EXPECTED[key] = draw_cases(random.Random(seed), model)
+    rng, seen, expected = random.Random(f"play {seed}"), Counter(), _EXPECTED[key]
     cases = [Case(each.request, each.grammar) for each in expected]
     engine = draw_engine(rng, engine, [case.request for case in cases])
     play(rng, model, engine, cases[:-1], seen)

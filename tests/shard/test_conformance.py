@@ -12,7 +12,7 @@ from shardline_shard.base.errors import Refusal
 from shardline_shard.base.group import Group
 from shardline_shard.base.phases import SelfCheck
 from shardline_shard.base.request import Sampling
-from shardline_shard.sampling import sampler
+from shardline_shard.sampling.narrowing import Narrowing
 from shardline_shard.startup.assembly import load_model
 from shardline_shard.startup.conformance import judge
 from shardline_shard.startup.conformance.checks import Checks
@@ -84,13 +84,11 @@ def test_every_token_of_a_draft_is_counted(scripted_model):
 
 def wrong_choice():
     """As a device's own sampler might be: wrong only at a high temperature."""
-    choose = sampler.choose
+    temper = Narrowing.temper
     return patch.object(
-        sampler,
-        "choose",
-        lambda row, request, *rest: choose(
-            -row if request.sampling.temperature > 1 else row, request, *rest
-        ),
+        Narrowing,
+        "temper",
+        lambda self, floor, scale: temper(self, floor, scale if scale > 0.6 else -scale),
     )
 
 

@@ -121,7 +121,7 @@ def test_that_property_fails_if_stalled_requests_are_left_out_of_a_step(loaded, 
             active = [chunk for chunk in plan if chunk.end > chunk.start]
             answers = iter(loaded.engine._executor.run(active))
             idle = loaded.engine._executor._answerer.answer
-            return [next(answers) if c.end > c.start else idle(c, iter(())) for c in plan]
+            return [next(answers) if c.end > c.start else idle([c], ())[0] for c in plan]
 
     def check():
         for request, outputs, is_whole in churn(fresh_engine(loaded, Forgetful()), seed=1):

@@ -1,21 +1,21 @@
 """No mix of features changes a reply. Every feature joins this test, in support/mixes.py."""
 
 import os
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import replace
 from itertools import islice
 from unittest.mock import patch
 
 import pytest
 
-from shardline_shard.base.plan import Chunk, ChunkResult
+from shardline_shard.base.plan import Chunk
 from shardline_shard.engine.blocks import block_key
 from shardline_shard.engine.scheduler import Scheduler
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.engine.state_manager import StateManager
 from shardline_shard.ops.cpu.library import supported_sets
-from shardline_shard.sampling import masks, sampler
-from shardline_shard.sampling.answers import Answerer, predicting_positions
+from shardline_shard.sampling import masks, rows
+from shardline_shard.sampling.answers import Answer
 from tests.support.adapters import save_adapters
 from tests.support.engines import load
 from tests.support.mixes import assert_mix_changes_nothing
@@ -118,19 +118,15 @@ def test_nor_does_splitting_but_for_rounding(saved, model, num_ranks):
 
 
 def accepting_after_a_wrong_draft():
-    answer = Answerer.answer
+    add = Answer.add
 
-    def wrong(self, chunk, logits):
-        if not chunk.num_drafted or chunk.request.guide:
-            return answer(self, chunk, logits)
-        chosen, ids = [], chunk.token_ids
-        for position in predicting_positions(chunk):
-            row = next(logits)
-            if not chosen or chosen[-1].id == ids[position]:
-                chosen.append(sampler.choose(row, chunk.request, ids[: position + 1]))
-        return ChunkResult((), chosen.pop(), chosen)
+    def wrong(self, choice):
+        later = [*self.waiting][1:]
+        add(self, choice)
+        if self.chunk.num_drafted and not self.chunk.request.guide:
+            self.waiting = deque(later)
 
-    return patch.object(Answerer, "answer", wrong)
+    return patch.object(Answer, "add", wrong)
 
 
 def one_prefix_cache_for_all_adapters():
@@ -138,15 +134,16 @@ def one_prefix_cache_for_all_adapters():
 
 
 def penalties_that_forget_what_came_before_a_resume():
-    choose = sampler.choose
+    penalties = rows._penalties
 
-    def wrong(logits, request, token_ids, choosable=None):
+    def wrong(chunk, position):
+        request, token_ids = chunk.request, chunk.token_ids
         start = len(request.prompt_ids)
-        forgotten = [0] * len(request.generated_ids) * (request.guide is None)
+        forgotten = [0] * len(request.generated_ids)
         ids = [*token_ids[:start], *forgotten, *islice(token_ids, start + len(forgotten), None)]
-        return choose(logits, request, ids, choosable)
+        return penalties(replace(chunk, token_ids=ids), position)
 
-    return patch.object(sampler, "choose", wrong)
+    return patch.object(rows, "_penalties", wrong)
 
 
 def a_preempted_request_that_keeps_its_count_of_computed_tokens():

@@ -9,12 +9,13 @@ import transformers
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.request import Request
 from shardline_shard.model.weights import Loader
-from shardline_shard.sampling import sampler
+from shardline_shard.sampling.narrowing import Narrowing
 from shardline_shard.startup.selfcheck import probes, reference, verdict
 from shardline_shard.startup.selfcheck.texts import SENTENCES
 from tests.support import faults, recurrent_faults
 from tests.support.engines import load
 from tests.support.models import FAMILIES, SMOLLM2, edit_json, edit_tensors, save_tiny
+from tests.support.sampling import SAMPLER_FAULTS
 
 PRECISIONS = [
     {"dtype": "float32"},
@@ -113,17 +114,9 @@ def test_without_a_reference_a_batch_must_still_agree_with_its_probes_alone(
             start(tiny_model)
 
 
-@pytest.mark.parametrize(
-    ("name", "wrong", "message"),
-    [
-        ("_draw", lambda real, scores, at: real(scores, at / 2), "do not lead to"),
-        ("_keep_top_k", lambda real, scores, k: real(scores, 10 * k), "do not lead to"),
-        ("_log_softmax", lambda real, scores: real(scores / 2), "with logprob"),
-    ],
-)
-def test_a_wrong_sampler_blocks_readiness(start, tiny_model, monkeypatch, name, wrong, message):
-    monkeypatch.setattr(sampler, name, partial(wrong, getattr(sampler, name)))
-    with pytest.raises(Refusal, match=f"the sampler is wrong: probe .*{message}"):
+@pytest.mark.parametrize(("fault", "message"), SAMPLER_FAULTS)
+def test_a_wrong_sampler_blocks_readiness(start, tiny_model, fault, message):
+    with fault(Narrowing), pytest.raises(Refusal, match=f"the sampler is wrong: {message}"):
         start(tiny_model)
 
 

@@ -10,16 +10,18 @@ from hypothesis import strategies as st
 
 from shardline_shard.base.errors import ErrorCode, Refusal
 from shardline_shard.base.group import Group
-from shardline_shard.base.plan import Chunk
+from shardline_shard.base.plan import Choice, Chunk
 from shardline_shard.base.request import Request, Sampling
 from shardline_shard.base.tensor_parallel import Share
-from shardline_shard.executors.static import sampling, xla
-from shardline_shard.executors.static.buckets import BLOCK_SIZE, buckets_for
+from shardline_shard.executors.static import executor, sampling, xla
+from shardline_shard.executors.static.buckets import BLOCK_SIZE, buckets_for, sampler_buckets
 from shardline_shard.executors.static.graph import Graph, StackedGroup
-from shardline_shard.sampling import sampler
-from tests.support import engines
+from shardline_shard.sampling.rows import settings_at
+from shardline_shard.sampling.sampler import Candidates
+from tests.support import engines, reference_sampler
 from tests.support.engines import assert_matches, finish_all, generate, random_prompts, tokens_of
 from tests.support.models import FAMILIES, Reference, edit_tensors, save_tiny
+from tests.support.sampling import SAMPLER_FAULTS
 from tests.support.static import MANY_EXPERTS, SETTINGS, assert_features_match
 
 
@@ -42,11 +44,9 @@ class Uncompiled:
     def compile(self, graph, bucket):
         def run(inputs):
             weights, caches = graph.store.weights, graph.store.caches
-            *written, choices, logits = graph.run(
-                bucket, weights.values(), [*caches.values()], inputs
-            )
-            caches.update(zip(caches, written, strict=True))
-            return choices, logits
+            results = graph.run(bucket, weights.values(), [*caches.values()], inputs)
+            caches.update(zip(caches, results, strict=False))
+            return results[len(caches) :]
 
         return run, False
 
@@ -174,10 +174,12 @@ def test_the_graph_chooses_as_the_host_does(seed, temperature, size, after_sampl
     own = Sampling(temperature=temperature, seed=seed)
     request = Request((1,), 9, sampling=own, sampler_logprobs=after_sampler)
     chunk = Chunk(request, [1, 2], 1, 2, [[0]], range(0))
-    given = logits[None], [sampling.draw_for(chunk)], is_spelled
-    [row] = sampling.choose(*(torch.tensor(each, dtype=torch.float32) for each in given)).tolist()
-    ours = sampling.read_choice(chunk, row)
-    theirs = sampler.choose(logits, request, chunk.token_ids, np.flatnonzero(is_spelled))
+    draws = torch.tensor([settings_at(chunk, 1)[: sampling.NUM_UNFILTERED]], dtype=torch.float32)
+    mask = torch.from_numpy(np.packbits(is_spelled, bitorder="little"))[None]
+    rows = torch.from_numpy(logits)[None]
+    [(token_id, logprob, _)] = sampling.choose(rows, rows, mask, draws)[0].tolist()
+    ours = Choice(int(token_id), logprob)
+    theirs = reference_sampler.choose(logits, request, chunk.token_ids, np.flatnonzero(is_spelled))
     assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=1e-4))
 
 
@@ -245,7 +247,7 @@ def test_drafts_take_only_the_spare_rows_of_a_decode_graph(scripted_model):
 
 
 def test_a_graph_that_chooses_wrongly_is_refused(tiny_model, monkeypatch):
-    monkeypatch.setattr(sampling, "_first_past", lambda weights, target: target * 0)
+    monkeypatch.setattr(Candidates, "best", lambda self: self.scores[:, :1] * 0)
     with pytest.raises(Refusal, match=r"graph decode 1 x 512 chose token 0, which is not"):
         load(tiny_model)
 
@@ -261,6 +263,8 @@ def test_the_default_buckets_are_those_that_the_docs_list():
     shapes = "decode 1", "prefill 128", "prefill 512", "decode 4", "decode 16"
     expected = [f"{shape} x {context}" for shape in shapes for context in (512, 2048, 8192)]
     assert [*map(str, buckets_for(limits))] == expected
+    own = [f"{stage} {rows}" for rows in (1, 4, 16) for stage in ("penalise", "choose", "filter")]
+    assert [*map(str, sampler_buckets(limits))] == own
 
 
 def test_the_check_before_ready_goes_through_the_graphs_sampler_and_block_tables(
@@ -268,8 +272,13 @@ def test_the_check_before_ready_goes_through_the_graphs_sampler_and_block_tables
 ):
     settings = {"skip_self_check": False, "cache_dir": str(tmp_path)}
     load(tiny_model, **settings)
+
+    def halfway(own):
+        return own._replace(fraction=0.5) if own.fraction >= 0 else own
+
     with monkeypatch.context() as patch:
-        patch.setattr(sampling, "uniform", lambda seed, position: 0.5)
+        # Only in the model's graphs, which draw for the one probe that has no filter.
+        patch.setattr(executor, "settings_at", lambda *at: halfway(settings_at(*at)))
         with pytest.raises(Refusal, match="the sampler is wrong: probe 3 alone"):
             load(tiny_model, **settings)
 
@@ -282,3 +291,10 @@ def test_the_check_before_ready_goes_through_the_graphs_sampler_and_block_tables
     monkeypatch.setattr(Graph, "inputs", sorted_tables)
     with pytest.raises(Refusal, match="scattered blocks"):
         load(tiny_model, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "message"), SAMPLER_FAULTS)
+def test_a_wrong_sampler_in_the_graphs_blocks_readiness(tiny_model, tmp_path, fault, message):
+    with fault(Candidates), pytest.raises(Refusal, match=f"sampler is wrong: {message}|likeliest"):
+        load(tiny_model, skip_self_check=False, cache_dir=str(tmp_path))

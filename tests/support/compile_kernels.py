@@ -113,7 +113,7 @@ def spilled_bytes(kernel):
 def main(capability, dtype, *shapes):
     compiled = compile_instead_of_launching(int(capability))
     is_recent = int(capability) >= 80
-    gpu = Gpu(torch.device("cpu"), "", 108, is_recent, True, is_recent)
+    gpu = Gpu(torch.device("cpu"), "", 108, is_recent, is_recent)
     dtype = getattr(torch, dtype)
     layers = [
         OTHERS[s](gpu, dtype) if s in OTHERS else layer(gpu, dtype, SHAPES[s], s == shapes[0])

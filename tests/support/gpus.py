@@ -4,17 +4,23 @@ import math
 import random
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
-from shardline_shard.base.errors import RequestError
 from shardline_shard.base.phases import SelfCheck
+<<<<<<< ours
 from shardline_shard.base.plan import Chunk
 from shardline_shard.base.request import Request, Sampling
 from shardline_shard.engine.drafts import Drafter
-from shardline_shard.executors.gpu.sampling import GpuSampler
 from shardline_shard.sampling.answers import Answerer, predicting_positions
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
+=======
+from shardline_shard.base.request import Request
+from shardline_shard.sampling.answers import Answerer
+from tests.support.engines import generate, load, random_prompts
+>>>>>>> theirs
 from tests.support.models import Reference, save_tiny
+from tests.support.sampling import assert_as_reference, random_step
 
 FEW_PROBES = {"max_batch_size": 2, "max_total_tokens": 16}
 
@@ -83,37 +89,9 @@ def run_self_check(gpu, folder, dtype, quantize=None, limits=FEW_PROBES, spread=
     return f"On {loaded.device}, {found}."
 
 
-def compare_samplers(gpu, spelled_ids):
-    rng, answerer = random.Random(0), Answerer(20, spelled_ids)
-    plan = [_random_chunk(rng) for _ in range(300)]
-    torch.manual_seed(0)
-    logits = (2 * torch.randn(sum(len(predicting_positions(c)) for c in plan), 20)).bfloat16()
-    logits[::23, 1], logits[::29, 2], logits[::31, 3] = torch.nan, torch.inf, -torch.inf
-    rows = iter(logits.float().numpy())
-    got = GpuSampler(gpu, answerer).answer(plan, iter(logits.to(gpu.device).split(48)))
-    for chunk, ours in zip(plan, got, strict=True):
-        theirs = answerer.answer(chunk, rows)
-        if isinstance(theirs, RequestError):
-            assert ours.code is theirs.code
-            continue
-        assert [*ours.scored] == [*theirs.scored]
-        if choice := theirs.choice:
-            assert (ours.choice.id, [*ours.choice.top]) == (choice.id, choice.top), (ours, theirs)
-            assert math.isclose(ours.choice.logprob, choice.logprob, abs_tol=1e-5), (ours, theirs)
-        else:
-            assert ours.choice is None
-
-
-def _random_chunk(rng):
-    options = {
-        "temperature": rng.choice([0.0, 0.0, 0.7, 1.0, 1e-40]),
-        "seed": rng.randrange(2**64),
-    }
-    extras = [{"top_k": 3}, {"top_p": 0.5}, {"typical_p": 0.5}, {"repetition_penalty": 9.0}]
-    extras += [{"presence_penalty": 2.0}, {"frequency_penalty": 2.0}, {"logit_bias": ((4, 9.0),)}]
-    sampling = Sampling(**options | rng.choice(extras + [{}] * 7))
-    top_n, own = rng.choice([0, 0, 0, 2]), rng.random() < 0.5
-    request = Request((2, 4, 6), 9, sampling=sampling, top_n_tokens=top_n, sampler_logprobs=own)
-    ids = [2, 4, 6, *[8] * rng.randrange(3)]
-    scored = range(1, rng.choice([1, 1, 1, 3]))
-    return Chunk(request, ids, 0, len(ids) - (rng.random() < 0.1), [0], scored)
+def compare_samplers(gpu, spelled_ids, size=20, count=120):
+    choosable = np.array(spelled_ids)
+    plan, logits = random_step(0, size, count, choosable)
+    stretches = torch.cat(logits).to(gpu.device).split(48)
+    results = Answerer(size, spelled_ids).answer(plan, stretches)
+    assert assert_as_reference(plan, logits, results, choosable) <= count * size / 5e6

@@ -101,8 +101,8 @@ def main():
     limits = Limits(*sizes, num_slots=2 * BATCH if layout.slot_bytes else 0)
     with torch.device("meta"):
         weights = Loader(spec, ops, Shapes(spec), runtime.shares).load_all()
-        group, is_spelled = runtime.collectives(store), torch.ones(spec.vocab_size)
-        graph = Graph(spec, store, ops, weights, runtime.shares, group, limits, is_spelled)
+        group, mask = runtime.collectives(store), torch.ones(spec.vocab_size // 8).byte()
+        graph = Graph(spec, store, ops, weights, runtime.shares, group, limits, mask)
 
     caches = [*store.caches.values()]
     for bucket in BUCKETS:

@@ -1,6 +1,8 @@
-"""Run a step plan on our own decoder, and sample on the host."""
+"""Run a step plan on our own decoder, on a CPU or a GPU."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,29 +10,36 @@ from torch import Tensor
 from shardline_shard.base.errors import RequestError
 from shardline_shard.base.plan import Chunk, ChunkResult, Step
 from shardline_shard.model.decoder import Decoder
-from shardline_shard.sampling.answers import Answerer, predicting_positions
+from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.rows import predicting_positions
 
 LOGIT_ROWS = 48  # logits are wide, so only this many rows of them exist at a time
 
 
+@dataclass(frozen=True)
 class DecoderExecutor:
-    def __init__(self, decoder: Decoder, answerer: Answerer) -> None:
-        self._decoder = decoder
-        self._answerer = answerer
+    decoder: Decoder
+    answerer: Answerer
+    logit_rows: int = LOGIT_ROWS
+    explaining_faults: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @torch.inference_mode()
-    def run(self, plan: Sequence[Chunk]) -> Iterable[ChunkResult | RequestError]:
-        logits = (row for stretch in self.logits(plan, LOGIT_ROWS) for row in stretch.numpy())
-        return [self._answerer.answer(chunk, logits) for chunk in plan]
-
-    def logits(self, plan: Sequence[Chunk], logit_rows: int) -> Iterator[Tensor]:
-        """Compute the step on all ranks. The stretches of its logits must all be taken."""
+    def run(self, plan: Sequence[Chunk]) -> Iterator[ChunkResult | RequestError]:
+        """Tokens are chosen as the results are read, so until then nothing waits for a GPU."""
         step, first_row = Step([chunk.span for chunk in plan], []), 0
         for chunk in plan:
             step.rows += [first_row + p - chunk.start for p in predicting_positions(chunk)]
             first_row += chunk.end - chunk.start
-        self._decoder.group.announce(step)
-        return _logits(self._decoder, step, logit_rows)
+        self.decoder.group.announce(step)
+        with self.explaining_faults():
+            return self._answers(plan, _logits(self.decoder, step, self.logit_rows))
+
+    @torch.inference_mode()
+    def _answers(
+        self, plan: Sequence[Chunk], logits: Iterator[Tensor]
+    ) -> Iterator[ChunkResult | RequestError]:
+        with self.explaining_faults():
+            yield from self.answerer.answer(plan, logits)
 
 
 @torch.inference_mode()
@@ -41,6 +50,7 @@ def follow(decoder: Decoder, step: Step, logit_rows: int = LOGIT_ROWS) -> None:
 
 
 def _logits(decoder: Decoder, step: Step, logit_rows: int) -> Iterator[Tensor]:
+    """Every rank must take all the stretches."""
     states = decoder.forward(step.spans, step.rows)
     adapters = decoder.adapters_of(step.spans, step.rows)
     stretches = (slice(start, start + logit_rows) for start in range(0, len(states), logit_rows))

@@ -18,11 +18,13 @@ from shardline_shard.base.kinds import Capabilities, with_own_cache
 from shardline_shard.base.plan import Chunk, ChunkResult
 from shardline_shard.checkpoint.foreign import ForeignModel
 from shardline_shard.executors.backend import Device, Loading
+from shardline_shard.executors.eager import LOGIT_ROWS
 from shardline_shard.executors.gpu.memory import Memory, explaining_exhaustion
 from shardline_shard.executors.memory import Needs
 from shardline_shard.ops.cpu.select import set_threads
 from shardline_shard.ops.gpu.runtime import VENDORS, open_gpu
-from shardline_shard.sampling.answers import Answerer, predicting_positions
+from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.rows import predicting_positions
 
 log = logging.getLogger(__name__)
 
@@ -92,10 +94,11 @@ class TransformersExecutor:
                 previous.cache = {}
             self._past_by_block[block] = past
 
-        positions = predicting_positions(chunk)
         try:
-            count = chunk.end - min(positions)
+            count = chunk.end - min(predicting_positions(chunk))
             logits = self._forward(chunk.token_ids[: chunk.end], chunk.start, past, count)
+            # The positions are consecutive, and end with the chunk's last.
+            [result] = self._answerer.answer([chunk], logits[-count:].split(LOGIT_ROWS))
         except Exception as error:
             # After a device-side assert or an illegal address, every call to a GPU fails. Asking
             # it tells those from a fault that touched only this request, whatever their wording.
@@ -103,9 +106,7 @@ class TransformersExecutor:
             past.cache = {}  # the others may need its memory before its blocks are given away
             log.exception("The model failed on a request")
             return RequestError(ErrorCode.INTERNAL, f"The model failed on this request: {error!r}")
-        return self._answerer.answer(
-            chunk, (logits[p - chunk.end].float().numpy() for p in positions)
-        )
+        return result
 
     def _forward(self, token_ids: Sequence[int], start: int, past: Past, num_rows: int) -> Tensor:
         """At least the last `num_rows` logits. A model with no cache starts again each time."""
@@ -115,7 +116,7 @@ class TransformersExecutor:
         output = self._model(input_ids=new_ids, **options, **past.cache)
         name = next((name for name in CACHE_NAMES if name in output), None)
         past.cache = {name: output[name]} if name else {}
-        logits: Tensor = output.logits[0].cpu()
+        logits: Tensor = output.logits[0]
         return logits
 
 

@@ -1,29 +1,40 @@
-"""Choose a request's next token from its logits, on the host.
+"""Choose a token for each row of logits, on the device that holds them.
 
-This is the specification for every device. Penalties, bias, grammar, temperature, top-k, top-p and
-typical-p apply in that order. The token drawn is the first, in order of id, at which the remaining
-probabilities add up to more than `uniform(seed, position)`.
+Penalties, bias, grammar, temperature, top-k, top-p and typical-p apply in that order. The token
+drawn is the first, in order of id, at which the remaining probabilities add up to more than
+`uniform(seed, position)`. No state is kept, so a resumed request needs only its ids.
 
-Each row is handled on its own and no state is kept, so a choice cannot depend on the batch, and a
-resumed request needs only its ids.
+This is also traced into static graphs. So it has no sort and no 64-bit number, ids are float32, and
+sound logits make no infinity: a NeuronCore transposes by a product, which turns one into NaN.
 """
 
 import hashlib
 import struct
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
+from torch.nn import functional as F
 
-from shardline_shard.base.errors import ErrorCode, RequestError
-from shardline_shard.base.plan import Choice
-from shardline_shard.base.request import Request, Sampling
+HUGE = 1e37  # differences between scores of this size still fit in float32
+LOWEST = -3e38  # the score of a token that is ruled out
+STRETCH = 256  # a running sum costs the square of its length, so a draw takes two short ones
 
-Scores = NDArray[np.float32]
-Ids = NDArray[np.intp]
+Column = Tensor | float  # [rows, 1], or one number for all rows
 
-_HUGE = 1e37  # differences between scores of this size still fit in float32
+
+class Settings(NamedTuple):
+    """A stage is left out if its setting is a number, and the default."""
+
+    given: Column = -1  # a prompt's token, which is scored and not chosen
+    sampler_logprobs: Column = 0
+    fraction: Column = -1  # of the probability, at which to draw; below 0 is greedy
+    scale: Column = 1  # one over the temperature
+    floor: Column = -HUGE  # for scores, so that scaling them cannot overflow
+    top_k: Column = HUGE
+    top_p: Column = HUGE
+    typical_p: Column = HUGE
 
 
 def uniform(seed: int, position: int) -> float:
@@ -32,145 +43,119 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def choose(
-    logits: Scores, request: Request, token_ids: Sequence[int], choosable: Ids | None = None
-) -> Choice:
-    """Choose what follows `token_ids`, which are the prompt and all that has been generated.
-
-    If there is a `choosable`, other ids are never chosen or listed.
-    """
-    _require_finite(logits)
-    sampling, prompt_length = request.sampling, len(request.prompt_ids)
-    ids = choosable  # the id of each score; None while none has been left out
-    if request.guide:
-        allowed = request.guide.allowed(token_ids, prompt_length)[: len(logits)]
-        ids = np.flatnonzero(allowed) if ids is None else ids[allowed[ids]]
-    scores = _subset(_penalise(logits, sampling, token_ids, prompt_length), ids)
-    if sampling.is_random:
-        ids, scores = _filter(ids, scores, sampling)
-        index = _draw(scores, uniform(sampling.seed, len(token_ids) - prompt_length))
-    else:
-        index = int(scores.argmax())
-    token_id = index if ids is None else int(ids[index])
-
-    if request.sampler_logprobs:
-        logprobs = _log_softmax(scores)
-        return Choice(token_id, float(logprobs[index]), _top(ids, logprobs, request.top_n_tokens))
-    return _rate(logits, token_id, request.top_n_tokens, choosable)
+def penalise(scores: Tensor, places: Tensor, changes: Tensor) -> Tensor:
+    """At `places` in the flattened scores, apply [2, places]: repetition penalties, then bias."""
+    flat, penalty, bias = scores.flatten(), changes[0], changes[1]
+    before = flat.index_select(0, places)
+    gain = before.clamp(min=0).minimum(HUGE * penalty.clamp(max=1)) / penalty
+    loss = before.clamp(max=0).maximum(-HUGE / penalty.clamp(min=1)) * penalty
+    return flat.index_put((places,), gain + loss + bias).view_as(scores)
 
 
-def _subset(scores: Scores, ids: Ids | None) -> Scores:
-    return scores if ids is None else scores[ids]
+class Candidates:
+    """The tokens that each row may still choose. No shape depends on a value."""
+
+    def __init__(self, scores: Tensor, masks: Tensor | None) -> None:
+        """`masks` has a bit for each id that is allowed, in bytes: [rows or 1, vocabulary / 8]."""
+        self.scores = scores
+        if masks is not None:
+            # The half keeps each fraction clear of 0.5, however a device rounds the powers.
+            shifted = (masks.float()[:, :, None] + 0.5) * 0.5 ** (_indices(8, scores) + 1)
+            bits = (shifted - shifted.floor()).flatten(1)[:, : scores.shape[1]]
+            self.scores = scores.masked_fill(bits < 0.5, LOWEST)
+
+    def temper(self, floor: Column, scale: Column) -> None:
+        scores = (self.scores - self.scores.amax(1, keepdim=True)).clamp(min=floor) * scale
+        self.scores = scores.masked_fill(self.scores <= LOWEST, LOWEST)
+
+    def keep_nearest(self, distances: Tensor, weights: Tensor, amount: Column) -> None:
+        """Keep the fewest whose weights add up to `amount`, nearest first, and any that tie.
+
+        Bisection finds the last distance exactly: first its exponent, and then its other bits.
+        """
+
+        def raised(limit: Tensor, trial: Tensor) -> Tensor:
+            nearer = (weights * (distances < trial)).sum(1, keepdim=True)
+            return torch.where(nearer < amount, trial, limit)
+
+        limit = distances.new_full((len(distances), 1), 2.0**-126)
+        for exponent in (125, 63, 31, 16, 8, 4, 2, 1):
+            limit = raised(limit, limit * 2.0**exponent)
+        power = limit
+        for bit in range(1, 24):
+            limit = raised(limit, limit + power * 0.5**bit)
+        self.scores = self.scores.masked_fill(distances > limit, LOWEST)
+
+    def best(self) -> Column:
+        """Of those that tie, the lowest id."""
+        size, is_less = self.scores.shape[1], self.scores < self.scores.amax(1, keepdim=True)
+        return _indices(size, self.scores).masked_fill(is_less, size).amin(1, keepdim=True)
+
+    def draw(self, fraction: Column) -> Column:
+        stretches = _stretches(self.scores.softmax(1))
+        sums = stretches.sum(2)
+        target = fraction * sums.sum(1, keepdim=True)
+        stretch, order = _first_past(sums, target), _indices(sums.shape[1], sums)
+        target = target - sums.masked_fill(order >= stretch, 0).sum(1, keepdim=True)
+        within = stretches.masked_fill((order != stretch)[:, :, None], 0).sum(1)
+        return stretch * STRETCH + _first_past(within, target)
+
+    def logprobs(self) -> Tensor:
+        return self.scores.log_softmax(1)
+
+    @staticmethod
+    def report(ids: Any, logprobs: Tensor, logits: Tensor) -> Tensor:
+        """[rows, 3]: the token, its logprob, and a sum that is finite only if the logits are."""
+        own = logprobs.masked_fill(_indices(logits.shape[1], logits) != ids, 0)
+        return torch.cat([ids, own.sum(1, keepdim=True), logits.sum(1, keepdim=True)], 1)
 
 
-def score(logits: Scores, token_id: int, num_top: int = 0, choosable: Ids | None = None) -> Choice:
-    """The model's own view of a token, whoever chose it."""
-    _require_finite(logits)
-    return _rate(logits, token_id, num_top, choosable)
+def choose(logits: Tensor, kept: Candidates, rows: Settings) -> tuple[Tensor, Tensor]:
+    """The `report` of each row's token, and all its logprobs."""
+    if _may_hold(rows.fraction >= 0):
+        _filter(kept, rows)
+    chosen = _either(rows.fraction < 0, kept.best, lambda: kept.draw(rows.fraction))
+    ids = _either(rows.given < 0, lambda: chosen, lambda: chosen * 0 + rows.given)
+    logprobs = _either(rows.sampler_logprobs > 0, kept.logprobs, lambda: logits.log_softmax(1))
+    return kept.report(ids, logprobs, logits), logprobs
 
 
-def _rate(logits: Scores, token_id: int, num_top: int, choosable: Ids | None) -> Choice:
-    logprobs = _log_softmax(logits)
-    top = _top(choosable, _subset(logprobs, choosable), num_top) if num_top else []
-    return Choice(token_id, float(logprobs[token_id]), top)
+def _may_hold(condition: Tensor | bool) -> bool:
+    return condition is not False
 
 
-def _require_finite(logits: Scores) -> None:
-    if not np.isfinite(logits).all():
-        raise RequestError(
-            ErrorCode.NON_FINITE,
-            "The model's logits hold NaN or infinity. In float16 that is usually an overflow, "
-            "which --dtype bfloat16 or float32 avoids; otherwise the weights may be damaged.",
-        )
+def _either(is_first: Tensor | bool, a: Callable[[], Any], b: Callable[[], Any]) -> Any:
+    """Only the one that is needed, if all rows agree."""
+    if isinstance(is_first, bool):
+        return a() if is_first else b()
+    return torch.where(is_first, a(), b())
 
 
-def _penalise(
-    logits: Scores, sampling: Sampling, token_ids: Sequence[int], prompt_length: int
-) -> Scores:
-    scores = logits.copy() if sampling.is_penalised else logits
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.array(token_ids, dtype=np.intp)
-        before = logits[seen].astype(np.float64)
-        with np.errstate(over="ignore"):
-            after = np.where(before > 0, before / penalty, before * penalty)
-        scores[seen] = after.clip(-_HUGE, _HUGE)
-    if sampling.frequency_penalty or sampling.presence_penalty:
-        tally = Counter(token_ids[prompt_length:])
-        ids, counts = (np.fromiter(each, np.intp) for each in (tally, tally.values()))
-        scores[ids] -= sampling.frequency_penalty * counts + sampling.presence_penalty
-    if sampling.logit_bias:
-        biased, amounts = zip(*sampling.logit_bias, strict=True)
-        scores[list(biased)] += amounts
-    return scores
+def _filter(kept: Candidates, rows: Settings) -> None:
+    kept.temper(rows.floor, rows.scale)
+    if _may_hold(rows.top_k < HUGE):
+        kept.keep_nearest(kept.scores.abs(), torch.ones_like(kept.scores), rows.top_k)
+    if _may_hold(rows.top_p < HUGE):
+        # From 1, so that scores tie if they are too close for their probabilities to differ.
+        kept.keep_nearest(1 - kept.scores, kept.scores.softmax(1), rows.top_p)
+    if _may_hold(rows.typical_p < HUGE):
+        chances, logprobs = kept.scores.softmax(1), kept.scores.log_softmax(1)
+        mean = _stretches(chances * logprobs).sum(2).sum(1, keepdim=True)
+        kept.keep_nearest((logprobs - mean).abs(), chances, rows.typical_p)
 
 
-def _filter(ids: Ids | None, scores: Scores, sampling: Sampling) -> tuple[Ids | None, Scores]:
-    """Apply temperature and the filters. What is left stays in order of id."""
-    with np.errstate(over="ignore"):
-        scores = scores - scores.max()
-        scores *= np.float32(min(1 / sampling.temperature, _HUGE))
-    if scores.min() < -_HUGE:
-        scores = np.maximum(scores, np.float32(-_HUGE))
-    for keep, amount, is_on in (
-        (_keep_top_k, sampling.top_k or 0, sampling.top_k is not None),
-        (_keep_top_p, sampling.top_p, sampling.top_p < 1),
-        (_keep_typical, sampling.typical_p, sampling.typical_p < 1),
-    ):
-        if is_on:
-            kept = keep(scores, amount)
-            ids, scores = kept if ids is None else ids[kept], scores[kept]
-    return ids, scores
+def _first_past(weights: Tensor, target: Tensor) -> Tensor:
+    """Where each row's running sum passes its target. Rounding cannot land it on a weight of 0."""
+    indices, is_empty = _indices(weights.shape[1], weights), weights <= 0
+    last = indices.masked_fill(is_empty, 0).amax(1, keepdim=True)
+    is_early = is_empty | (weights.cumsum(1) <= target)
+    return torch.where(is_early, last, indices).amin(1, keepdim=True)
 
 
-def _keep_top_k(scores: Scores, k: float) -> Ids:
-    rank = max(0, len(scores) - int(k))
-    return np.flatnonzero(scores >= np.partition(scores, rank)[rank])
+def _stretches(values: Tensor) -> Tensor:
+    """Threads would share out the sum of a whole row, and their number would change its bits."""
+    return F.pad(values, (0, -values.shape[1] % STRETCH)).view(len(values), -1, STRETCH)
 
 
-def _keep_top_p(scores: Scores, mass: float) -> Ids:
-    weights = np.exp(scores)  # the best score is 0
-    total = float(weights.sum())
-    # All the tokens below this floor hold less than the mass to be dropped, so only the few above
-    # it need sorting. Those far above it are fewer still, and usually enough.
-    floor = (1 - mass) * total / len(weights)
-    for height in (64, 8, 1):
-        likely = (weights >= min(height * floor, 1)).nonzero()[0]
-        theirs = weights.take(likely)
-        if theirs.sum(dtype=np.float64) > mass * total:
-            break
-    ranked = np.sort(theirs)[::-1]
-    return likely.compress(theirs >= ranked[_count_to_reach(ranked, mass * total) - 1])
-
-
-def _keep_typical(scores: Scores, mass: float) -> Ids:
-    logprobs = _log_softmax(scores)
-    probabilities = np.exp(logprobs)
-    distance = np.abs(logprobs - (probabilities * logprobs).sum())
-    order = distance.argsort()
-    last = order[_count_to_reach(probabilities[order], mass) - 1]
-    return np.flatnonzero(distance <= distance[last])
-
-
-def _count_to_reach(weights: Scores, target: float) -> int:
-    """How many of the first weights it takes to add up to `target`; at least one, at most all."""
-    return min(int(weights.cumsum(dtype=np.float64).searchsorted(target)) + 1, len(weights))
-
-
-def _draw(scores: Scores, fraction: float) -> int:
-    running = np.exp(scores - scores.max()).cumsum(dtype=np.float64)
-    return int(running.searchsorted(fraction * running[-1], side="right"))
-
-
-def _log_softmax(scores: Scores) -> Scores:
-    shifted: Scores = scores - scores.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted
-
-
-def _top(ids: Ids | None, logprobs: Scores, count: int) -> list[tuple[int, float]]:
-    if count == 0:
-        return []
-    best = _keep_top_k(logprobs, count)
-    best = best[np.argsort(-logprobs[best], kind="stable")][:count]
-    best_ids = best if ids is None else ids[best]
-    return list(zip(best_ids.tolist(), logprobs[best].tolist(), strict=True))
+def _indices(count: int, like: Tensor) -> Tensor:
+    return torch.arange(count, dtype=torch.float32, device=like.device)[None]

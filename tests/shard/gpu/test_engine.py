@@ -2,19 +2,27 @@
 
 import gc
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
 
-from shardline_shard.base.errors import ErrorCode
+from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.errors import ErrorCode, Refusal
 from shardline_shard.base.request import Request, Sampling
-from shardline_shard.sampling import sampler
+from shardline_shard.executors.memory import BYTES_PER_LOGIT
+from shardline_shard.ops.gpu.runtime import open_gpu
+from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.sampler import Candidates
+from shardline_shard.startup.selfcheck.choices import Sieve
 from tests.support import gpus
 from tests.support.adapters import save_adapters
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.fake_gpu import H100
+from tests.support.fake_gpu.tensors import CPU, HOST_READS, GpuTensors
 from tests.support.gpus import assert_greedy
 from tests.support.models import POISON, Reference, save_tiny
+from tests.support.sampling import SAMPLER_FAULTS, random_step
 
 # Gemma 2 lacks their two ropes, norms of heads, growing queries, experts and recurrent layers.
 OTHERS = ["gemma3_text", "ministral3", "mixtral", "qwen3_5_text", "qwen3_5_moe_text"]
@@ -200,12 +208,47 @@ def test_the_gpu_chooses_what_the_host_would(gpu, spelled):
     gpus.compare_samplers(gpu, spelled)
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(top_k=5), Sampling(temperature=0.8)])
-def test_a_simple_request_needs_no_logits_on_the_host(plug_in, tiny_model, monkeypatch, sampling):
-    requests = [Request(prompt, 4, sampling=sampling) for prompt in random_prompts([3, 9])]
-    expected = generate(load(tiny_model).engine, requests)
+def test_no_request_needs_its_logits_on_the_host(plug_in, tiny_model, monkeypatch):
+    def requests():
+        drawn = Sampling(temperature=0.8)
+        samplings = [Sampling(), Sampling(top_k=5), drawn, replace(drawn, top_k=9, typical_p=0.5)]
+        samplings += [replace(drawn, top_p=0.9, repetition_penalty=2, logit_bias=((7, 3.0),))]
+        extras = [{"top_n_tokens": 3, "prompt_logprobs": True}, {"guide": Sieve(999)}]
+        options = [*({"sampling": each} for each in samplings), *extras]
+        prompts = random_prompts([3, 9, 4, 5, 6, 7, 8])
+        return [Request(prompt, 4, **own) for prompt, own in zip(prompts, options, strict=True)]
+
+    expected = generate(load(tiny_model).engine, requests())
     plug_in()
     engine = load(tiny_model, device="cuda", disable_custom_kernels=True).engine
-    monkeypatch.delattr(sampler, "choose")
-    ids = [[[t.id for t in own] for own in each] for each in (generate(engine, requests), expected)]
+    check, fetched = GpuTensors._check, []
+
+    def noting(self, name, args, inputs, gpu, target):
+        if gpu and (name in HOST_READS or target == CPU):
+            fetched.append(args[0].numel())
+        check(self, name, args, inputs, gpu, target)
+
+    monkeypatch.setattr(GpuTensors, "_check", noting)
+    ids = [[[t.id for t in own] for own in x] for x in (generate(engine, requests()), expected)]
+    assert 0 < max(fetched) <= 3 * (7 + 6)  # three numbers for each row
     assert ids[0] == ids[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "message"), SAMPLER_FAULTS)
+def test_a_wrong_sampler_on_a_gpu_blocks_readiness(plug_in, tiny_model, tmp_path, fault, message):
+    plug_in()
+    settings = {"disable_custom_kernels": True, "skip_self_check": False, "cache_dir": tmp_path}
+    with fault(Candidates), pytest.raises(Refusal, match=f"the sampler is wrong: {message}"):
+        load(tiny_model, device="cuda", max_batch_size=2, max_total_tokens=64, **settings)
+
+
+def test_sampling_stays_within_the_memory_that_is_planned_for_it(plug_in):
+    runtime, size, peak = plug_in(), 4096, [0]
+    gpu = open_gpu(ShardConfig("", device="cuda"), 0)
+    plan, logits = random_step(0, size, 40)
+    rows = torch.cat(logits).bfloat16().to(gpu.device)
+    count = runtime.count_bytes
+    runtime.count_bytes = lambda more: (count(more), peak.append(runtime.used_bytes))
+    Answerer(size, range(size - 5)).answer(plan, [rows])
+    assert BYTES_PER_LOGIT / 2 < max(peak) / rows.numel() <= BYTES_PER_LOGIT

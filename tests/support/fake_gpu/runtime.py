@@ -83,7 +83,7 @@ class Runtime:
         machine = self.machine
         own = {"major": machine.capability, "multi_processor_count": machine.processors}
         if machine.kind == "xpu":
-            own = {"gpu_subslice_count": machine.processors, "has_fp64": False}
+            own = {"gpu_subslice_count": machine.processors}
         return SimpleNamespace(name=machine.name, total_memory=machine.total_bytes, **own)
 
     def set_device(self, device):

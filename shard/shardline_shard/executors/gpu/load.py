@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,19 +14,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from shardline_shard.base.config import ShardConfig
-from shardline_shard.base.errors import Refusal, RequestError
+from shardline_shard.base.errors import Refusal
 from shardline_shard.base.group import Group
 from shardline_shard.base.limits import Limits, blocks_for
 from shardline_shard.base.phases import Phase
-from shardline_shard.base.plan import Chunk, ChunkResult, Span
+from shardline_shard.base.plan import Span
 from shardline_shard.checkpoint.library import one_line
 from shardline_shard.executors.backend import Device, Loading
 from shardline_shard.executors.eager import DecoderExecutor, follow
 from shardline_shard.executors.gpu.memory import Memory, explaining_exhaustion
-from shardline_shard.executors.gpu.sampling import GpuSampler
 from shardline_shard.executors.memory import LOGIT_ROWS, Needs
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.ops.cpu.select import set_threads
@@ -39,25 +37,6 @@ if TYPE_CHECKING:
     from shardline_shard.ops.gpu.launches import Kernels
 
 log = logging.getLogger(__name__)
-
-
-class GpuExecutor(DecoderExecutor):
-    def __init__(self, decoder: Decoder, gpu: Gpu, loading: Loading) -> None:
-        super().__init__(decoder, loading.answerer)
-        self._sampler = GpuSampler(gpu, loading.answerer)
-        self._config = loading.config
-
-    @torch.inference_mode()
-    def run(self, plan: Sequence[Chunk]) -> Iterable[ChunkResult | RequestError]:
-        with explaining_exhaustion(self._config):
-            return self._answers(plan, self.logits(plan, LOGIT_ROWS))
-
-    @torch.inference_mode()
-    def _answers(
-        self, plan: Sequence[Chunk], logits: Iterator[Tensor]
-    ) -> Iterator[ChunkResult | RequestError]:
-        with explaining_exhaustion(self._config):
-            yield from self._sampler.answer(plan, logits)
 
 
 def load(loading: Loading) -> Device:
@@ -90,7 +69,9 @@ def load(loading: Loading) -> Device:
     return Device(
         f"{config.device} ({f'{config.num_ranks} x ' * (config.num_ranks > 1)}{gpu.name}, "
         f"{ops.name}{graphs})",
-        GpuExecutor(decoder, gpu, loading),
+        DecoderExecutor(
+            decoder, loading.answerer, LOGIT_ROWS, partial(explaining_exhaustion, config)
+        ),
         can,
         plan,
         partial(follow, decoder, logit_rows=LOGIT_ROWS),

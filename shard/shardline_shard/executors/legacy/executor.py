@@ -14,6 +14,7 @@ from torch import Tensor
 from shardline_shard.base.errors import RequestError
 from shardline_shard.base.plan import Chunk, ChunkResult
 from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.rows import predicting_positions
 
 
 class LegacyExecutor:
@@ -39,8 +40,8 @@ class LegacyExecutor:
             if chunk.end - chunk.start > 1:
                 logits |= self._prefill(_slot(chunk), chunk.token_ids[: chunk.end])
 
-        rows = {slot: iter([row.numpy()]) for slot, row in logits.items()}
-        return [self._answerer.answer(chunk, rows.get(_slot(chunk), iter(()))) for chunk in plan]
+        rows = (logits[_slot(chunk)][None] for chunk in plan if predicting_positions(chunk))
+        return self._answerer.answer(plan, rows)
 
     def _prefill(self, slot: int, token_ids: Sequence[int]) -> dict[int, Tensor]:
         return self._forward([slot], [token_ids], [range(len(token_ids))])

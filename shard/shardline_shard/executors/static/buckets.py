@@ -20,8 +20,11 @@ class Bucket:
     sequences: int
     tokens: int  # of each sequence
     blocks: int  # that each can attend to
+    stage: str = ""  # of the sampler, for a graph that has only that
 
     def __str__(self) -> str:
+        if self.stage:
+            return f"{self.stage} {self.sequences}"
         own = f"decode {self.sequences}" if self.tokens == 1 else f"prefill {self.tokens}"
         return f"{own} x {self.blocks * BLOCK_SIZE}"
 
@@ -36,6 +39,11 @@ def buckets_for(limits: Limits) -> list[Bucket]:
     contexts = _sizes(LEAST_CONTEXT_TOKENS, limits.max_total_tokens)
     widths = {blocks_for(length, BLOCK_SIZE) for length in contexts}
     return sorted(Bucket(*shape, blocks) for shape in shapes for blocks in widths)
+
+
+def sampler_buckets(limits: Limits) -> list[Bucket]:
+    counts, stages = _sizes(1, limits.max_batch_size), ("penalise", "choose", "filter")
+    return [Bucket(count, 1, 0, stage) for count in counts for stage in stages]
 
 
 def _sizes(least: int, most: int) -> list[int]:

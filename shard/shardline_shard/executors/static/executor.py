@@ -2,38 +2,23 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from shardline_shard.base.errors import Refusal, RequestError
 from shardline_shard.base.group import Group
 from shardline_shard.base.plan import Chunk, ChunkResult, Span, Step
-from shardline_shard.executors.static import sampling
 from shardline_shard.executors.static.buckets import BLOCK_SIZE, Bucket
 from shardline_shard.executors.static.graph import Graph, Inputs
-from shardline_shard.sampling.answers import Answerer, is_simple, predicting_positions
-from shardline_shard.sampling.sampler import Ids, Scores
+from shardline_shard.executors.static.sampling import sample
+from shardline_shard.sampling.answers import Answer, Answerer
+from shardline_shard.sampling.rows import predicting_positions, settings_at
+from shardline_shard.sampling.sampler import Settings
 
 Compiled = Callable[[Inputs], Sequence[Tensor]]  # gives the choices and the logits, on the device
-
-
-class Results:
-    """Of one run. Each is fetched from the device only if it is asked for."""
-
-    def __init__(self, choices: Tensor, logits: Tensor) -> None:
-        self._choices, self._logits = choices, logits
-
-    @cached_property
-    def choices(self) -> list[list[float]]:
-        return self._choices.cpu().tolist()
-
-    @cached_property
-    def logits(self) -> Scores:
-        return self._logits.cpu().numpy()
-
-    def unload(self) -> None:
-        self._logits = self._logits.cpu()
 
 
 @dataclass(frozen=True)
@@ -58,20 +43,31 @@ class StaticExecutor:
         self._most_tokens = max(bucket.tokens for bucket in compiled)
 
     def run(self, plan: Sequence[Chunk]) -> Iterator[ChunkResult | RequestError]:
-        rows: list[list[tuple[Results, int]]] = [[] for _ in plan]  # that predict, for each chunk
+        answers, unread = [Answer(chunk) for chunk in plan], []
+        scores_prompt = any(chunk.scored for chunk in plan)
         for pieces in self._runs(plan):
-            spans = [piece.span for piece in pieces]
-            self._group.announce(Step(spans, []))
-            results = self._run(spans, [sampling.draw_for(plan[piece.index]) for piece in pieces])
-            for row, piece in enumerate(pieces):
-                if piece.predicts:
-                    rows[piece.index].append((results, row))
-            if any(plan[piece.index].scored for piece in pieces):
-                results.unload()  # a scored prompt's logits could fill the device
-        return map(self._answer, plan, rows)
+            unread.append(self._launch(answers, pieces))
+            if scores_prompt:  # whose logits could fill the device
+                unread.pop()()
+        return _results(answers, unread)
 
     def follow(self, step: Step) -> None:
         self._run(step.spans, [])
+
+    def _launch(self, answers: list[Answer], pieces: list[Piece]) -> Callable[[], None]:
+        """Returns how to read the run's results."""
+        spans = [piece.span for piece in pieces]
+        places = [(answers[p.index], p.span.end - 1) if p.predicts else None for p in pieces]
+        draws = [settings_at(place[0].chunk, place[1]) if place else Settings() for place in places]
+        self._group.announce(Step(spans, []))
+        num_rows, (choices, logits) = self._run(spans, draws)
+
+        def run_stage(stage: str, inputs: Inputs) -> Sequence[Tensor]:
+            return self._compiled[Bucket(num_rows, 1, 0, stage)](inputs)
+
+        places += [None] * (num_rows - len(places))
+        choose = partial(sample, run_stage, self._answerer, choices)
+        return partial(self._answerer.settle, places, logits, choose)
 
     def _runs(self, plan: Sequence[Chunk]) -> Iterator[list[Piece]]:
         """In the plan's order, since a chunk may read blocks that an earlier one fills."""
@@ -101,7 +97,9 @@ class StaticExecutor:
                 yield Piece(index, part, stop in predicting)
                 start, slots = stop, (slots[1], slots[1])
 
-    def _run(self, spans: Sequence[Span], draws: Sequence[tuple[float, float]]) -> Results:
+    def _run(
+        self, spans: Sequence[Span], draws: Sequence[Settings]
+    ) -> tuple[int, Sequence[Tensor]]:
         tokens, end = len(spans[0].token_ids), max(span.end for span in spans)
         bucket = next(
             each
@@ -110,26 +108,24 @@ class StaticExecutor:
             and each.tokens >= tokens
             and each.blocks * BLOCK_SIZE >= end
         )
-        return Results(*self._compiled[bucket](self._graph.inputs(bucket, spans, draws)))
-
-    def _answer(
-        self, chunk: Chunk, rows: Sequence[tuple[Results, int]]
-    ) -> ChunkResult | RequestError:
-        if is_simple(chunk):
-            [(results, row)] = rows
-            if choice := sampling.read_choice(chunk, results.choices[row]):
-                if chunk.request.on_logits:
-                    chunk.request.on_logits(results.logits[row])
-                return ChunkResult(choice=choice)
-        return self._answerer.answer(chunk, (results.logits[row] for results, row in rows))
+        return bucket.sequences, self._compiled[bucket](self._graph.inputs(bucket, spans, draws))
 
 
-def try_out(graph: Graph, bucket: Bucket, compiled: Compiled, spelled: Ids | None) -> None:
-    """Run a graph on padding, so that it is loaded, and check its choice against its logits."""
-    results = Results(*compiled(graph.inputs(bucket)))
-    for (token_id, *_, num_faults), logits in zip(results.choices, results.logits, strict=True):
-        best = (logits if spelled is None else logits[spelled]).max()
-        if not num_faults and logits[int(token_id) : int(token_id) + 1].tolist() != [best]:
+def _results(
+    answers: list[Answer], unread: list[Callable[[], None]]
+) -> Iterator[ChunkResult | RequestError]:
+    for read in unread:
+        read()
+    yield from (answer.result() for answer in answers)
+
+
+def check_choices(bucket: Bucket, results: Sequence[Tensor], spelled_mask: Any) -> None:
+    """Of a run on example inputs, which ask for the likeliest tokens."""
+    choices, rows = (each.cpu().numpy() for each in results)
+    spelled = np.unpackbits(spelled_mask, bitorder="little").nonzero()
+    for (token_id, _, checksum), row in zip(choices, rows, strict=True):
+        own = row[int(token_id) : int(token_id) + 1].tolist() if np.isfinite(checksum) else None
+        if own not in (None, [row[spelled].max()]):
             raise Refusal(
                 f"The graph {bucket} chose token {token_id:g}, which is not its likeliest. The "
                 "compiler has made a wrong program; try another version of it."

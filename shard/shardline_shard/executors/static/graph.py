@@ -12,8 +12,8 @@ from shardline_shard.base.group import Group
 from shardline_shard.base.limits import Limits
 from shardline_shard.base.plan import Span
 from shardline_shard.base.tensor_parallel import Share
-from shardline_shard.executors.static import sampling
 from shardline_shard.executors.static.buckets import SPARE_BLOCKS, Bucket
+from shardline_shard.executors.static.sampling import NUM_UNFILTERED, SamplerGraph, choose
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.model.rope import rotations
 from shardline_shard.model.spec import ModelSpec
@@ -22,8 +22,10 @@ from shardline_shard.ops.static.recurrent import chains
 from shardline_shard.ops.static.scalars import TypedScalars
 from shardline_shard.ops.static.step import Step, Table, table_arrays
 from shardline_shard.ops.static.store import Store
+from shardline_shard.sampling.sampler import Settings
 
-Inputs = tuple[Tensor, Tensor]  # all the integers and all the floats, since each transfer costs
+# All the integers and all the floats, since each transfer costs. Any others are on the device.
+Inputs = Sequence[Tensor]
 
 
 class StackedGroup(Group):
@@ -51,7 +53,7 @@ class Graph:
         shares: Sequence[Share],
         group: Group,
         limits: Limits,
-        is_spelled: Tensor,
+        spelled_mask: Tensor,
     ) -> None:
         """`group` has the collectives inside the graph."""
         self.spec = spec
@@ -61,13 +63,17 @@ class Graph:
         self._table_size = shares[0].of(spec.vocab_size).size
         self._windows = spec.states().windows
         self._spare_block, self._spare_slot = limits.num_blocks, limits.num_slots
-        self._is_spelled = store.add_weight(is_spelled)
+        self._spelled_mask = store.add_weight(spelled_mask[None])
+        self._sampler = SamplerGraph(spelled_mask, spec.vocab_size)
         sizes = limits.num_blocks + SPARE_BLOCKS, limits.num_slots + 1
         self._decoder = Decoder(spec, ops, weights, None, group, *sizes)
         ops.allocate()
 
+    def of(self, bucket: Bucket) -> "Graph | SamplerGraph":
+        return self._sampler if bucket.stage else self
+
     def inputs(
-        self, bucket: Bucket, spans: Sequence[Span] = (), draws: Sequence[tuple[float, float]] = ()
+        self, bucket: Bucket, spans: Sequence[Span] = (), draws: Sequence[Settings] = ()
     ) -> Inputs:
         """The spans, padded to the bucket. Padding is token 0 at position 0."""
         integers, floats = self._integers(bucket, spans), self._floats(bucket, spans, draws)
@@ -96,7 +102,7 @@ class Graph:
             logits = decoder.logits(
                 decoder.run_layers(x, step, last if bucket.tokens > 1 else None)
             )
-            choices = sampling.choose(logits, draws, store[self._is_spelled])
+            choices, _ = choose(logits, logits, store[self._spelled_mask], draws)
             return [*(store[handle] for handle in store.caches), choices, logits]
 
     def _integers(self, bucket: Bucket, spans: Sequence[Span]) -> list[NDArray[Any]]:
@@ -112,14 +118,15 @@ class Graph:
         return arrays
 
     def _floats(
-        self, bucket: Bucket, spans: Sequence[Span], draws: Sequence[tuple[float, float]]
+        self, bucket: Bucket, spans: Sequence[Span], draws: Sequence[Settings]
     ) -> list[NDArray[Any]]:
         ropes, count = self.spec.ropes, bucket.sequences * bucket.tokens
         shape = (len(ropes), count, 2, ropes[0].dim // 2) if ropes else (1, 1)
         turns = np.zeros(shape, np.float32)
         if spans and (real := rotations(ropes, spans)) is not None:
             turns[:, : real.shape[1]] = real.numpy()  # padding comes after all tokens
-        return [turns, np.array([*draws, *[sampling.GREEDY] * (bucket.sequences - len(draws))])]
+        padded = [*draws, *[Settings()] * (bucket.sequences - len(draws))]
+        return [turns, np.array(padded)[:, :NUM_UNFILTERED]]
 
 
 def _unpack(packed: Tensor, like: Sequence[NDArray[Any]]) -> list[Tensor]:

@@ -15,9 +15,10 @@ from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint.library import one_line
 from shardline_shard.executors.backend import Device, Loading
 from shardline_shard.executors.memory import left_by_weights
-from shardline_shard.executors.static.buckets import Bucket, buckets_for
-from shardline_shard.executors.static.executor import Compiled, StaticExecutor, try_out
+from shardline_shard.executors.static.buckets import Bucket, buckets_for, sampler_buckets
+from shardline_shard.executors.static.executor import Compiled, StaticExecutor, check_choices
 from shardline_shard.executors.static.graph import Graph
+from shardline_shard.executors.static.sampling import SamplerGraph
 from shardline_shard.ops.static.ops import StaticOps
 from shardline_shard.ops.static.store import Store
 
@@ -40,7 +41,7 @@ class Runtime(Protocol):
     def prepare(self, graph: Graph, buckets: Sequence[Bucket]) -> None:
         """Whatever is best done for all buckets at once, before `compile` is called for each."""
 
-    def compile(self, graph: Graph, bucket: Bucket) -> tuple[Compiled, bool]:
+    def compile(self, graph: Graph | SamplerGraph, bucket: Bucket) -> tuple[Compiled, bool]:
         """The result keeps the store's caches up to date. Also says whether it was cached."""
 
 
@@ -55,20 +56,22 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
     limits = (memory := loading.plan_memory(loading.capabilities, left)).limits
     buckets = buckets_for(limits)
     group.require_agreement(hash((*buckets,)), "set of limits")
+    buckets += sampler_buckets(limits)
 
-    (weights, _), spelled = loading.weights(ops, shares), loading.answerer.choosable
-    is_spelled = torch.zeros(spec.vocab_size)
-    is_spelled[slice(None) if spelled is None else torch.from_numpy(spelled)] = 1
+    (weights, _), spelled = loading.weights(ops, shares), loading.answerer.spelled_mask
     inner = runtime.collectives(store)
-    graph = Graph(spec, store, ops, weights, shares, inner, limits, is_spelled)
+    graph = Graph(spec, store, ops, weights, shares, inner, limits, torch.from_numpy(spelled))
 
     runtime.prepare(graph, buckets)
     compiled, num_cached = {}, 0
     for count, bucket in enumerate(buckets, 1):
         loading.enter(Phase.COMPILING, f"graph {count} of {len(buckets)}, {bucket}")
         try:
-            compiled[bucket], was_cached = runtime.compile(graph, bucket)
-            try_out(graph, bucket, compiled[bucket], spelled)
+            compiled[bucket], was_cached = runtime.compile(graph.of(bucket), bucket)
+            inputs = graph.of(bucket).inputs(bucket)  # a first run loads it
+            results = compiled[bucket]([*inputs[:2], *(runtime.place(x, None) for x in inputs[2:])])
+            if bucket.stage != "penalise":
+                check_choices(bucket, results, spelled)
         except RuntimeError as error:
             log.exception("The compiler or the runtime failed")
             raise Refusal(

@@ -26,6 +26,7 @@ from shardline_shard.executors.static.executor import Compiled
 from shardline_shard.executors.static.graph import Graph, Inputs
 from shardline_shard.executors.static.load import load_static
 from shardline_shard.executors.static.neffs import NEFF, Neffs
+from shardline_shard.executors.static.sampling import SamplerGraph
 from shardline_shard.executors.static.tracer import INTERFACE, WEIGHTS
 from shardline_shard.ops.cpu.select import set_threads
 from shardline_shard.ops.static.store import Store
@@ -85,12 +86,12 @@ class NeuronRuntime:
             ) from None
         self._group.exchange(0)
 
-    def compile(self, graph: Graph, bucket: Bucket) -> tuple[Compiled, bool]:
+    def compile(self, graph: Graph | SamplerGraph, bucket: Bucket) -> tuple[Compiled, bool]:
         if (folder := self._neffs.find(bucket)) is None:
             raise RuntimeError("it has gone from the cache")
         files = ((folder / name).read_bytes() for name in (NEFF, INTERFACE))
         program, share = torch.classes.neuron.Model(*files), self._group.share
-        if share != WHOLE:
+        if share != WHOLE and not bucket.stage:  # rank 0 runs the sampler's graphs alone
             torch.ops.neuron._load_collectives_neuron(program, 0, 1, share.rank, share.num_ranks)
             self._group.exchange(0)  # a run would time out, waiting for a rank that is loading
         weights, order = [*graph.store.weights.values()], json.loads((folder / WEIGHTS).read_text())
@@ -98,7 +99,7 @@ class NeuronRuntime:
 
         def run(inputs: Inputs) -> Sequence[Tensor]:
             # With any input on the host, every result would be copied there, the caches too.
-            given = [*(each.to(CORE) for each in inputs), *held]
+            given = [*(each.to(CORE) for each in inputs[:2]), *inputs[2:], *held]
             results: Sequence[Tensor] = torch.ops.neuron.forward_v2(given, program)
             return results[:2]
 

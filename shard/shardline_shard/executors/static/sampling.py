@@ -1,69 +1,77 @@
-"""Greedy choice, and a draw at a temperature, inside the graph, as the host's sampler does them.
+"""The sampler's own graphs, for all that the model's graphs do not choose by themselves."""
 
-Sound logits make no infinity here. A NeuronCore transposes by a product, which turns one into NaN.
-"""
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from shardline_shard.base.plan import Choice, Chunk
-from shardline_shard.sampling.sampler import uniform
+from shardline_shard.executors.static.buckets import Bucket
+from shardline_shard.ops.static.scalars import TypedScalars
+from shardline_shard.ops.static.store import Store
+from shardline_shard.sampling import sampler
+from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.rows import Row, penalties_of
+from shardline_shard.sampling.sampler import HUGE, Candidates, Settings
 
-GREEDY = (1.0, -1.0)
-LOWEST = -3e38
-STRETCH = 256  # a running sum costs the square of its length, so a draw takes two short ones
-
-
-def draw_for(chunk: Chunk) -> tuple[float, float]:
-    """One over the temperature, and the fraction of the probability at which to choose."""
-    own, position = chunk.request.sampling, len(chunk.token_ids) - len(chunk.request.prompt_ids)
-    if not own.is_random:
-        return GREEDY
-    return min(1 / own.temperature, 1e30), uniform(own.seed, position)
+NUM_UNFILTERED = Settings._fields.index("top_k")  # a graph given only these settings has no filter
+PENALTIES_EACH = 512  # for each row. A scatter is slow, so it is short, and run as often as needed
 
 
-def read_choice(chunk: Chunk, row: list[float]) -> Choice | None:
-    """From a row of `choose`. None if the logits were not finite."""
-    token_id, model_logprob, sampler_logprob, num_faults = row
-    logprob = sampler_logprob if chunk.request.sampler_logprobs else model_logprob
-    return Choice(int(token_id), logprob) if num_faults == 0 else None
+def choose(logits: Tensor, scores: Tensor, masks: Tensor, settings: Tensor) -> list[Tensor]:
+    columns = (settings[:, at : at + 1] for at in range(settings.shape[1]))
+    return [*sampler.choose(logits, Candidates(scores, masks), Settings(*columns))]
 
 
-def choose(logits: Tensor, draws: Tensor, is_spelled: Tensor) -> Tensor:
-    """[rows, vocabulary], [rows, 2] from `draw_for`, and 1 for each id with a token -> [rows, 4]
+class SamplerGraph:
+    """Like a Graph, but with no weights or caches. Its later inputs are already on the device."""
 
-    Ids are float32 here, which is exact for any vocabulary.
-    """
-    scale, fraction, is_unspelled = draws[:, :1], draws[:, 1:], is_spelled == 0
-    best = logits.masked_fill(is_unspelled, LOWEST).amax(1, keepdim=True)
-    scores = ((logits - best) * scale).masked_fill(is_unspelled, LOWEST)
-    is_best = ((logits == best) & ~is_unspelled).float()
-    weights = torch.where(fraction < 0, is_best, scores.exp())
+    def __init__(self, spelled_mask: Tensor, vocab_size: int) -> None:
+        self.store = Store(lambda values, _: values)
+        self._spelled_mask, self._vocab_size = spelled_mask, vocab_size
 
-    stretches = F.pad(weights, (0, -weights.shape[1] % STRETCH)).view(len(weights), -1, STRETCH)
-    sums = stretches.sum(2)
-    target = fraction.clamp(min=0) * sums.sum(1, keepdim=True)
-    stretch, order = _first_past(sums, target), _indices(sums)
-    target = target - sums.masked_fill(order >= stretch, 0).sum(1, keepdim=True)
-    within = stretches.masked_fill((order != stretch)[:, :, None], 0).sum(1)
-    token = stretch * STRETCH + _first_past(within, target)
+    def inputs(self, bucket: Bucket) -> list[Tensor]:
+        """Examples, which ask for the likeliest of some made-up logits."""
+        rows = bucket.sequences
+        logits = torch.arange(rows * self._vocab_size).sin().view(rows, -1)
+        if bucket.stage == "penalise":
+            count = rows * PENALTIES_EACH
+            return [torch.zeros(count, dtype=torch.int32), torch.ones(2, count), logits]
+        settings = _settings([Row()] * rows, bucket.stage)
+        return [self._spelled_mask.repeat(rows, 1), settings, logits, logits.clone()]
 
-    own = logits.masked_fill(_indices(logits) != token, 0).sum(1, keepdim=True)
-    top = logits.amax(1, keepdim=True)
-    model_logprob = own - top - (logits - top).exp().sum(1, keepdim=True).log()
-    sampler_logprob = (own - best) * scale - scores.exp().sum(1, keepdim=True).log()
-    num_faults = (~(logits.abs() < torch.inf)).float().sum(1, keepdim=True)
-    return torch.cat([token, model_logprob, sampler_logprob, num_faults], dim=1)
-
-
-def _first_past(weights: Tensor, target: Tensor) -> Tensor:
-    """Where each row's running sum passes its target. Rounding cannot land it on a weight of 0."""
-    indices, is_empty = _indices(weights).expand_as(weights), weights <= 0
-    last = indices.masked_fill(is_empty, 0).amax(1, keepdim=True)
-    is_early = is_empty | (weights.cumsum(1) <= target)
-    return torch.where(is_early, last, indices).amin(1, keepdim=True)
+    def run(
+        self, bucket: Bucket, weights: object, caches: object, inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        with TypedScalars():
+            if bucket.stage == "penalise":
+                return [sampler.penalise(inputs[2], *inputs[:2])]
+            return choose(*inputs[2:], *inputs[:2])
 
 
-def _indices(rows: Tensor) -> Tensor:
-    return torch.arange(rows.shape[1], dtype=torch.float32, device=rows.device)
+def sample(
+    run: Callable[[str, Sequence[Tensor]], Sequence[Tensor]],
+    answerer: Answerer,
+    plain_choices: Tensor,
+    logits: Tensor,
+    rows: list[Row],
+) -> tuple[Tensor, Tensor]:
+    """`run` runs a stage's graph. The model's has already given `plain_choices`."""
+    is_filtered = any(min(row.settings[NUM_UNFILTERED:]) < HUGE for row in rows)
+    lists_top, scores = any(row.num_top for row in rows), logits
+    if any(row.penalties is not None for row in rows):
+        places, changes = penalties_of(rows, answerer.vocab_size)
+        for start in range(0, len(places), size := len(rows) * PENALTIES_EACH):
+            part = np.arange(start, start + size).clip(max=len(places) - 1)  # a repeat is harmless
+            given = map(torch.from_numpy, (places[part], changes.take(part, axis=1)))
+            [scores] = run("penalise", [*given, scores])
+    elif not (is_filtered or lists_top or any(row.mask is not None for row in rows)):
+        return plain_choices.cpu(), logits
+    stage, masks = "filter" if is_filtered else "choose", torch.from_numpy(answerer.masks_of(rows))
+    choices, logprobs = run(stage, [masks, _settings(rows, stage), logits, scores])
+    return choices.cpu(), logprobs.cpu() if lists_top else logprobs
+
+
+def _settings(rows: list[Row], stage: str) -> Tensor:
+    count = None if stage == "filter" else NUM_UNFILTERED
+    return torch.tensor([row.settings[:count] for row in rows], dtype=torch.float32)

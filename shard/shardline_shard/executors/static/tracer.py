@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from shardline_shard.executors.static.buckets import Bucket
 from shardline_shard.executors.static.graph import Graph
+from shardline_shard.executors.static.sampling import SamplerGraph
 
 HLO, INTERFACE, WEIGHTS = "graph.hlo", "graph.metaneff", "weights.json"  # written in this order
 # A rank's place in its group would have XLA wait for the others, and the rest would change types.
@@ -29,7 +30,7 @@ UNSET = ("NEURON_PJRT_", "PJRT_", "NEURON_RT_ROOT_COMM_ID", "XLA_USE_", "XLA_DOW
 class Traceable(nn.Module):
     """The tracer knows weights as a module's parameters, and wants aliased results last."""
 
-    def __init__(self, graph: Graph, bucket: Bucket) -> None:
+    def __init__(self, graph: Graph | SamplerGraph, bucket: Bucket) -> None:
         super().__init__()
         self._graph, self._bucket = graph, bucket
         # The tracer may compare each cache with every other, to their ends if they are equal.
@@ -41,11 +42,10 @@ class Traceable(nn.Module):
     def aliases(self) -> dict[Tensor, int]:
         return {cache: 2 + index for index, cache in enumerate(self.caches)}
 
-    def forward(self, integers: Tensor, floats: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         weights = [getattr(self, f"weight{i}") for i in range(len(self._graph.store.weights))]
-        inputs = integers, floats
-        *written, choices, logits = self._graph.run(self._bucket, weights, [*self.caches], inputs)
-        return choices, logits, *written
+        results = self._graph.run(self._bucket, weights, [*self.caches], inputs)
+        return *results[len(self.caches) :], *results[: len(self.caches)]
 
 
 def tracer_environment() -> dict[str, str]:
@@ -60,7 +60,7 @@ def trace_all(graph: Graph, folders: Mapping[Bucket, Path]) -> None:
     library = import_module("torch_neuronx.xla_impl.trace")
     fetch_no_weights(graph)
     for bucket, folder in folders.items():
-        _trace(library, graph, bucket, folder)
+        _trace(library, graph.of(bucket), bucket, folder)
         gc.collect()  # of this graph's weights, before the next has its own
 
 
@@ -79,7 +79,7 @@ def fetch_no_weights(graph: Graph) -> None:
     lowering.LoweringContext.parameter_id_tensor_mapping = arguments
 
 
-def _trace(library: Any, graph: Graph, bucket: Bucket, folder: Path) -> None:
+def _trace(library: Any, graph: Graph | SamplerGraph, bucket: Bucket, folder: Path) -> None:
     module, inputs = Traceable(graph, bucket), graph.inputs(bucket)
     traced = library.generate_hlo(
         module,

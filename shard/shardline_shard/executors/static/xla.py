@@ -25,6 +25,7 @@ from shardline_shard.executors.static.cache import cache_folder, can_keep
 from shardline_shard.executors.static.executor import Compiled
 from shardline_shard.executors.static.graph import Graph, Inputs, StackedGroup
 from shardline_shard.executors.static.load import load_static
+from shardline_shard.executors.static.sampling import SamplerGraph
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.ops.static.store import Store
 
@@ -96,7 +97,7 @@ class XlaRuntime:
     def prepare(self, graph: Graph, buckets: Sequence[Bucket]) -> None:
         """XLA compiles in this process, one graph at a time."""
 
-    def compile(self, graph: Graph, bucket: Bucket) -> tuple[Compiled, bool]:
+    def compile(self, graph: Graph | SamplerGraph, bucket: Bucket) -> tuple[Compiled, bool]:
         core, caches = self._core, graph.store.caches
         varying = [*caches.values(), *self._send(graph.inputs(bucket))]
         for cache in caches.values():
@@ -104,7 +105,7 @@ class XlaRuntime:
         places = {core._xla_get_tensor_id(tensor): place for place, tensor in enumerate(varying)}
         weights = [*graph.store.weights.values()]
         with torch.no_grad():
-            results = graph.run(bucket, weights, varying[:-2], (varying[-2], varying[-1]))
+            results = graph.run(bucket, weights, varying[: len(caches)], varying[len(caches) :])
 
         # The graph's arguments, in its own order: the weights, scalars, and those that vary.
         ids, traced = core._get_tensors_xla_device_data_node(results)
@@ -115,11 +116,11 @@ class XlaRuntime:
             core._xla_warm_up_cache(results, [])
 
         def run(inputs: Inputs) -> Sequence[Tensor]:
-            now = [*caches.values(), *self._send(inputs)]
+            now = [*caches.values(), *self._send(inputs[:2]), *inputs[2:]]
             arguments = [now[each] if isinstance(each, int) else each for each in sources]
-            *written, choices, logits = core._run_cached_graph(key, arguments)
-            caches.update(zip(caches, written, strict=True))
-            return choices, logits
+            outputs: Sequence[Tensor] = core._run_cached_graph(key, arguments)
+            caches.update(zip(caches, outputs, strict=False))
+            return outputs[len(caches) :]
 
         return run, self._num_compiles() == num_compiles
 

@@ -30,7 +30,6 @@ class Gpu:
     name: str
     processors: int  # how many of a kernel's programs it takes to occupy it
     has_bfloat16: bool
-    has_float64: bool
     has_tensor_cores: bool  # that Triton uses
 
     @property
@@ -82,11 +81,11 @@ def open_gpu(config: ShardConfig, rank: int) -> Gpu:
             f"that supports it: this one is for {', '.join(runtime.get_arch_list())}."
         ) from None
     if kind == "xpu":
-        return Gpu(device, facts.name, facts.gpu_subslice_count, True, facts.has_fp64, True)
+        return Gpu(device, facts.name, facts.gpu_subslice_count, True, True)
     _configure_cuda_libraries()
     # Before Ampere, torch.cuda.is_bf16_supported() says yes and means a slow emulation.
     is_recent = facts.major >= 8
-    return Gpu(device, facts.name, facts.multi_processor_count, is_recent, True, is_recent)
+    return Gpu(device, facts.name, facts.multi_processor_count, is_recent, is_recent)
 
 
 def _configure_cuda_libraries() -> None:

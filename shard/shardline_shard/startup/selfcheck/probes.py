@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from shardline_shard.base.errors import ErrorCode, Refusal, RequestError
-from shardline_shard.base.request import Request, Sampling
+from shardline_shard.base.request import Guide, Request, Sampling
 from shardline_shard.engine.engine import Engine
 from shardline_shard.engine.sequence import Sequence
-from shardline_shard.sampling.sampler import Scores
 from shardline_shard.startup.selfcheck.texts import SENTENCES, TEXTS
 
 NEW_TOKENS = 12
@@ -32,6 +31,7 @@ class Probe:
     reported: list[float] = field(default_factory=list)  # their logprobs
     logits: list[Tensor] = field(default_factory=list)  # behind each of them
     num_cached: int = 0  # of its prompt's tokens
+    guide: Guide | None = None
 
     @property
     def token_ids(self) -> tuple[int, ...]:
@@ -41,8 +41,8 @@ class Probe:
     def logprobs(self) -> Tensor:
         return torch.stack(self.logits).log_softmax(dim=1)
 
-    def keep(self, logits: Scores) -> None:
-        self.logits.append(torch.tensor(logits))
+    def keep(self, logits: Tensor) -> None:
+        self.logits.append(logits.clone())
 
     def again(self, label: str) -> "Probe":
         return Probe(label, self.prompt_ids, self.sampling, self.adapter)
@@ -55,7 +55,7 @@ def short_probes(engine: Engine, vocab_size: int, adapter: str) -> list[Probe]:
         Probe(f"probe {number} alone", prompt, replace(DRAWING, seed=len(prompt)), adapter)
         for number, prompt in enumerate(prompts, 1)
     ]
-    # A device may leave filters to the host, and take a plain draw itself.
+    # A static device takes a draw with no filter in another graph.
     probes[-1].sampling = replace(probes[-1].sampling, temperature=0.7, top_k=None)
     return probes
 
@@ -150,6 +150,7 @@ def _request(engine: Engine, probe: Probe, num_tokens: int) -> Request:
         min(num_tokens, room),
         sampling=probe.sampling,
         ignore_eos=True,
+        guide=probe.guide,
         on_logits=probe.keep,
         adapter=probe.adapter,
     )

@@ -22,7 +22,7 @@ from shardline_shard.engine.engine import Engine
 from shardline_shard.model.rope import rotations
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.ops.interface import Heads
-from shardline_shard.startup.selfcheck.choices import wrong_choice
+from shardline_shard.startup.selfcheck.choices import run_steered, wrong_choice
 from shardline_shard.startup.selfcheck.divergence import Yardstick
 from shardline_shard.startup.selfcheck.probes import (
     Probe,
@@ -88,7 +88,8 @@ def check(subject: Subject) -> Verdict:
     together = run_together(engine, alone, in_every_slot=config.kind.static_shapes)
     long, cached = run_long(engine, vocab_size, subject.adapter)
     stages, yardstick = [alone, together, long, [cached]], subject.yardstick
-    if fault := wrong_choice(engine, chain(*stages)):
+    steered = run_steered(engine, alone[0].prompt_ids, vocab_size)
+    if fault := wrong_choice(engine, chain(*stages, steered)):
         raise _refusal(f"the sampler is wrong: {fault}", config)
     why_not = "transformers itself runs this model"
     try:

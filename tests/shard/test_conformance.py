@@ -16,7 +16,7 @@ from shardline_shard.sampling.narrowing import Narrowing
 from shardline_shard.startup.assembly import load_model
 from shardline_shard.startup.conformance import judge
 from shardline_shard.startup.conformance.checks import Checks
-from shardline_shard.startup.conformance.traffic import Client, play
+from shardline_shard.startup.selfcheck.traffic import Probe, play
 from shardline_shard.startup.selfcheck.verdict import Verdict
 from tests.support import faults
 from tests.support.engines import load
@@ -77,7 +77,7 @@ def test_a_device_that_is_planned_for_a_step_ahead_passes(verify, tiny_model, mo
 
 
 def test_every_token_of_a_draft_is_counted(scripted_model):
-    client = Client("it", (90,) * 8, num_tokens=20, sampling=Sampling(), sees_logits=False)
+    client = Probe("it", (90,) * 8, num_tokens=20, sampling=Sampling(), sees_logits=False)
     steps = play(load(scripted_model, speculate=3).engine, [client])
     assert len(steps) < len(client.generated_ids) == 20
 

@@ -4,15 +4,16 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.request import Sampling
 from shardline_shard.startup.conformance.judge import Judge
 from shardline_shard.startup.conformance.shapes import Shape, shapes_of, shapes_run
-from shardline_shard.startup.conformance.traffic import Client, Failed, play
 from shardline_shard.startup.selfcheck.choices import wrong_choice
-from shardline_shard.startup.selfcheck.probes import DRAWING, NEW_TOKENS, tokens_to_overlap
+from shardline_shard.startup.selfcheck.probes import tokens_to_overlap
 from shardline_shard.startup.selfcheck.texts import TEXTS
+from shardline_shard.startup.selfcheck.traffic import DRAWING, NEW_TOKENS, Failed, Probe, play
 from shardline_shard.startup.selfcheck.verdict import Subject, check
 
 NUM_SHORT_PROMPTS = 7  # a prime, so that slots a power of two apart never hold the same
@@ -33,6 +34,7 @@ class Checks:
         self._engine, self._limits = subject.engine, subject.engine.limits
         self._judge = Judge(subject)
         self._num_slots = min(self._limits.max_batch_size, self._limits.num_blocks_each)
+        self._half = self._limits.max_total_tokens // 2
         self._random = random.Random(0)
         encode, size = self._engine.vocabulary.tokenizer.encode, subject.checkpoint.vocab_size
         self._words = [i for text, _ in TEXTS for i in encode(text).ids if i < size] or [0]
@@ -63,34 +65,34 @@ class Checks:
     def _sampling(self) -> str:
         """A device may choose some of a batch's tokens itself, and leave others to the host."""
         most = self._limits.max_input_tokens
-        clients = [
-            Client(f"request {i + 1}", self._short(i)[:most], replace(sampling, seed=i))
+        probes = [
+            Probe(f"request {i + 1}", self._short(i)[:most], replace(sampling, seed=i))
             for i, sampling in enumerate(SAMPLINGS * 2)
         ]
-        play(self._engine, clients)
-        if fault := wrong_choice(self._engine, clients):
+        play(self._engine, probes)
+        if fault := wrong_choice(self._engine, probes):
             raise Failed(fault)
         return "greedy and drawn tokens, and their logprobs, agree with the logits"
 
     def _slots(self) -> str:
-        clients = [Client(f"slot {i + 1}", self._short(i)) for i in range(self._num_slots)]
-        widest = max(map(len, play(self._engine, self._overlapping(clients))))
-        return f"{len(clients)} slots, up to {widest} in one step; {self._judge.compare(clients)}"
+        probes = [Probe(f"slot {i + 1}", self._short(i)) for i in range(self._num_slots)]
+        widest = max(map(len, play(self._engine, self._overlapping(probes))))
+        return f"{len(probes)} slots, up to {widest} in one step; {self._judge.compare(probes)}"
 
     def _buckets(self) -> str:
         shapes, reached, watched = shapes_of(self._subject), set[Shape](), []
         for count, shape in enumerate(shapes, 1):
             self._progress(f"bucket {count} of {len(shapes)}, {shape}")
-            clients = self._clients_for(shape, shapes)
-            for step in play(self._engine, clients):
+            probes = self._probes_for(shape, shapes)
+            for step in play(self._engine, probes):
                 reached.update(shapes_run(step, shapes))
-            watched += [client for client in clients if client.sees_logits]
+            watched += [probe for probe in probes if probe.sees_logits]
         self._progress("the buckets' tokens")
         missed = ", ".join(str(shape) for shape in shapes if shape not in reached)
         limited = f" (within these limits no request reached {missed})" * bool(missed)
         return f"{len(reached)} of {len(shapes)} shapes{limited}; {self._judge.compare(watched)}"
 
-    def _clients_for(self, shape: Shape, shapes: list[Shape]) -> list[Client]:
+    def _probes_for(self, shape: Shape, shapes: list[Shape]) -> list[Probe]:
         """One that fills the shape's context, and short ones to fill its rows."""
         label, total = f"the long request of {shape}", self._limits.max_total_tokens
         if shape.tokens > 1:
@@ -102,50 +104,42 @@ class Checks:
             longest = min(shape.context, total - 1)
             lengths = sorted(range(longest, shorter, -1), key=lambda n: n + NEW_TOKENS > total)
             fitting = (n for n in lengths if below <= (n - 1) % stride % most < shape.tokens)
-            return [Client(label, self._fresh(next(fitting, longest)))]
+            return [Probe(label, self._fresh(next(fitting, longest)))]
 
         rows = min(shape.sequences, self._num_slots)
         others = [
-            Client(f"row {row + 1} of {shape}", self._short(row), sees_logits=row == rows - 1)
+            Probe(f"row {row + 1} of {shape}", self._short(row), sees_logits=row == rows - 1)
             for row in range(1, rows)
         ]
         num_tokens = tokens_to_overlap(self._engine, others)
         spare = self._limits.num_blocks_each - len(others)
         length = min(shape.context, total, spare * self._limits.block_size) - num_tokens
-        long = Client(label, self._fresh(max(1, length)), num_tokens=num_tokens)
+        long = Probe(label, self._fresh(max(1, length)), num_tokens=num_tokens)
         return [long, *self._overlapping(others)]
 
     def _comings_and_goings(self) -> str:
         pause = self._limits.max_outputs_ahead
-        clients = [
-            Client("the request that stalls", self._short(0), num_tokens=pause + 8, stalls=True),
-            Client("the request that stays", self._short(1), num_tokens=pause + 8),
-            Client("the request that leaves", self._short(2), joins_at=1, leaves_after=8),
-            Client("the one-token prompt", self._fresh(1), joins_at=4),
-            Client("the request that takes a freed place", self._short(3), joins_at=10),
-            Client("the long prompt", self._fresh(min(100, self._half)), joins_at=12),
-            Client("the request that joins a stalled one", self._short(4), joins_at=pause + 2),
+        probes = [
+            Probe("the request that stalls", self._short(0), num_tokens=pause + 8, stalls=True),
+            Probe("the request that stays", self._short(1), num_tokens=pause + 8),
+            Probe("the request that leaves", self._short(2), joins_at=1, leaves_after=8),
+            Probe("the one-token prompt", self._fresh(1), joins_at=4),
+            Probe("the request that takes a freed place", self._short(3), joins_at=10),
+            Probe("the long prompt", self._fresh(min(100, self._half)), joins_at=12),
+            Probe("the request that joins a stalled one", self._short(4), joins_at=pause + 2),
         ]
-        play(self._engine, clients)
+        play(self._engine, probes)
         if (load := self._engine.load()).num_requests or load.kv_tokens_used:
             raise Failed(f"{load.kv_tokens_used} tokens of KV are held after all requests ended")
-        return self._judge.compare(clients)
+        return self._judge.compare(probes)
 
     def _speed(self) -> str:
         def rate(count: int, length: int, num_tokens: int) -> tuple[int, float]:
-            clients = [
-                Client(
-                    "a timed request",
-                    self._fresh(length),
-                    num_tokens=num_tokens,
-                    sampling=Sampling(),
-                    sees_logits=False,
-                )
-                for _ in range(count)
-            ]
+            timed = partial(Probe, "a timed request", num_tokens=num_tokens, sees_logits=False)
+            probes = [timed(self._fresh(length), Sampling()) for _ in range(count)]
             began_at = time.perf_counter()
-            play(self._engine, clients)
-            return sum(len(c.generated_ids) for c in clients), time.perf_counter() - began_at
+            play(self._engine, probes)
+            return sum(len(c.generated_ids) for c in probes), time.perf_counter() - began_at
 
         length, count = min(SPEED_PROMPT_TOKENS, self._half), min(SPEED_CLIENTS, self._num_slots)
         _, first_s = rate(1, length, 1)
@@ -157,15 +151,11 @@ class Checks:
             f"{together / together_s:.1f} for {count}"
         )
 
-    @property
-    def _half(self) -> int:
-        return self._limits.max_total_tokens // 2
-
-    def _overlapping(self, clients: list[Client]) -> list[Client]:
-        num_tokens = tokens_to_overlap(self._engine, clients)
-        for client in clients:
-            client.num_tokens = num_tokens
-        return clients
+    def _overlapping(self, probes: list[Probe]) -> list[Probe]:
+        num_tokens = tokens_to_overlap(self._engine, probes)
+        for probe in probes:
+            probe.num_tokens = num_tokens
+        return probes
 
     def _short(self, index: int) -> tuple[int, ...]:
         index %= NUM_SHORT_PROMPTS

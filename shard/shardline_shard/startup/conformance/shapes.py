@@ -1,18 +1,18 @@
 """The shapes of step that a device has a graph for, or that stand for all on one that has none."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from operator import ge
+from typing import NamedTuple
 
 from shardline_shard.executors.static.buckets import BLOCK_SIZE, buckets_for
 from shardline_shard.model.spec import ModelSpec
-from shardline_shard.startup.conformance.traffic import Computed
 from shardline_shard.startup.selfcheck.verdict import Subject
 
 LONGEST_DYNAMIC = 2048  # with no graphs, a longer context runs no other code
 
 
-@dataclass(frozen=True, order=True)
-class Shape:
+class Shape(NamedTuple):
     sequences: int
     tokens: int  # of each sequence
     context: int
@@ -39,20 +39,14 @@ def shapes_of(subject: Subject) -> list[Shape]:
     return sorted(shapes)
 
 
-def shapes_run(step: Sequence[Computed], shapes: Sequence[Shape]) -> Iterator[Shape]:
+def shapes_run(step: Sequence[range], shapes: Sequence[Shape]) -> Iterator[Shape]:
     """Each run of a step takes the smallest shape that holds it."""
     most = max(shape.tokens for shape in shapes)
-    decodes = [each.end for each in step if each.num_tokens == 1]
+    decodes = [each.stop for each in step if len(each) == 1]
     runs = [Shape(len(decodes), 1, max(decodes))] if decodes else []
-    for each in (each for each in step if each.num_tokens > 1):
-        for start in range(each.end - each.num_tokens, each.end, most):
-            runs.append(Shape(1, min(most, each.end - start), min(start + most, each.end)))
+    for each in (each for each in step if len(each) > 1):
+        pieces = (each[at : at + most] for at in range(0, len(each), most))
+        runs += [Shape(1, len(piece), piece.stop) for piece in pieces]
     for run in runs:
         alike = (shape for shape in shapes if (shape.tokens == 1) == (run.tokens == 1))
-        yield from [
-            shape
-            for shape in alike
-            if shape.sequences >= run.sequences
-            and shape.tokens >= run.tokens
-            and shape.context >= run.context
-        ][:1]
+        yield from [shape for shape in alike if all(map(ge, shape, run))][:1]

@@ -11,7 +11,8 @@ from torch import Tensor
 from shardline_shard.base.request import Sampling
 from shardline_shard.engine.engine import Engine
 from shardline_shard.sampling.sampler import uniform
-from shardline_shard.startup.selfcheck.probes import Probe, generate
+from shardline_shard.startup.selfcheck.probes import generate
+from shardline_shard.startup.selfcheck.traffic import Probe
 
 # A device adds up a vocabulary's chances in float32, with an exponential of its own.
 CHANCE_TOLERANCE = 2e-3

@@ -8,8 +8,8 @@ from operator import eq
 import torch
 from torch import Tensor
 
-from shardline_shard.startup.selfcheck.probes import Probe
 from shardline_shard.startup.selfcheck.reference import Distributions
+from shardline_shard.startup.selfcheck.traffic import Probe
 
 # For a probe's mean KL divergence, in nats. docs/models.md has the margins on both sides.
 LIMITS = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2, "int8": 5e-2}

@@ -1,51 +1,17 @@
-"""Generate probes through the production path, and keep the logits behind each token."""
+"""The self-check's probes: short ones, a batch of them, and long ones in scattered blocks."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from shardline_shard.base.errors import ErrorCode, Refusal, RequestError
-from shardline_shard.base.request import Guide, Request, Sampling
+from shardline_shard.base.request import Sampling
 from shardline_shard.engine.engine import Engine
-from shardline_shard.engine.sequence import Sequence
 from shardline_shard.startup.selfcheck.texts import SENTENCES, TEXTS
+from shardline_shard.startup.selfcheck.traffic import DRAWING, NEW_TOKENS, Probe, play
 
-NEW_TOKENS = 12
 # Where a batch has no fixed slots, this many stand for all: more than a kernel's tile of rows.
 MAX_TOGETHER = 8
 MAX_BLOCK_TOKENS = 64  # a larger block holds a whole sequence
 CUE_TOKENS = 6  # repeated from earlier in a prompt, to draw attention there
-# Greedy text soon repeats itself, and a model that is sure of the next token hides a fault.
-DRAWING = Sampling(temperature=1.0, top_k=20)
-
-
-@dataclass
-class Probe:
-    label: str
-    prompt_ids: tuple[int, ...]
-    sampling: Sampling = DRAWING
-    adapter: str = ""
-    generated_ids: list[int] = field(default_factory=list)
-    reported: list[float] = field(default_factory=list)  # their logprobs
-    logits: list[Tensor] = field(default_factory=list)  # behind each of them
-    num_cached: int = 0  # of its prompt's tokens
-    guide: Guide | None = None
-
-    @property
-    def token_ids(self) -> tuple[int, ...]:
-        return (*self.prompt_ids, *self.generated_ids)
-
-    @property
-    def logprobs(self) -> Tensor:
-        return torch.stack(self.logits).log_softmax(dim=1)
-
-    def keep(self, logits: Tensor) -> None:
-        self.logits.append(logits.clone())
-
-    def again(self, label: str) -> "Probe":
-        return Probe(label, self.prompt_ids, self.sampling, self.adapter)
 
 
 def short_probes(engine: Engine, vocab_size: int, adapter: str) -> list[Probe]:
@@ -118,39 +84,10 @@ def tokens_to_overlap(engine: Engine, probes: Iterable[Probe]) -> int:
 
 
 def generate(engine: Engine, probes: list[Probe], num_tokens: int = NEW_TOKENS) -> None:
-    waiting = list(probes)
-    running: dict[Sequence, Probe] = {}
-    while waiting or running:
-        try:
-            while waiting:
-                running[engine.submit(_request(engine, waiting[0], num_tokens))] = waiting[0]
-                del waiting[0]
-        except RequestError as error:
-            if error.code is not ErrorCode.BUSY:
-                raise
-        for sequence, output in engine.step():
-            probe = running[sequence] if output.end is None else running.pop(sequence)
-            if isinstance(output.end, RequestError):
-                for other in running:
-                    engine.cancel(other)
-                raise Refusal(f"The model failed on {probe.label}. {output.end}")
-            probe.num_cached = output.end.cached_tokens if output.end else 0
-            probe.generated_ids += [token.id for token in output.tokens]
-            probe.reported += [token.logprob for token in output.tokens]
+    for probe in probes:
+        probe.num_tokens = num_tokens
+    play(engine, probes, blame="The model failed on {}.")
 
 
 def _encode(engine: Engine, text: str, vocab_size: int) -> tuple[int, ...]:
     return tuple(i for i in engine.vocabulary.tokenizer.encode(text).ids if i < vocab_size) or (0,)
-
-
-def _request(engine: Engine, probe: Probe, num_tokens: int) -> Request:
-    room = engine.limits.max_total_tokens - len(probe.prompt_ids)
-    return Request(
-        probe.prompt_ids,
-        min(num_tokens, room),
-        sampling=probe.sampling,
-        ignore_eos=True,
-        guide=probe.guide,
-        on_logits=probe.keep,
-        adapter=probe.adapter,
-    )

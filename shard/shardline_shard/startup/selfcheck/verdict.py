@@ -25,7 +25,6 @@ from shardline_shard.ops.interface import Heads
 from shardline_shard.startup.selfcheck.choices import run_steered, wrong_choice
 from shardline_shard.startup.selfcheck.divergence import Yardstick
 from shardline_shard.startup.selfcheck.probes import (
-    Probe,
     generate,
     run_long,
     run_plainly,
@@ -33,6 +32,7 @@ from shardline_shard.startup.selfcheck.probes import (
     short_probes,
 )
 from shardline_shard.startup.selfcheck.reference import Answers, Reference, Turn, turn_of
+from shardline_shard.startup.selfcheck.traffic import Probe
 
 log = logging.getLogger(__name__)
 

@@ -1,17 +1,14 @@
 """Check engines on a GPU, for the tests and the trial, in few enough steps for the interpreter."""
 
-import math
-import random
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from shardline_shard.base.phases import SelfCheck
-from shardline_shard.base.plan import Chunk
-from shardline_shard.base.request import Request, Sampling
+from shardline_shard.base.request import Request
 from shardline_shard.engine.drafts import Drafter
-from shardline_shard.sampling.answers import Answerer, predicting_positions
+from shardline_shard.sampling.answers import Answerer
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.models import Reference, save_tiny
 from tests.support.sampling import assert_as_reference, random_step

@@ -30,7 +30,7 @@ class Scheduler:
         This is an estimate: it supposes that one which waits will share what it could when it came.
         """
         pool = self.states.blocks
-        spare, paused = pool.num_free, []
+        spare, paused = pool.num_free, list[tuple[list[int], int]]()
         for sequence in self.sequences:
             if self._is_paused(sequence):
                 paused += zip(sequence.tables, sequence.num_freed, strict=True)

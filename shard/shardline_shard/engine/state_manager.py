@@ -100,9 +100,8 @@ class StateManager:
             self._moving.add(sequence)
         if self._reuses_prefixes:
             # Published before they are computed, so that requests which arrive together share.
-            while (index := sequence.num_published) < min(
-                end, len(sequence.token_ids)
-            ) // self._size:
+            num_whole = min(end, len(sequence.token_ids)) // self._size
+            while (index := sequence.num_published) < num_whole:
                 for number, table in enumerate(sequence.tables):
                     self.blocks.publish(table[index], (number, sequence.key(index, self._size)))
                 sequence.num_published += 1

@@ -27,8 +27,6 @@ def load(loading: Loading) -> Device:
     counts = memory.limits.num_blocks, memory.limits.num_slots
     decoder = Decoder(spec, ops, weights, lora, group, *counts)
     ranks = f"{config.num_ranks} ranks of " * (config.num_ranks > 1)
-    name, executor = (
-        f"cpu ({ops.name}, {ranks}{threads} threads)",
-        DecoderExecutor(decoder, loading.answerer),
-    )
+    name = f"cpu ({ops.name}, {ranks}{threads} threads)"
+    executor = DecoderExecutor(decoder, loading.answerer)
     return Device(name, executor, can, memory, partial(follow, decoder))

@@ -121,11 +121,7 @@ def _with_slots(
 def _with_blocks(
     limits: Limits, config: ShardConfig, can: Capabilities, context_length: int, affordable: int
 ) -> Limits:
-    size, step_tokens, num_tables = (
-        limits.block_size,
-        _step_tokens(limits, can),
-        len(limits.windows),
-    )
+    size, step_tokens = limits.block_size, _step_tokens(limits, can)
     lengths = range(size, 2**40, size)
     room = size * bisect(lengths, affordable, key=lambda n: limits.blocks_held(n, step_tokens))
     # A power of two, so that replicas whose free memory differs a little still have equal limits.
@@ -149,7 +145,7 @@ def _with_blocks(
     most = whole * limits.max_batch_size
     if config.max_batch_total_tokens is not None:
         most = min(most, max(whole, config.max_batch_total_tokens // size))
-    num_blocks = min(affordable, most * num_tables)
+    num_blocks = min(affordable, most * len(limits.windows))
     return replace(
         limits,
         max_input_tokens=config.max_input_tokens or total - 1,

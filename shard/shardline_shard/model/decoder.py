@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -110,10 +110,10 @@ class Decoder:
             logits = ops.activate(logits / cap, Activation.TANH, gated=False) * cap
         return self.group.gather(logits)[:, : self.spec.vocab_size]
 
-    def _ops_for(self, adapters: Sequence[str]) -> Any:
-        return (
-            LoraOps(self._ops, self._lora, adapters) if self._lora and any(adapters) else self._ops
-        )
+    def _ops_for(self, adapters: Sequence[str]) -> Ops:
+        if self._lora and any(adapters):
+            return cast(Ops, LoraOps(self._ops, self._lora, adapters))
+        return self._ops
 
     def _summed(self, ops: Ops, x: Tensor, norm: Norm | None) -> Tensor:
         x = self.group.all_reduce(x)

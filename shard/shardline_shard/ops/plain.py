@@ -151,7 +151,7 @@ class PlainOps:
         return ACTIVATIONS[activation](gate) * up
 
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
-        parts = x.unflatten(-1, (gates.shape[-1], -1))
+        parts: Tensor = x.unflatten(-1, (gates.shape[-1], -1))
         return (parts * ACTIVATIONS[activation](gates)[..., None]).flatten(-2)
 
     def attention(
@@ -186,7 +186,7 @@ class PlainOps:
         return out
 
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
-        return (x.unflatten(-2, weights.shape) * weights[..., None]).sum(-2)
+        return torch.sum(x.unflatten(-2, weights.shape) * weights[..., None], -2)
 
     def convolve(
         self, x: Tensor, taps: Tensor, activation: Activation, history: Tensor, step: Step

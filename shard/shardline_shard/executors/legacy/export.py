@@ -18,6 +18,7 @@ import torch
 
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.entries import Entry, Stored
+from shardline_shard.checkpoint.legacy_support import llama_layer
 from shardline_shard.checkpoint.matching import end_names
 from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.checkpoint.record import size_text
@@ -28,15 +29,15 @@ STORED_AS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 def llama_fields(spec: ModelSpec) -> dict[str, Any]:
     """The part of config.json that decides the graphs, in the spelling that the library reads."""
-    layer, (rope,) = spec.layers[0], spec.ropes
+    (attention, mlp), (rope,) = llama_layer(spec), spec.ropes
     fields: dict[str, Any] = {
         "model_type": "llama",
         "vocab_size": spec.vocab_size,
         "hidden_size": spec.hidden_size,
-        "intermediate_size": layer.mlp_size,
+        "intermediate_size": mlp.size,
         "num_hidden_layers": len(spec.layers),
-        "num_attention_heads": layer.attention.heads,
-        "num_key_value_heads": layer.attention.kv_heads,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
         "rms_norm_eps": spec.norm_eps,
         "rope_theta": rope.theta,
     }

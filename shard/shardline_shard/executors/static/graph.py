@@ -92,11 +92,8 @@ class Graph:
         owners, ids, positions, last, slots, *rest = _unpack(inputs[0], self._integers(bucket, ()))
         turns, draws = _unpack(inputs[1], self._floats(bucket, (), ()))
         tables = [Table(*rest[at : at + 3]) for at in range(0, len(rest), 3)]
-        step, decoder, store = (
-            Step(positions, last, slots, tables, turns),
-            self._decoder,
-            self.store,
-        )
+        step = Step(positions, last, slots, tables, turns)
+        decoder, store = self._decoder, self.store
         with store.binding(weights, caches), TypedScalars():
             x = decoder.embed(ids, owners == store[self._ranks], positions.flatten())
             logits = decoder.logits(

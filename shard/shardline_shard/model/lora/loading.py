@@ -57,13 +57,13 @@ def load_lora(
             biases = [each.bias(weight, share.rank) for each in (loaders[adapter], base_loader)]
             offsets.append(biases[0] - gains[-1] * biases[1])  # the outputs have the base's bias
         down, up = (_stack(ops, each) if rank else None for each in zip(*pairs, strict=True))
-        outputs, own = len(pairs[0][1]), by_adapter.values()
+        outputs, kinds = len(pairs[0][1]), by_adapter.values()
         lora.slots[id(weights[name])] = Slots(
             tuple(by_adapter),
             len(weight.entries),
             (down, up) if rank else None,
-            _by_entry(ops, gains, outputs, 1) if any(each.has_gain for each in own) else None,
-            _by_entry(ops, offsets, outputs, 0) if any(each.has_offset for each in own) else None,
+            _by_entry(ops, gains, outputs, 1) if any(each.has_gain for each in kinds) else None,
+            _by_entry(ops, offsets, outputs, 0) if any(each.has_offset for each in kinds) else None,
         )
     return lora
 

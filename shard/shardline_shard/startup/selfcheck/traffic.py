@@ -39,6 +39,7 @@ class Probe:
     generated_ids: list[int] = field(default_factory=list)
     reported: list[float] = field(default_factory=list)  # their logprobs
     logits: list[Tensor] = field(default_factory=list)  # behind each of them
+    num_cached: int = 0  # of its prompt's tokens
 
     @property
     def token_ids(self) -> tuple[int, ...]:
@@ -113,6 +114,7 @@ def _step(engine: Engine, running: dict[Sequence, Probe], blame: str) -> list[ra
             continue
         if isinstance(output.end, RequestError):
             raise Failed(f"{blame.format(probe.label)} {output.end}")
+        probe.num_cached = sequence.num_cached or 0
         probe.generated_ids += [token.id for token in output.tokens]
         probe.reported += [token.logprob for token in output.tokens]
         if not probe.stalls:

@@ -11,7 +11,7 @@ FLOORS := .tools/floors
 NO_KERNELS := CC=false
 KERNELS := $(wildcard shard/shardline_shard/ops/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: serve test test-slow test-install test-floors test-deploy test-images test-deployments test-clients test-xla test-tpu trial lint format proto bench bench-models test-tools clean
 

@@ -9,6 +9,7 @@ from shardline.arguments import COMMANDS, UsageError, make_config, parse
 from shardline.settings import SETTINGS
 from shardline_router.config import RouterConfig
 from shardline_shard.base.config import ShardConfig
+from tests.support.breadth import mostly_slow
 from tests.support.certificates import Authority
 
 
@@ -176,7 +177,7 @@ def test_a_command_line_pasted_from_serve_is_accepted(command, caplog):
     assert "secret" not in caplog.text
 
 
-@pytest.mark.parametrize("command", REHEARSALS)
+@pytest.mark.parametrize("command", mostly_slow(REHEARSALS, "check"))
 def test_each_flag_of_serve_is_refused_in_serves_words_if_its_value_is_bad(command):
     for setting in (each for each in COMMANDS["serve"].settings if each.has_flag):
         messages = set()

@@ -110,6 +110,7 @@ def test_requests_queue_for_a_full_shard_and_the_rest_get_429(scripted_shard):
         wait_for_gauges(router, 0, 0)
 
 
+@pytest.mark.slow
 def test_huge_prompts_hold_up_neither_other_requests_nor_health(scripted):
     huge = {"inputs": "1" * 1_990_000 + " one", "parameters": {"truncate": 2}}
     with ThreadPoolExecutor(2) as pool:  # as many as the router has tokenising threads

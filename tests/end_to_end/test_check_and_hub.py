@@ -159,6 +159,7 @@ def test_with_a_read_only_cache_downloads_go_elsewhere(env, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_read_only_model_folder_serves(folder):
     subprocess.run(["chmod", "-R", "a-w", folder], check=True)
     with Shard(folder, "--cache-dir", folder, command=UNPRIVILEGED, self_check=True) as shard:

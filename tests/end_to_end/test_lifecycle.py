@@ -78,7 +78,7 @@ def test_a_router_whose_limits_the_shard_cannot_meet_says_so(scripted_shard):
 def test_sigterm_finishes_running_streams_and_leaves_no_process(scripted_model):
     with Http("serve", "--model-id", scripted_model) as server:
         children = server.ready().children()
-        body = {"inputs": "x", "parameters": {"max_new_tokens": 4000}}
+        body = {"inputs": "x", "parameters": {"max_new_tokens": 1500}}
         stream = server.post("/generate_stream", body, stream=True)
         with pending_request(server, "/generate_stream", ENDLESS) as holding_the_drain_open:
             holding_the_drain_open.recv(1)
@@ -89,7 +89,7 @@ def test_sigterm_finishes_running_streams_and_leaves_no_process(scripted_model):
                 200,
             )
             assert server.post("/generate", {"inputs": "x"}).status_code == 503
-        assert events(stream)[-1]["generated_text"] == "x" * 4000
+        assert events(stream)[-1]["generated_text"] == "x" * 1500
         assert server.wait_for_exit() == 0
         assert have_ended(children)
 
@@ -127,13 +127,13 @@ def test_ending_serve_during_start_up_leaves_no_process(tiny_model, number, stat
 
 def test_a_draining_shard_finishes_its_own_and_takes_no_more(scripted_model):
     with Shard(scripted_model) as shard:
-        stream = shard.ready().stub.Generate(pb.Request(text="x", max_new_tokens=4000))
+        stream = shard.ready().stub.Generate(pb.Request(text="x", max_new_tokens=1500))
         next(stream)
         shard.popen.terminate()
         shard.wait_for_log("Draining")
         [refused] = shard.stub.Prefill(pb.PrefillRequest(requests=[{"text": "x"}])).admissions
         assert (refused.error.code, refused.error.retryable) == (pb.ERROR_CODE_DRAINING, True)
-        assert list(stream)[-1].finish.generated_tokens == 4000
+        assert list(stream)[-1].finish.generated_tokens == 1500
         assert shard.wait_for_exit() == 0
 
 

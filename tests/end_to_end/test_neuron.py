@@ -64,16 +64,16 @@ def test_one_core_serves_and_a_second_fine_tune_compiles_only_what_is_damaged(tm
     first, second = (save_tiny(tmp_path / str(seed), "mixtral", seed=seed) for seed in (1, 2))
     with Http("serve", "--model-id", first, *SMALL, env=env) as server:
         assert_serves(server.ready(), first)
-        assert "Compiling: graph 3 of 3, decode 2 x 128" in server.log
+        assert "Compiling: graph 3 of 9, decode 2 x 128" in server.log
     files = sorted((tmp_path / "cache/graphs").glob("*/*/*.neff"))
-    assert (compiles(tmp_path), len(files)) == ([f"-O{level} {OURS}" for level in "122"], 3)
+    assert (compiles(tmp_path), len(files)) == ([f"-O1 {OURS}"] + [f"-O2 {OURS}"] * 8, 9)
     assert max(f.stat().st_size for f in files) < (first / "model.safetensors").stat().st_size / 2
 
     files[0].write_bytes(files[0].read_bytes()[:100])
     with Http("serve", "--model-id", second, *SMALL, env=env) as server:
         assert_serves(server.ready(), second)
-        assert "Compiled 1 graphs, and found 2 in the cache" in server.log
-    assert len(compiles(tmp_path)) == 4
+        assert "Compiled 1 graphs, and found 8 in the cache" in server.log
+    assert len(compiles(tmp_path)) == 10
 
 
 @pytest.mark.slow
@@ -140,7 +140,7 @@ def test_a_cache_serves_from_an_archive_and_read_only_and_a_miss_compiles_elsewh
         assert_serves(server.ready(), moved)
         assert warning in server.log
     if device == "neuron":
-        assert compiles(tmp_path)[3:] == [f"-O3 {OURS} --enable-fast-loading-neuron-binaries"] * 3
+        assert compiles(tmp_path)[9:] == [f"-O3 {OURS} --enable-fast-loading-neuron-binaries"] * 9
 
 
 @pytest.mark.slow
@@ -149,15 +149,15 @@ def test_replicas_of_a_split_model_compile_each_graph_once_and_all_at_once(tmp_p
     host = inferentia_host(tmp_path, "inf2.24xlarge") | {"NEURON_RT_NUM_CORES": "4"}
     env = host | env | {"PYTHONPATH": os.pathsep.join([env["PYTHONPATH"], host["PYTHONPATH"]])}
     with Http("serve", "--model-id", tiny_model, "--replicas", 2, *LIMITS, env=env) as server:
-        server.wait_for_log(r"waiting for another shard, with 3 graph\(s\), 3 at once")
+        server.wait_for_log(r"waiting for another shard, with 9 graph\(s\), 3 at once")
         wait_until(lambda: len(compiles(tmp_path)) == 3)
         compiler = server.children()["--auto-cast=none"]
         assert set(compiler.cpu_affinity()) == os.sched_getaffinity(0)
         (tmp_path / "gate").touch()
         wait_until(lambda: server.log.count("Ready: serving") == 2, 180)
         assert_serves(server, tiny_model)
-        assert "Compiling: 3 of 3 compiled" in server.log
-    assert len(compiles(tmp_path)) == 3
+        assert "Compiling: 9 of 9 compiled" in server.log
+    assert len(compiles(tmp_path)) == 9
 
 
 @pytest.mark.slow
@@ -171,7 +171,7 @@ def test_a_compile_that_is_cut_short_leaves_no_file_and_no_process(
     env = stand_in(tmp_path, device) | {"STAND_IN_GATE": str(tmp_path / "gate")}
     flags = ("--model-id", tiny_model, "--device", device, *LIMITS)
     with Process("compile", *flags, env=env, cwd=tmp_path / "tmp") as process:
-        process.wait_for_log(r"Compiling: (3 graph\(s\), 1 at once|1 graph\(s\) compiled)")
+        process.wait_for_log(r"Compiling: (9 graph\(s\), 1 at once|1 graph\(s\) compiled)")
         wait_until(lambda: device != "neuron" or compiles(tmp_path))
         started = dict(enumerate(psutil.Process(process.popen.pid).children(recursive=True)))
         assert len(started) >= 2

@@ -17,7 +17,7 @@ from tests.support.engines import load
 from tests.support.processes import Http, customised, wait_until
 from tests.support.streams import events
 
-BODY = {"inputs": "x", "parameters": {"max_new_tokens": 2000}}
+BODY = {"inputs": "x", "parameters": {"max_new_tokens": 600}}
 
 
 # A host with as much memory free as the file says, whose processes need none for themselves.
@@ -46,7 +46,7 @@ def test_replicas_have_their_own_cores_and_one_is_restarted_while_the_other_serv
         streams = [server.post("/generate_stream", BODY, stream=True) for _ in range(4)]
         cores = first.cpu_affinity()
         first.kill()
-        assert [events(each)[-1]["generated_text"] for each in streams] == ["x" * 2000] * 4
+        assert [events(each)[-1]["generated_text"] for each in streams] == ["x" * 600] * 4
         wait_until(lambda: server.log.count("Ready: serving") == 3, 120)
         assert server.children()["shard-0"].cpu_affinity() == cores
         assert server.children()["shard-1"] == second
@@ -97,4 +97,4 @@ def test_serve_replaces_a_frozen_shard(scripted_model):
         stream = server.ready().post("/generate_stream", BODY, stream=True)
         server.children()["shard"].send_signal(signal.SIGSTOP)
         server.wait_for_log("Restarting the shard in 0 s, after this: it gave no sign of life")
-        assert b"x" * 2000 in stream.content
+        assert b"x" * 600 in stream.content

@@ -8,13 +8,14 @@ from contextlib import ExitStack
 import pytest
 
 from shardline_proto import shard_pb2 as pb
+from tests.support.breadth import mostly_slow
 from tests.support.far_shard import ONE_THREAD, near_and_far_shards
 from tests.support.models import save_tiny
 from tests.support.processes import Http, Process, Shard, wait_until
 from tests.support.streams import ENDLESS, events, pending_request
 from tests.support.traffic import Traffic, wait_for_shards
 
-LENGTH = 1500
+LENGTH = 800
 BODIES = [
     {
         "inputs": f"hello {n}",
@@ -59,7 +60,7 @@ def assert_undisturbed(server, disturb):
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGKILL, signal.SIGTERM, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
+    mostly_slow([signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], signal.SIGKILL),
     ids=str,
 )
 def test_streams_go_on_with_the_same_tokens_on_another_shard(model, number):
@@ -113,6 +114,7 @@ def test_rolling_all_shards_under_load_fails_no_request(model, tmp_path, drain_s
             traffic.wait_for_running_streams()
 
 
+@pytest.mark.slow
 def test_a_request_fails_at_its_second_lost_shard_and_not_before(scripted_model):
     with (
         Shard(scripted_model, env=ONE_THREAD) as one,

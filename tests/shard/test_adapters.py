@@ -11,6 +11,7 @@ from shardline_shard.base.errors import Refusal
 from shardline_shard.base.request import Request
 from shardline_shard.checkpoint import reader
 from tests.support.adapters import ATTENTION, CASES, TIED, save_adapters, trained
+from tests.support.breadth import mostly_slow
 from tests.support.engines import assert_matches, generate, load, random_prompts
 from tests.support.models import edit_json, edit_tensors, save_tiny
 from tests.support.ranks import split_engine
@@ -25,13 +26,14 @@ def adapter(tiny_model, tmp_path):
     return tmp_path
 
 
+@pytest.mark.parametrize("is_checked", mostly_slow([False, True], False))
 @pytest.mark.parametrize("name", CASES)
-def test_it_agrees_with_peft(tmp_path, monkeypatch, name):
+def test_it_agrees_with_peft(tmp_path, monkeypatch, name, is_checked):
     monkeypatch.setattr(reader, "STRETCH_VALUES", 1000)
     shape, options = CASES[name]
     model = trained(save_tiny(tmp_path / "base", **shape), options)
     model.save_pretrained(tmp_path / "adapter")
-    loaded = load(tmp_path / "adapter", skip_self_check=False, cache_dir=str(tmp_path))
+    loaded = load(tmp_path / "adapter", skip_self_check=not is_checked, cache_dir=str(tmp_path))
     assert_matches(model, loaded.engine)
 
 
@@ -160,11 +162,7 @@ def assert_each_matches(engine, references):
 
 @pytest.mark.parametrize(
     ("name", "num_ranks"),
-    [
-        pytest.param(name, n, marks=() if (name, n) in BY_DEFAULT else pytest.mark.slow)
-        for name in NEWER
-        for n in (1, 3)
-    ],
+    mostly_slow([(name, n) for name in NEWER for n in (1, 3)], *BY_DEFAULT),
 )
 def test_an_adapter_of_a_newer_model_agrees_merged_and_for_each_request(tmp_path, name, num_ranks):
     kind, base = name.partition(",")[0], tmp_path / "base"

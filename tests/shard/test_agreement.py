@@ -7,6 +7,7 @@ import torch
 
 from shardline_shard.base.request import Request, Sampling
 from shardline_shard.ops.cpu.library import supported_sets
+from tests.support.breadth import mostly_slow
 from tests.support.engines import (
     assert_matches,
     finish_all,
@@ -70,7 +71,7 @@ def test_every_family_is_the_same_to_the_last_bit_in_any_company(tmp_path, name)
     assert generate(crowded, requests) == [generate(engine, [each])[0] for each in requests]
 
 
-@pytest.mark.parametrize("model", [SMOLLM2, GPT2])
+@pytest.mark.parametrize("model", mostly_slow([SMOLLM2, GPT2], GPT2))  # see test_real_model.py too
 def test_real_models_match_transformers_in_float32(model):
     engine = load(model, dtype="float32", prefix_caching=False).engine
     prompts = [tuple(engine.vocabulary.tokenizer.encode(text).ids) for text in TEXTS]
@@ -122,6 +123,7 @@ def company():
 
 
 @pytest.mark.skipif(not supported_sets(), reason="plain torch is not batch-invariant")
+@pytest.mark.slow
 class TestOutputIsIdenticalToTheLastBit:
     def test_in_a_batch_of_18(self, company):
         requests, alone = company
@@ -143,7 +145,7 @@ class TestOutputIsIdenticalToTheLastBit:
         assert [tokens_of(outputs[sequence]) for sequence in sequences] == alone
         assert sum(outputs[sequence][-1].end.cached_tokens >= 32 for sequence in sequences) == 11
 
-    def test_after_being_set_aside(self, company):
+    def test_after_preemption(self, company):
         requests, alone = (each[2::3] for each in company)
         engine = load(SMOLLM2, prefix_caching=False, max_batch_total_tokens=6 * 64).engine
         assert generate(engine, requests) == alone

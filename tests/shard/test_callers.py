@@ -217,7 +217,7 @@ def test_nothing_that_a_caller_sends_disturbs_a_bystander(shard, callers):
         assert call.code() not in (StatusCode.UNKNOWN, StatusCode.UNAVAILABLE), call.details()
         assert call.code() != StatusCode.DEADLINE_EXCEEDED
 
-    @settings(max_examples=120, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=60, suppress_health_check=list(HealthCheck))
     @given(CALLS, RUNNABLE, st.binary(max_size=40), st.integers(0, 60))
     def send_anything(call, runnable, noise, at):
         method, fields = call

@@ -59,8 +59,9 @@ def test_a_sound_device_passes_in_every_slot_and_shape(verify, tmp_path):
         ("llama", {"max_total_tokens": 64, "max_input_tokens": 4, "max_batch_size": 1}),
         ("llama", {"max_batch_total_tokens": 160, "prefill_chunking": False}),
         ("llama", {"max_batch_prefill_tokens": 1, "prefix_caching": False}),
-        ("gemma2", {"dtype": "bfloat16"}),
-        ("mixtral", {"quantize": "int8"}),
+        pytest.param("gemma2", {"dtype": "bfloat16"}, marks=pytest.mark.slow),
+        pytest.param("mixtral", {"quantize": "int8"}, marks=pytest.mark.slow),
+        pytest.param("qwen3_next", {}, marks=pytest.mark.slow),
         ("gpt_neox", {"max_total_tokens": 24, "max_batch_size": 2}),
     ],
 )

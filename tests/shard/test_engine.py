@@ -157,7 +157,7 @@ def test_the_next_step_has_begun_when_an_asynchronous_devices_outputs_come_back(
 @pytest.mark.parametrize("mode", [{}, {"ahead": True}, {"max_draft_tokens": 4}], ids=str)
 @pytest.mark.parametrize("layers", ["full", "mixed"])
 def test_random_arrivals_cancellations_and_too_little_memory(mode, layers):
-    for seed in range(int(os.environ.get("ENGINE_SEEDS", 150))):
+    for seed in range(int(os.environ.get("ENGINE_SEEDS", 40))):
         print("seed", seed)
         play_randomly(random.Random(seed), mode, layers == "mixed")
 

@@ -24,6 +24,7 @@ from shardline_shard.ops.cpu.library import supported_sets
 from shardline_shard.ops.plain import PlainOps
 from tests.support import tokenizers
 from tests.support.adapters import ATTENTION, CASES, TIED, save_adapters, trained
+from tests.support.breadth import mostly_slow
 from tests.support.engines import (
     ROUNDED_INPUTS,
     finish_all,
@@ -109,7 +110,7 @@ def check(model, *adapters, record=None, **settings):
     return inspect(config, Record() if record is None else record, download=False)
 
 
-@pytest.mark.parametrize("label", by_base())
+@pytest.mark.parametrize("label", mostly_slow(by_base(), *[*by_base()][::3]))
 def test_all_in_one_batch_each_agrees_with_peft_whole_and_split(tmp_path, monkeypatch, label):
     monkeypatch.setattr(reader, "STRETCH_VALUES", 1000)
     shape, cases = by_base()[label]

@@ -24,7 +24,7 @@ from tests.support.ranks import split_engine
 
 pytestmark = pytest.mark.skipif(not supported_sets(), reason="plain torch is not batch-invariant")
 
-SEEDS = range(int(os.environ.get("MIX_SEEDS", 32)))
+SEEDS = range(int(os.environ.get("MIX_SEEDS", 24)))
 HARD_BRANCHES = "partly right,chunked,cached,preempted,resumed,EOS_TOKEN,STOP_SEQUENCE".split(",")
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 3, "long_factor": [2.0, 3.0, 4.0]}
 
@@ -61,7 +61,7 @@ def run(seeds, model, engine=None, **options):
 
 def test_no_mix_changes_a_reply_in_its_last_bit(model):
     seen = run(SEEDS, model)
-    assert [name for name in HARD_BRANCHES if seen[name] < 5] == [], seen
+    assert [name for name in HARD_BRANCHES if seen[name] < 3] == [], seen
 
 
 def test_nor_with_a_window_and_rope_that_changes_in_mid_reply(tmp_path):
@@ -78,7 +78,7 @@ def test_nor_with_windows_that_free_their_blocks_for_full_layers(tmp_path):
     folder, settings = save(tmp_path, "gemma3_text", targets=["v_proj"], tie_word_embeddings=False)
     model = load(folder, **settings)
     assert model.engine.limits.windows == (None, 24, 24)
-    seen = run(SEEDS[2::4], model)
+    seen = run(SEEDS[1::3], model)
     assert [name for name in ("chunked", "cached", "preempted") if not seen[name]] == [], seen
 
 

@@ -253,7 +253,9 @@ def test_int8_computes_the_rounded_weights(tmp_path, family, plain):
             assert 0 < (rounded - rows).abs().max() <= rows.abs().max() / 250
             rows.copy_(rounded)
     engine = load(tmp_path, quantize="int8", disable_custom_kernels=plain).engine
-    assert_matches(model, engine, **{} if plain else {"tolerance": ROUNDED_INPUTS})
+    # The delta net has three layers here, and its norm magnifies a small output's rounding.
+    rounding = ROUNDED_INPUTS * (2 if "qwen3_5" in family or family == "qwen3_next" else 1)
+    assert_matches(model, engine, **{} if plain else {"tolerance": rounding})
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import torch
 
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.request import Request
+from tests.support.breadth import mostly_slow
 from tests.support.engines import assert_matches, generate, load, random_prompts
 from tests.support.models import GROWING, Reference, edit_json, save_tiny
 
@@ -55,7 +56,7 @@ def assert_generates_as(reference, engine, lengths, count=24):
         assert [token.logprob for token in tokens] == pytest.approx(best.values.tolist(), abs=2e-3)
 
 
-@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_type", "type"])
+@pytest.mark.parametrize("spelling", mostly_slow(["rope_parameters", "rope_type", "type"], "type"))
 @pytest.mark.parametrize("name", ROPES)
 def test_each_type_matches_in_each_spelling(tmp_path, name, spelling):
     kind, parameters = name.split()[0], ROPES[name]

@@ -13,6 +13,7 @@ from shardline_shard.sampling.narrowing import Narrowing
 from shardline_shard.startup.selfcheck import probes, reference, verdict
 from shardline_shard.startup.selfcheck.texts import SENTENCES
 from tests.support import faults, recurrent_faults
+from tests.support.breadth import TYPICAL, mostly_slow
 from tests.support.engines import load
 from tests.support.models import FAMILIES, SMOLLM2, edit_json, edit_tensors, save_tiny
 from tests.support.sampling import SAMPLER_FAULTS
@@ -34,8 +35,8 @@ def start(tmp_path):
     return start
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("seed", mostly_slow(range(3), 0))
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, *TYPICAL))
 def test_every_healthy_family_is_verified_in_every_precision(start, tmp_path, family, seed):
     save_tiny(tmp_path, family, seed=seed)
     for precision in PRECISIONS:

@@ -19,6 +19,7 @@ from shardline_shard.executors.static.graph import Graph, StackedGroup
 from shardline_shard.sampling.rows import settings_at
 from shardline_shard.sampling.sampler import Candidates
 from tests.support import engines, reference_sampler
+from tests.support.breadth import TYPICAL, mostly_slow
 from tests.support.engines import assert_matches, finish_all, generate, random_prompts, tokens_of
 from tests.support.models import FAMILIES, Reference, edit_tensors, save_tiny
 from tests.support.sampling import SAMPLER_FAULTS
@@ -60,8 +61,8 @@ def load(model, **settings):
     return engines.load(model, **{"device": "xla", "max_batch_size": 4} | settings).engine
 
 
-@pytest.mark.parametrize("num_devices", [pytest.param(1, marks=pytest.mark.slow), 3])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("num_devices", mostly_slow([1, 3], 3))
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, *TYPICAL, "gpt2", "ministral3"))
 def test_every_family_matches_transformers(tmp_path, family, num_devices):
     engine = load(save_tiny(tmp_path, family), num_shard=num_devices, max_batch_prefill_tokens=50)
     assert_matches(tmp_path, engine, random_prompts([1, 33, 150]))

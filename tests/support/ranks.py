@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.group import Group
 from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.ranks.group import SplitGroup
 from shardline_shard.startup.assembly import load_model, load_share
@@ -40,6 +41,7 @@ def split_engine(model, num_ranks, **settings):
     barrier = threading.Barrier(num_ranks, timeout=60)
     table, inboxes = [None] * num_ranks, [queue.SimpleQueue() for _ in range(num_ranks)]
     groups = [ThreadGroup(rank, table, barrier, inboxes) for rank in range(num_ranks)]
+    groups = groups if num_ranks > 1 else [Group()]
 
     def follow(rank):
         with suppress(threading.BrokenBarrierError):

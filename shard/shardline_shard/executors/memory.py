@@ -14,7 +14,7 @@ from shardline_shard.model.layers.experts import Experts
 from shardline_shard.model.spec import ModelSpec
 
 LOGIT_ROWS = 128  # that exist at a time on a GPU
-BYTES_PER_LOGIT = 24  # with the copies that sampling makes
+BYTES_PER_LOGIT = 32  # with the copies that sampling makes
 PLAIN_COPIES = 3  # plain attention copies one layer's part of a sequence's KV, and widens it
 USEFUL_TOKENS = 4096  # of KV, which recurrent state leaves room for unless a length is given
 LEAST_STEP_TOKENS = 256  # that a window has room for, since the self-check chooses its own chunks

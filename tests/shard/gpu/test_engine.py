@@ -17,6 +17,7 @@ from shardline_shard.sampling.sampler import Candidates
 from shardline_shard.startup.selfcheck.choices import Sieve
 from tests.support import gpus
 from tests.support.adapters import save_adapters
+from tests.support.breadth import mostly_slow
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.fake_gpu import H100
 from tests.support.fake_gpu.tensors import CPU, HOST_READS, GpuTensors
@@ -234,8 +235,7 @@ def test_no_request_needs_its_logits_on_the_host(plug_in, tiny_model, monkeypatc
     assert ids[0] == ids[1]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("fault", "message"), SAMPLER_FAULTS)
+@pytest.mark.parametrize(("fault", "message"), mostly_slow(SAMPLER_FAULTS, SAMPLER_FAULTS[0]))
 def test_a_wrong_sampler_on_a_gpu_blocks_readiness(plug_in, tiny_model, tmp_path, fault, message):
     plug_in()
     settings = {"disable_custom_kernels": True, "skip_self_check": False, "cache_dir": tmp_path}

@@ -127,6 +127,6 @@ def check_choices(bucket: Bucket, results: Sequence[Tensor], spelled_mask: Any) 
         own = row[int(token_id) : int(token_id) + 1].tolist() if np.isfinite(checksum) else None
         if own not in (None, [row[spelled].max()]):
             raise Refusal(
-                f"The graph {bucket} chose token {token_id:g}, which is not its likeliest. The "
+                f"The graph {bucket} chose token {int(token_id)}, which is not its likeliest. The "
                 "compiler has made a wrong program; try another version of it."
             )

@@ -86,9 +86,9 @@ def check(subject: Subject) -> Verdict:
     for probe in alone:
         generate(engine, [probe])
     together = run_together(engine, alone, in_every_slot=config.kind.static_shapes)
+    steered = run_steered(engine, alone[0].prompt_ids, vocab_size)
     long, cached = run_long(engine, vocab_size, subject.adapter)
     stages, yardstick = [alone, together, long, [cached]], subject.yardstick
-    steered = run_steered(engine, alone[0].prompt_ids, vocab_size)
     if fault := wrong_choice(engine, chain(*stages, steered)):
         raise _refusal(f"the sampler is wrong: {fault}", config)
     why_not = "transformers itself runs this model"

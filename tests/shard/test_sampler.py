@@ -280,3 +280,10 @@ def test_a_stretch_of_logits_is_answered_before_the_next_is_computed():
 
     assert len(Answerer(4, range(4)).answer([chunk] * 6, stretches())) == 6
     assert len(shown) == 6
+
+
+def test_logits_that_a_model_masks_with_the_least_float_are_sound():
+    logits, answerer = torch.tensor([[torch.finfo().min] * 2 + [0.0, 1.0]]), Answerer(4, range(4))
+    plan = [chunk_for()]
+    for [result] in answerer.answer(plan, [logits]), in_fixed_shapes(answerer, plan, logits, []):
+        assert result.choice.id == 3

@@ -5,6 +5,7 @@ import pytest
 from shardline_shard.base.errors import ErrorCode, RequestError
 from shardline_shard.base.request import Request
 from shardline_shard.base.states import Paged, Recurrent, StateLayout
+from shardline_shard.engine.blocks import BlockPool
 from tests.support.engines import fake_continuation, fake_engine, finish_all, generate, tokens_of
 
 RECURRENT = {"num_blocks": 200, "step_tokens": 64, "num_slots": 12, "max_batch_size": 4}
@@ -125,3 +126,17 @@ def test_a_fault_takes_the_copies_that_led_to_it_out_of_the_cache():
     device._states.clear()
     generate(engine, [Request(text(36), 1)])  # which computes the blocks again
     assert cached_tokens(engine, text(40)) == 28
+
+
+@pytest.mark.parametrize("window", [2, 5])
+def test_blocks_that_drafts_have_outrun_are_not_offered_once_freed(window):
+    engine, _ = fake_engine(num_blocks=64, windows=(window,), max_draft_tokens=7)
+    pool, publish = engine._scheduler.states.blocks, BlockPool.publish
+
+    def publish_held(block, key):
+        assert block in pool._num_holders
+        publish(pool, block, key)
+
+    pool.publish = publish_held
+    for first in range(10, 40):
+        assert cached_tokens(engine, (first, first + 1) * 10, new=30) == 0

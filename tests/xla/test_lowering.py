@@ -60,8 +60,8 @@ def lower(graph, bucket):
     """In the steps of torch-neuronx's tracer. Gives the context, the module and the inputs."""
     xla = import_module("torch_xla")
     xla.sync()
-    module = tracer.Traceable(graph, bucket).to("xla")
-    inputs = [each.to("xla") for each in graph.inputs(bucket)]
+    module = tracer.Traceable(graph.of(bucket), bucket).to("xla")
+    inputs = [each.to("xla") for each in graph.of(bucket).inputs(bucket)]
     context = xla._XLAC.lowering.LoweringContext()
     context.build(module(*inputs))
     return context, module, inputs
@@ -128,8 +128,8 @@ CASES += [("qwen3_5_moe_text", 2, BFLOAT16 | {"quantize": "int8", "shape": MANY_
 @pytest.mark.parametrize(("family", "num_ranks", "settings"), CASES, ids=str)
 def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, settings):
     graph, buckets = build(family, num_ranks, **settings)
-    assert len(buckets) == 3
-    for bucket in buckets:
+    assert [bool(bucket.stage) for bucket in buckets] == [False] * 3 + [True] * 6
+    for bucket in buckets if num_ranks == 24 else buckets[:3]:  # the sampler's are always alike
         context, module, inputs = lower(graph, bucket)
         hlo = hlo_of(context)
         assert not re.findall(r".*\b(?:f64|c64|c128)\[.*", hlo)
@@ -141,6 +141,8 @@ def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, 
         kinds = re.findall(r"= (\S+).* (?:dot|scatter|all-reduce|reduce-window)\(", hlo)
         assert {re.match(r"\(?(\w+)", each)[1] for each in kinds} <= {"f32", "f16", "bf16"}
         assert not re.search(r"= \(.* reduce-window\(|_dilate=", hlo)
+        if bucket.stage:
+            continue
         num_sums = (2 * len(graph.spec.layers) + 2) * (num_ranks > 1)
         assert hlo.count(" all-reduce(") == num_sums
 
@@ -198,7 +200,7 @@ def test_the_tracer_fetches_a_graphs_scalars_and_no_second_copy_of_its_weights(b
 )
 def test_a_tpu_is_asked_for_products_in_the_whole_dtype(build, dtype, precision):
     graph, buckets = build("mixtral", dtype=dtype)
-    for bucket in buckets:
+    for bucket in buckets[:3]:
         dots = re.findall(r"= (\w+)\[\S+ dot\((.*)", hlo_of(lower(graph, bucket)[0]))
         assert {kind for kind, _ in dots} == {dtype.replace("loat", "")}
         asked = {(re.findall(r"operand_precision=(\S+})", rest) or [None])[0] for _, rest in dots}
@@ -207,7 +209,7 @@ def test_a_tpu_is_asked_for_products_in_the_whole_dtype(build, dtype, precision)
 
 def test_a_tpu_is_asked_for_float32_products_of_a_recurrent_state_whatever_the_dtype(build):
     graph, buckets = build("qwen3_5_moe_text", shape=MANY_EXPERTS, dtype="bfloat16")
-    for bucket in buckets:
+    for bucket in buckets[:3]:
         dots = re.findall(r"= (\w+)\[\S+ dot\((.*)", hlo_of(lower(graph, bucket)[0]))
         assert {kind for kind, _ in dots} == {"bf16", "f32"}
         assert all("operand_precision={highest,highest}" in rest for _, rest in dots)

@@ -17,6 +17,15 @@ PROGRAMS = tempfile.TemporaryDirectory()
 os.environ["XLA_FLAGS"] = f"--xla_dump_to={PROGRAMS.name} --xla_dump_hlo_as_text"
 
 
+def programs_since(earlier):
+    """Those of the model. The sampler's own have no state, and must exchange nothing."""
+    files = set(Path(PROGRAMS.name).glob("*after_optimizations.txt")) - earlier
+    programs = [file.read_text() for file in files]
+    of_sampler = [each for each in programs if "input_output_alias" not in each]
+    assert not re.search(r" (all-\S+|collective-\S+|reduce-scatter)\(", "".join(of_sampler))
+    return [each for each in programs if each not in of_sampler]
+
+
 @pytest.mark.parametrize(
     ("family", "shape"),
     [("llama", {"num_attention_heads": 8, "num_key_value_heads": 8}), broad("mixtral", {})],
@@ -36,7 +45,7 @@ def test_four_devices_run_each_step_once_and_keep_their_kv(serve, tmp_path, fami
         assert counters.executions == 20
         [pool] = server.store.caches
 
-    programs = [f.read_text() for f in set(folder.glob("*after_optimizations.txt")) - earlier]
+    programs = programs_since(earlier)
     assert len(programs) == 3
     own_part = rf"f32\[{len(pool)},{pool.shape[1] // 4}\]"
     for program in programs:
@@ -68,7 +77,7 @@ def test_four_devices_keep_all_state_in_place_and_exchange_only_the_sums(
     assert_features_match(model, engine)
     counters.assert_only_ran_graphs()
 
-    programs = [f.read_text() for f in set(folder.glob("*after_optimizations.txt")) - earlier]
+    programs = programs_since(earlier)
     assert len(programs) == 3
     num_sums = 1 + 2 * json.loads((model / "config.json").read_text())["num_hidden_layers"]
     for program in programs:

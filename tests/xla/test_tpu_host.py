@@ -103,5 +103,5 @@ def test_compile_keeps_every_graph_and_verify_passes_each(tmp_path, tiny_model):
     compiled, verified = compile_and_verify(
         "--model-id", tiny_model, "--device", "xla", *limits, env={}
     )
-    assert "Wrote 3 file(s)" in compiled
+    assert "Wrote 9 file(s)" in compiled
     assert "3 of 3 shapes" in verified

@@ -93,7 +93,8 @@ def _paged(
     left, can = left_by_weights(device_bytes, weight_bytes), config.kind
     memory = plan_memory(config, can, needs := Needs.of(spec, config, can, dtype), left)
     if can.static_shapes:
-        return weight_bytes, memory, len(buckets.buckets_for(memory.limits))
+        graphs = buckets.buckets_for(memory.limits) + buckets.sampler_buckets(memory.limits)
+        return weight_bytes, memory, len(graphs)
     sizes = {min(size, memory.limits.max_batch_size) for size in config.cuda_graphs if size}
     return weight_bytes, memory, 0 if needs.copy_bytes else len(sizes)  # plain attention has none
 

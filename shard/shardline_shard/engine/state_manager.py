@@ -103,7 +103,8 @@ class StateManager:
             num_whole = min(end, len(sequence.token_ids)) // self._size
             while (index := sequence.num_published) < num_whole:
                 for number, table in enumerate(sequence.tables):
-                    self.blocks.publish(table[index], (number, sequence.key(index, self._size)))
+                    if index >= sequence.num_freed[number]:  # drafts can outrun a short window
+                        self.blocks.publish(table[index], (number, sequence.key(index, self._size)))
                 sequence.num_published += 1
 
     def stay(self, sequence: Sequence) -> None:

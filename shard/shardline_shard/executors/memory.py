@@ -142,16 +142,16 @@ def _with_blocks(
 
     # The flag's tokens fit however short the requests are. Otherwise the longest ones are counted.
     whole, held = blocks_for(total, size), limits.blocks_held(total, step_tokens)
-    most = whole * limits.max_batch_size
+    most, useful = whole * limits.max_batch_size, held * limits.max_batch_size
     if config.max_batch_total_tokens is not None:
         most = min(most, max(whole, config.max_batch_total_tokens // size))
-    num_blocks = min(affordable, most * len(limits.windows))
+    num_blocks = min(affordable, useful, most * len(limits.windows))
     return replace(
         limits,
         max_input_tokens=config.max_input_tokens or total - 1,
         max_total_tokens=total,
         num_blocks=num_blocks,
-        block_worth=min(whole / held, most / num_blocks),
+        block_worth=min(whole / limits.blocks_held(total, 1), most / num_blocks),
     )
 
 

@@ -64,7 +64,8 @@ class Narrowing(Candidates):
 
     @staticmethod
     def report(ids: int, logprobs: Tensor, logits: Tensor) -> Tensor:
-        return torch.from_numpy(np.array([[ids, logprobs.numpy()[0, ids], logits.sum().item()]]))
+        checksum = float(logits.numpy().min()) + float(logits.numpy().max())
+        return torch.from_numpy(np.array([[ids, logprobs.numpy()[0, ids], checksum]]))
 
     def _id_at(self, place: np.intp) -> int:
         return int(place if isinstance(self._ids, slice) else self._ids[place])

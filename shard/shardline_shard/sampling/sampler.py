@@ -107,7 +107,8 @@ class Candidates:
     def report(ids: Any, logprobs: Tensor, logits: Tensor) -> Tensor:
         """[rows, 3]: the token, its logprob, and a sum that is finite only if the logits are."""
         own = logprobs.masked_fill(_indices(logits.shape[1], logits) != ids, 0)
-        return torch.cat([ids, own.sum(1, keepdim=True), logits.sum(1, keepdim=True)], 1)
+        checksum = (logits * 2.0**-24).sum(1, keepdim=True)  # which no sound row overflows
+        return torch.cat([ids, own.sum(1, keepdim=True), checksum], 1)
 
 
 def choose(logits: Tensor, kept: Candidates, rows: Settings) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ KERNELS := $(wildcard shard/shardline_shard/ops/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
 PYTEST := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-slow test-install test-floors test-deploy test-images test-deployments test-clients test-xla test-tpu trial lint format proto bench bench-models test-tools clean
+.PHONY: serve test test-slow test-families test-install test-floors test-deploy test-images test-deployments test-clients test-xla test-tpu trial lint format proto bench bench-models test-tools clean
 
 serve: $(INSTALLED)
 	exec $(BIN)/shardline serve --model-id "$(MODEL)" --hostname 127.0.0.1 --port $(PORT) $(ARGS)
@@ -24,6 +24,10 @@ test: $(INSTALLED) test-tools
 # Many ranks, several hosts, and faults that take a deadline to show.
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow $(ARGS)
+
+# Every family with every feature, on the CPU and on the stand-ins for the other devices.
+test-families: $(INSTALLED)
+	$(PYTEST) -m "" -k every_family tests/shard $(ARGS)
 
 # Builds the wheel, and installs it and the git checkout into new environments.
 test-install: $(INSTALLED)

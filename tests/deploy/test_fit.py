@@ -59,11 +59,11 @@ def check(tmp_path):
 @pytest.mark.parametrize(
     ("model", "instance", "flags", "layout", "weight_gb", "kv_gb", "kv_tokens", "graphs"),
     [
-        (LLAMA_3_70B, "ml.inf2.48xlarge", A, ("neuron", 24), 6.2, 0.67, 16384, 12),
-        (CODE_LLAMA_7B, "ml.inf2.xlarge", B, ("neuron", 2), 6.7, 4.3, 16384, 12),
+        (LLAMA_3_70B, "ml.inf2.48xlarge", A, ("neuron", 24), 6.2, 0.67, 16384, 18),
+        (CODE_LLAMA_7B, "ml.inf2.xlarge", B, ("neuron", 2), 6.7, 4.3, 16384, 18),
         (LLAMA_31_70B, "4xA100-40GB", C, ("cuda", 4), 18.7, 4.15, 50_650, 6),
-        (LLAMA_3_8B, "v5e-8", D, ("tpu", 8), 2.0, 0.0021, 64, 2),
-        (LLAMA_2_7B, "v5litepod-8", D, ("tpu", 8), 1.7, 0.0084, 64, 2),
+        (LLAMA_3_8B, "v5e-8", D, ("tpu", 8), 2.0, 0.0021, 64, 5),
+        (LLAMA_2_7B, "v5litepod-8", D, ("tpu", 8), 1.7, 0.0084, 64, 5),
     ],
     ids=["A", "B", "C", "D, Llama-3", "D, Llama-2"],
 )

@@ -57,9 +57,11 @@ def test_each_command_refuses_a_placeholder_library(tmp_path, command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "num_graphs"), [("neuron", 3), ("neuron-legacy", 2)])
+@pytest.mark.parametrize(
+    ("device", "num_graphs", "num_shapes"), [("neuron", 9, 3), ("neuron-legacy", 2, 2)]
+)
 def test_on_inferentia_verify_passes_every_graph_that_compile_has_cached(
-    tmp_path, tiny_model, device, num_graphs
+    tmp_path, tiny_model, device, num_graphs, num_shapes
 ):
     env = inferentia_host(tmp_path, "inf2.xlarge", device)
     env |= {"HF_TOKEN": "hf_secret", "SHARDLINE_CACHE_DIR": str(tmp_path / "cache")}
@@ -79,7 +81,7 @@ def test_on_inferentia_verify_passes_every_graph_that_compile_has_cached(
         "PASSED",
         "torch 2.",
         "4 slots, up to 4 in",
-        f"{num_graphs} of {num_graphs} shapes",
+        f"{num_shapes} of {num_shapes} shapes",
     ):
         assert fact in report
     if device == "neuron":

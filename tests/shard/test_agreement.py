@@ -16,9 +16,9 @@ from tests.support.engines import (
     random_prompts,
     tokens_of,
 )
-from tests.support.models import FAMILIES, GPT2, SMOLLM2, Reference, save_tiny
+from tests.support.models import GPT2, SMOLLM2, Reference, save_tiny
 
-TINY_MODELS = {name: {"model_type": name} for name in FAMILIES} | {
+TINY_MODELS = {
     "tied, one KV head": {"tie_word_embeddings": True, "num_key_value_heads": 1},
     "biases, head_dim": {"attention_bias": True, "mlp_bias": True, "head_dim": 20},
     "mistral, no window": {"model_type": "mistral", "sliding_window": None},
@@ -36,6 +36,24 @@ TINY_MODELS = {name: {"model_type": name} for name in FAMILIES} | {
         "layer_types": None,
         "linear_conv_kernel_dim": 2,
         "linear_num_key_heads": 6,
+    },
+    "granitemoehybrid, rope and no experts": {
+        "model_type": "granitemoehybrid",
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "mamba_conv_bias": False,
+        "mamba_n_groups": 3,
+    },
+    "nemotron_h, no latent": {
+        "model_type": "nemotron_h",
+        "moe_latent_size": None,
+        "use_bias": True,
+    },
+    "glm4_moe, no norms of heads": {
+        "model_type": "glm4_moe",
+        "use_qk_norm": False,
+        "n_group": 1,
+        "topk_group": 1,
     },
     "gpt2 options": {
         "model_type": "gpt2",
@@ -58,17 +76,6 @@ def test_tiny_models_match_transformers(tmp_path, name, plain):
     folder = save_tiny(tmp_path, **TINY_MODELS[name])
     engine = load(folder, disable_custom_kernels=plain, max_batch_prefill_tokens=50).engine
     assert_matches(folder, engine, random_prompts([1, 7, 32, 150]))
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_is_the_same_to_the_last_bit_in_any_company(tmp_path, name):
-    if not supported_sets():
-        pytest.skip("plain torch is not batch-invariant")
-    save_tiny(tmp_path, name, dtype=torch.bfloat16)
-    requests = [Request(p, 16, ignore_eos=True) for p in random_prompts([1, 7, 33, 60, 5, 9, 90])]
-    engine = load(tmp_path, prefix_caching=False).engine
-    crowded = load(tmp_path, max_batch_prefill_tokens=11).engine
-    assert generate(crowded, requests) == [generate(engine, [each])[0] for each in requests]
 
 
 @pytest.mark.parametrize("model", mostly_slow([SMOLLM2, GPT2], GPT2))  # see test_real_model.py too

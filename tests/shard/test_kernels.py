@@ -14,6 +14,7 @@ from shardline_shard.model.layers.attention import Attention
 from shardline_shard.model.layers.delta_net import DeltaNet
 from shardline_shard.model.layers.experts import Experts
 from shardline_shard.model.layers.mlp import Mlp
+from shardline_shard.model.spec import Pass
 from shardline_shard.ops import int8
 from shardline_shard.ops.cpu.library import library_path, load_library, supported_sets
 from shardline_shard.ops.cpu.ops import CpuOps
@@ -666,7 +667,8 @@ def test_experts_and_recurrent_layers_are_replayed(make_ops):
 
     def layer(x, step, state=replayed_state):
         sizes_run.extend([len(x)] * (state is replayed_state))
-        return experts.forward(ops, net.forward(ops, x, w, state, step), w)
+        at = Pass(ops, step, lambda part: part, x)
+        return experts.forward(at, net.forward(at, x, w | {"state": state}), w)
 
     # The same number of rows comes again as other spans, which choose other experts.
     for start, lengths in enumerate([[1] * 64, [1], [3], [1], [2, 1], [60, 4], [1, 1, 1]]):

@@ -17,9 +17,10 @@ from shardline_shard.ops.cpu.library import supported_sets
 from shardline_shard.sampling import masks, rows
 from shardline_shard.sampling.answers import Answer
 from tests.support.adapters import save_adapters
+from tests.support.breadth import mostly_slow
 from tests.support.engines import load
 from tests.support.mixes import assert_mix_changes_nothing
-from tests.support.models import edit_tensors, save_tiny
+from tests.support.models import FAMILIES, edit_tensors, save_tiny
 from tests.support.ranks import split_engine
 
 pytestmark = pytest.mark.skipif(not supported_sets(), reason="plain torch is not batch-invariant")
@@ -104,6 +105,13 @@ def test_it_catches_wrong_drafts_that_reach_the_recurrent_state(hybrid):
     wrong = property(lambda chunk: replace(span(chunk), num_drafted=0))
     with patch.object(Chunk, "span", wrong), pytest.raises(AssertionError, match="seed"):
         run(SEEDS[::3], hybrid)
+
+
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, "nemotron_h"))
+def test_nor_in_every_family(tmp_path, family):
+    targets = ["c_attn", "qkv_proj", "q_proj", "q_b_proj", "in_proj"]
+    folder, settings = save(tmp_path, family, targets=targets)
+    assert run(SEEDS[1:3], load(folder, **settings))["chunked"]
 
 
 def test_nor_when_grammars_masks_are_left_to_a_thread(model, monkeypatch):

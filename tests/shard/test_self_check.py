@@ -13,9 +13,8 @@ from shardline_shard.sampling.narrowing import Narrowing
 from shardline_shard.startup.selfcheck import probes, reference, verdict
 from shardline_shard.startup.selfcheck.texts import SENTENCES
 from tests.support import faults, recurrent_faults
-from tests.support.breadth import TYPICAL, mostly_slow
 from tests.support.engines import load
-from tests.support.models import FAMILIES, SMOLLM2, edit_json, edit_tensors, save_tiny
+from tests.support.models import SMOLLM2, edit_json, edit_tensors, save_tiny
 from tests.support.sampling import SAMPLER_FAULTS
 
 PRECISIONS = [
@@ -33,15 +32,6 @@ def start(tmp_path):
         return load(model, **settings)
 
     return start
-
-
-@pytest.mark.parametrize("seed", mostly_slow(range(3), 0))
-@pytest.mark.parametrize("family", mostly_slow(FAMILIES, *TYPICAL))
-def test_every_healthy_family_is_verified_in_every_precision(start, tmp_path, family, seed):
-    save_tiny(tmp_path, family, seed=seed)
-    for precision in PRECISIONS:
-        model = start(tmp_path, disable_custom_kernels=seed == 2, **precision)
-        assert model.self_check.value == "verified"
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,8 @@ from shardline_shard.model.layers.attention import Attention
 from shardline_shard.model.weights import Loader
 from shardline_shard.ops.plain import PlainOps
 from shardline_shard.ranks.group import check_sums
-from tests.support.breadth import mostly_slow
 from tests.support.engines import assert_matches, finish_all, generate, load, random_prompts
-from tests.support.models import FAMILIES, edit_tensors, save_tiny
+from tests.support.models import edit_tensors, save_tiny
 from tests.support.ranks import split_engine
 
 
@@ -40,13 +39,6 @@ def test_each_query_head_is_on_one_rank_beside_its_own_kv_head(kv_heads, group, 
 def test_llama_70b_over_24_has_three_copies_of_each_kv_head_and_72_query_heads():
     own = Attention(64, 8, 128, 1.0).split(Share(0, 24))
     assert (24 * own.heads, 24 * own.kv_heads) == (72, 3 * 8)
-
-
-@pytest.mark.parametrize("num_ranks", mostly_slow([2, 5], 5))
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_matches_when_split(tmp_path, family, num_ranks):
-    with split_engine(save_tiny(tmp_path, family), num_ranks) as engine:
-        assert_matches(tmp_path, engine, random_prompts([30]))
 
 
 @pytest.mark.parametrize("plain", [False, True])

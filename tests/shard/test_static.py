@@ -9,47 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline_shard.base.errors import ErrorCode, Refusal
-from shardline_shard.base.group import Group
 from shardline_shard.base.plan import Choice, Chunk
 from shardline_shard.base.request import Request, Sampling
-from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.executors.static import executor, sampling, xla
 from shardline_shard.executors.static.buckets import BLOCK_SIZE, buckets_for, sampler_buckets
-from shardline_shard.executors.static.graph import Graph, StackedGroup
+from shardline_shard.executors.static.graph import Graph
 from shardline_shard.sampling.rows import settings_at
 from shardline_shard.sampling.sampler import Candidates
 from tests.support import engines, reference_sampler
-from tests.support.breadth import TYPICAL, mostly_slow
 from tests.support.engines import assert_matches, finish_all, generate, random_prompts, tokens_of
-from tests.support.models import FAMILIES, Reference, edit_tensors, save_tiny
+from tests.support.models import Reference, edit_tensors, save_tiny
 from tests.support.sampling import SAMPLER_FAULTS
-from tests.support.static import MANY_EXPERTS, SETTINGS, assert_features_match
-
-
-class Uncompiled:
-    name, memory_bytes = "xla (uncompiled)", 2**30
-    least_pool_bytes = xla.XlaRuntime.least_pool_bytes
-
-    def __init__(self, config, dtype):
-        self.shares = [Share(rank, config.num_parts) for rank in range(config.num_parts)]
-
-    def place(self, values, split_axis):
-        return values
-
-    def collectives(self, store):
-        return StackedGroup(len(self.shares), lambda x: x) if len(self.shares) > 1 else Group()
-
-    def prepare(self, graph, buckets):
-        pass
-
-    def compile(self, graph, bucket):
-        def run(inputs):
-            weights, caches = graph.store.weights, graph.store.caches
-            results = graph.run(bucket, weights.values(), [*caches.values()], inputs)
-            caches.update(zip(caches, results, strict=False))
-            return results[len(caches) :]
-
-        return run, False
+from tests.support.static import MANY_EXPERTS, SETTINGS, Uncompiled, assert_features_match
 
 
 @pytest.fixture(autouse=True)
@@ -59,13 +30,6 @@ def uncompiled(monkeypatch):
 
 def load(model, **settings):
     return engines.load(model, **{"device": "xla", "max_batch_size": 4} | settings).engine
-
-
-@pytest.mark.parametrize("num_devices", mostly_slow([1, 3], 3))
-@pytest.mark.parametrize("family", mostly_slow(FAMILIES, *TYPICAL, "gpt2", "ministral3"))
-def test_every_family_matches_transformers(tmp_path, family, num_devices):
-    engine = load(save_tiny(tmp_path, family), num_shard=num_devices, max_batch_prefill_tokens=50)
-    assert_matches(tmp_path, engine, random_prompts([1, 33, 150]))
 
 
 @pytest.mark.parametrize(

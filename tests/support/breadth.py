@@ -2,8 +2,8 @@
 
 import pytest
 
-# Between them, these have every kind of layer and of state.
-TYPICAL = ("llama", "gemma3_text", "qwen3_next")
+# Between them, these have most kinds of layer, and every kind of state.
+TYPICAL = ("gpt2", "qwen3_next", "gemma4_text", "gpt_oss", "nemotron_h", "deepseek_v3")
 
 
 def mostly_slow(cases, *quick):

@@ -18,7 +18,7 @@ from shardline_shard.base.states import Paged
 from shardline_shard.ops.gpu.launches import Kernels
 from shardline_shard.ops.gpu.ops import GpuOps
 from shardline_shard.ops.gpu.runtime import Gpu
-from shardline_shard.ops.interface import KV, Activation, Norm
+from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Norm
 from tests.support.gpu_ops import QWEN3_5_DELTA, SHAPES
 
 
@@ -44,11 +44,13 @@ def layer(gpu, dtype, attention, has_products):
     """Returns what runs one layer's ops on spans of given lengths."""
     kernels = Kernels(dtype, gpu)
     ops = GpuOps(gpu.device, dtype, kernels, quantise=has_products)
-    hidden, has_rope = attention.heads * attention.head_dim, attention.rope is not None
-    width = hidden + 2 * attention.kv_heads * attention.head_dim
+    hidden, has_rope = min(8192, attention.heads * attention.head_dim), attention.rope is not None
+    width = sum(attention.counts) * attention.head_dim
     matrix = ops.matrix([], (width, hidden), None if has_rope else torch.zeros(width))
     norm = Norm(torch.ones(hidden), None if has_rope else torch.ones(hidden), 1e-5, not has_rope)
-    kv = KV(ops.paged(Paged(attention.kv_heads, attention.head_dim), 1), 0)
+    kv = KV(
+        ops.paged(Paged(attention.kv_heads, attention.head_dim, None, attention.latent > 0), 1), 0
+    )
     kernels.compile_products()
 
     def run(*lengths):
@@ -80,10 +82,10 @@ def experts(gpu, dtype):
     return run
 
 
-def delta_net(gpu, dtype):
-    ops, heads = GpuOps(gpu.device, dtype, Kernels(dtype, gpu)), QWEN3_5_DELTA
+def delta_net(gpu, dtype, heads=QWEN3_5_DELTA, num_rates=2):
+    ops = GpuOps(gpu.device, dtype, Kernels(dtype, gpu))
     width = 2 * heads.key_heads * heads.key_dim + heads.value_heads * heads.value_dim
-    rates, slots = [torch.ones(heads.value_heads)] * 2, torch.empty(1)
+    rates, slots = [torch.ones(heads.value_heads)] * num_rates, torch.empty(1)
 
     def run(*lengths):
         step, x = ops.step(spans(lengths), None), torch.empty(sum(lengths), width, dtype=dtype)
@@ -94,6 +96,7 @@ def delta_net(gpu, dtype):
 
 
 OTHERS = {"experts": experts, "delta_net": delta_net}
+OTHERS["mamba"] = lambda gpu, dtype: delta_net(gpu, dtype, DeltaHeads(8, 64, 128, 64), 3)
 
 
 def spans(lengths):

@@ -69,6 +69,8 @@ SHAPES = {  # of real models
     "gpt2": Heads(12, 12, 64, 1 / 8),
     "qwen3_5": Heads(16, 2, 256, 1 / 16, rope=0),
     "ministral3": Heads(32, 8, 128, 128**-0.5, rope=0, growth=0.1, growth_period=512),
+    "gemma4": Heads(32, 4, 512, 1.0, rope=0),
+    "deepseek": Heads(32, 1, 576, 0.1, rope=0, pairs=32, adjacent=True, latent=512),
 }
 QWEN3_5_DELTA = DeltaHeads(16, 32, 128, 128)
 

@@ -1,6 +1,7 @@
 """Real checkpoints, tiny ones made by transformers, and transformers' answers for both."""
 
 import json
+import re
 from copy import deepcopy
 from itertools import pairwise
 
@@ -46,6 +47,44 @@ GROWING = {
     "mscale_all_dim": 1.0,
     "llama_4_scaling_beta": 0.3,
 }
+_GEMMA4 = _SHAPE | {
+    "head_dim": 12,
+    "global_head_dim": 16,
+    "sliding_window": 24,
+    "final_logit_softcapping": 4.0,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_BORROWING = {
+    "num_hidden_layers": 4,
+    "layer_types": _GEMMA4["layer_types"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GROUPED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 20,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+_LATENT = _GROUPED | {
+    "intermediate_size": 100,
+    "num_key_value_heads": 6,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 40,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+}
+_GRANITE = _SHAPE | {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+}
+_YARN = {key: value for key, value in GROWING.items() if key != "llama_4_scaling_beta"}
 # Each family that has a record, with what sets it apart switched on.
 FAMILIES = {
     "llama": _SHAPE,
@@ -62,14 +101,54 @@ FAMILIES = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3},
     "phi3": _SHAPE | {"sliding_window": 24, "partial_rotary_factor": 0.75},
-    "granite": _SHAPE
-    | {
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "attention_multiplier": 0.2,
-        "logits_scaling": 1.5,
-    },
+    "granite": _GRANITE,
     "gpt2": {},
+    "gemma4_text": _GEMMA4 | _BORROWING | {"hidden_size_per_layer_input": 10},
+    "gemma4_text, experts": _GEMMA4
+    | _KEYS_AS_VALUES
+    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+    | {"num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 20},
+    "gemma4_unified_text": _GEMMA4 | _KEYS_AS_VALUES,
+    "gpt_oss": _SHAPE
+    | {"head_dim": 12, "sliding_window": 24, "num_local_experts": 6, "num_experts_per_tok": 3}
+    | {"intermediate_size": 48},
+    "granitemoe": _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3},
+    "lfm2": _SHAPE
+    | {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 20},
+    "muse_glimmer_text": _SHAPE
+    | {"head_dim": 12, "sliding_window": 24, "post_norm_eps": 0.1, "output_multiplier": 0.7}
+    | {"final_logit_softcapping": 4.0, "qk_scale_factor": 1.5},
+    "smollm3": _SHAPE
+    | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 24},
+    "olmo3": _SHAPE
+    | {"sliding_window": 24, "layer_types": _GEMMA4["layer_types"], "attention_bias": True}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "glm4_moe": _SHAPE | _GROUPED | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True},
+    "minimax_m2": _SHAPE
+    | {"head_dim": 12, "rotary_dim": 6, "num_local_experts": 6, "num_experts_per_tok": 3},
+    "nemotron_h": _SHAPE
+    | _GROUPED
+    | {"hybrid_override_pattern": "M-*E", "head_dim": 12, "moe_latent_size": 24}
+    | {"mamba_num_heads": 6, "mamba_head_dim": 10, "n_groups": 2, "ssm_state_size": 12}
+    | {"moe_shared_expert_intermediate_size": 28, "chunk_size": 16, "num_hidden_layers": 4},
+    "granitemoehybrid": _GRANITE
+    | {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 28}
+    | {"mamba_n_heads": 6, "mamba_d_state": 12, "mamba_proj_bias": True, "mamba_chunk_size": 16}
+    | {"num_local_experts": 6, "num_experts_per_tok": 3},
+    "deepseek_v3": _LATENT | {"first_k_dense_replace": 1, "rope_parameters": _YARN},
+    "glm4_moe_lite": _LATENT
+    | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    "mistral4": _LATENT | {"rope_parameters": GROWING},
+}
+MUSE_TOWER = {
+    "vision_config": {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    },
+    "out_hidden_size": 8,
+    "projector_hidden_size": 8,
 }
 
 
@@ -79,22 +158,40 @@ def save_tiny(folder, model_type="llama", *, seed=0, dtype=torch.float32, spread
     config = (
         TINY | FAMILIES.get(model_type, {}) | {"vocab_size": tokenizer.get_vocab_size()} | config
     )
+    if (model_type := model_type.partition(",")[0]) == "gemma4_text":
+        config["vocab_size_per_layer_input"] = config["vocab_size"]
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **deepcopy(config))
-    )
+    if model_type == "muse_glimmer_text":  # which has a head only inside its wrapper
+        wrapper = transformers.MuseGlimmerConfig(text_config=config, **MUSE_TOWER)
+        model = transformers.AutoModelForImageTextToText.from_config(wrapper)
+    else:
+        own = transformers.AutoConfig.for_model(model_type, **deepcopy(config))
+        model = _causal_class(own)._from_config(own)
     return save(folder, randomised(model, spread).to(dtype), tokenizer)
+
+
+def _causal_class(config):
+    if config.model_type == "mistral4":  # which the mapping leaves out
+        return transformers.Mistral4ForCausalLM
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def randomised(model, spread=0.2):
     model_type = model.config.model_type
     for name, parameter in model.named_parameters():
         is_scale = parameter.ndim == 1 and name.endswith("weight")
-        if any(word in model_type for word in ("gemma", "qwen3_5", "qwen3_next")):  # 1 + weight
-            is_scale = name.endswith("linear_attn.norm.weight")
+        if re.match("gemma(?!4)|qwen3_5|qwen3_next|muse", model_type):  # 1 + weight
+            is_scale = name.endswith(("linear_attn.norm.weight", "language_model.norm.weight"))
+            is_scale &= "linear_attn" in name or "muse" in model_type
+        is_scale |= name.endswith((".scale", "per_expert_scale"))
         parameter.data.normal_(mean=1.0 if is_scale else 0.0, std=spread)
         if name.endswith("A_log"):  # a state then fades over 10 to 200 tokens
             parameter.data.uniform_(-5, -2)
+        if "gpt_oss" in model_type and name.endswith(("gate_up_proj_bias", "sinks")):
+            parameter.data *= 4 / spread  # some pass the clamps, and some sinks outweigh all keys
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer.uniform_(*(0.5, 1.0) if "scalar" in name else (-0.3, 0.3))
     return model
 
 
@@ -168,10 +265,10 @@ class Reference:
     def __init__(self, model):
         """`model` is a model, or where to load one from."""
         if not isinstance(model, torch.nn.Module):
-            is_wrapped = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
-            loader = transformers.AutoModelForCausalLM
-            if is_wrapped:
-                loader = transformers.AutoModelForImageTextToText
+            config = transformers.AutoConfig.from_pretrained(model)
+            loader = transformers.AutoModelForImageTextToText
+            if not hasattr(config, "vision_config"):
+                loader = _causal_class(config)
             model = loader.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
         self.model = model.eval()
 

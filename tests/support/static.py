@@ -5,7 +5,11 @@ from itertools import cycle
 
 import pytest
 
+from shardline_shard.base.group import Group
 from shardline_shard.base.request import Request
+from shardline_shard.base.tensor_parallel import Share
+from shardline_shard.executors.static import xla
+from shardline_shard.executors.static.graph import StackedGroup
 from tests.support.engines import finish_all, random_prompts, tokens_of
 from tests.support.models import Reference
 
@@ -22,6 +26,34 @@ SETTINGS = {
     "max_batch_prefill_tokens": 100,
     "speculate": 3,
 }
+
+
+class Uncompiled:
+    """In place of `XlaRuntime`: it runs each graph op by op on the CPU."""
+
+    name, memory_bytes = "xla (uncompiled)", 2**30
+    least_pool_bytes = xla.XlaRuntime.least_pool_bytes
+
+    def __init__(self, config, dtype):
+        self.shares = [Share(rank, config.num_parts) for rank in range(config.num_parts)]
+
+    def place(self, values, split_axis):
+        return values
+
+    def collectives(self, store):
+        return StackedGroup(len(self.shares), lambda x: x) if len(self.shares) > 1 else Group()
+
+    def prepare(self, graph, buckets):
+        pass
+
+    def compile(self, graph, bucket):
+        def run(inputs):
+            weights, caches = graph.store.weights, graph.store.caches
+            results = graph.run(bucket, weights.values(), [*caches.values()], inputs)
+            caches.update(zip(caches, results, strict=False))
+            return results[len(caches) :]
+
+        return run, False
 
 
 class Peeking:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 MOST_PADDING = 0.1  # of the KV cache, where the layers do not divide into equal groups
 
@@ -15,6 +15,14 @@ class Paged:
     kv_heads: int
     head_dim: int
     window: int | None = None
+    is_latent: bool = False  # the values are a part of the keys, and are not stored again
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """The layer reads an earlier layer's keys and values, and has none of its own."""
+
+    layer: int
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,9 @@ class Recurrent:
     """Some float32 arrays, in one slot, whatever the sequence's length."""
 
     shapes: tuple[tuple[int, ...], ...]
+
+
+State = Paged | Borrowed | Recurrent
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ class StateLayout:
     slot_bytes: int
 
     @classmethod
-    def of(cls, states: Sequence[Paged | Recurrent]) -> "StateLayout":
+    def of(cls, states: Sequence[State | None]) -> "StateLayout":
         alike: defaultdict[Paged, list[int]] = defaultdict(list)
         for layer, state in enumerate(states):
             if isinstance(state, Paged):
@@ -50,17 +61,20 @@ class StateLayout:
         for state in sorted(alike, key=lambda each: each.window is not None):
             for start in range(0, len(alike[state]), depth):
                 for lane, layer in enumerate(alike[state][start : start + depth]):
-                    cache = Paged(state.kv_heads, state.head_dim), lane
+                    cache = replace(state, window=None), lane
                     places[layer] = len(windows), caches.setdefault(cache, len(caches))
                 windows.append(state.window)
+        places |= {i: places[s.layer] for i, s in enumerate(states) if isinstance(s, Borrowed)}
         shapes = (shape for each in states if isinstance(each, Recurrent) for shape in each.shapes)
         slot_bytes = 4 * sum(map(math.prod, shapes))
         return cls(tuple(windows) or (None,), tuple(c for c, _ in caches), places, slot_bytes)
 
     def block_bytes(self, block_size: int, value_bytes: int, lanes: int = 1) -> int:
         """A device may pad each head's values to a multiple of `lanes`."""
-        widths = (c.kv_heads * (2 * c.head_dim + -c.head_dim % lanes) for c in self.caches)
-        return block_size * value_bytes * sum(widths)
+        keys = sum(c.kv_heads * c.head_dim for c in self.caches)
+        apart = (c for c in self.caches if not c.is_latent)
+        values = sum(c.kv_heads * (c.head_dim + -c.head_dim % lanes) for c in apart)
+        return block_size * value_bytes * (keys + values)
 
 
 def _depth(counts: Sequence[int]) -> int:

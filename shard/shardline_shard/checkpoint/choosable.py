@@ -153,14 +153,16 @@ def _changes(
         if not changed:
             continue
         # An op that mixes tokens applies these, to all of a step's rows alike.
-        if weight.form is Form.VECTOR or name.endswith(("query_norm", "key_norm")):
+        if weight.form in (Form.VECTOR, Form.WIDE_NORM) or name.endswith(
+            ("query_norm", "key_norm")
+        ):
             raise Refusal(
                 f"Its modules_to_save changes {next(iter(changed))}, which cannot differ between "
                 f"requests. {MERGE_INSTEAD}"
             )
         if name == "head" and tensors[head] == tensors[embedding]:
             changes[name] = Copy("embedding")
-        elif name in LOOKED_UP or weight.form is not Form.MATRIX:
+        elif name in LOOKED_UP or weight.by_head or weight.form is not Form.MATRIX:
             changes[name] = Copy(name)
         else:
             changes[name] = _correction(weight, changed, base) or Copy(name)

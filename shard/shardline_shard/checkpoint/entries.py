@@ -56,7 +56,7 @@ class Expert:
     fused: Stored | Quantised  # if quantised, with the shape and blocks of one expert
     index: int
     transposed: bool  # they are stored [experts, inputs, outputs]
-    first_row: int
+    rows: range
     shape: Shape
 
     @property

@@ -78,7 +78,7 @@ class Folder:
         if name not in self.names:
             return {}
         try:
-            content = json.loads(self.read_text(name))
+            content = json.loads(self.read_text(name), object_hook=_special_float)
         except (ValueError, RecursionError) as error:
             raise Refusal(
                 f"{self.path / name} is not valid JSON ({error}). Mend it, or copy it again."
@@ -86,3 +86,8 @@ class Folder:
         if not isinstance(content, dict):
             raise Refusal(f"{self.path / name} must hold a JSON object. Export it again.")
         return content
+
+
+def _special_float(fields: dict[str, Any]) -> object:
+    """transformers 5 writes infinity as {"__float__": "Infinity"}."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields

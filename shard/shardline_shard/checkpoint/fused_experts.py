@@ -14,10 +14,9 @@ from shardline_shard.checkpoint.entries import (
     Tensors,
 )
 
-_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj\.weight")
-_AS_STORED = re.compile(
-    r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(?:weight_)?(scale|scale_inv)|_(\w+_scale))?"
-)
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj\.(weight|bias)")
+_AS_STORED = re.compile(r"(.*\.experts\.(?:gate_up|up|down)_proj)(?:_(\w+))?")
+_AS_MODULE = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 _ADAPTED = re.compile(r"(.*\.experts)(\.base_layer)*")
 
 
@@ -25,35 +24,43 @@ def as_module(name: str) -> str:
     """Name a fused tensor, or one of its scales, as a module's would be named."""
     if not (match := _AS_STORED.fullmatch(name)):
         return name
-    return f"{match[1]}.{match[3] or (f'weight_{match[2]}' if match[2] else 'weight')}"
+    return f"{match[1]}.{_AS_MODULE.get(match[2], match[2])}"
 
 
-def split(tensors: Mapping[str, Entry]) -> Tensors:
+def split(tensors: Mapping[str, Entry], interleaved: bool = False) -> Tensors:
+    """If they are `interleaved`, the outputs of gate and up take turns."""
     out = dict(tensors)
     for name, entry in tensors.items():
         if not (match := _FUSED.fullmatch(name)):
             continue
-        pair = [tensors.get(f"{match[1]}.{each}_proj.weight") for each in ("gate_up", "down")]
+        pair = [tensors.get(f"{match[1]}.{each}_proj.weight") for each in ("gate_up", "up", "down")]
         shapes = [each.shape for each in pair if each and len(each.shape) == 3]
-        if len(shapes) < 2:
+        if len(shapes) != 2 or len(entry.shape) != 2 + (match[3] == "weight"):
             continue
         # One of the two may be square, but never both, so together they show which way they lie.
-        transposed = shapes[0][2] == 2 * shapes[1][1]
+        transposed = bool(pair[0]) and shapes[0][2] == 2 * shapes[1][1]
         roles = match[2].split("_")
-        outputs, inputs = entry.shape[:0:-1] if transposed else entry.shape[1:]
+        outputs, *inputs = entry.shape[:0:-1] if transposed else entry.shape[1:]
         if outputs % len(roles):
             continue
-        shape, fused = (outputs // len(roles), inputs), entry
+        shape, fused = (outputs // len(roles), *inputs), entry
         assert isinstance(fused, Stored | Quantised)
         if isinstance(fused, Quantised):
             block = fused.block[::-1] if transposed else fused.block
-            fused = replace(fused, shape=(outputs, inputs), block=block)
+            fused = replace(fused, shape=(outputs, *inputs), block=block)
         del out[name]
-        for index in range(entry.shape[0]):
-            for place, role in enumerate(roles):
-                own = Expert(fused, index, transposed, place * shape[0], shape)
-                out[f"{match[1]}.{index}.{role}_proj.weight"] = own
+        for place, role in enumerate(roles):
+            rows = _rows_of(place, len(roles), shape[0], interleaved)
+            for index in range(entry.shape[0]):
+                own = Expert(fused, index, transposed, rows, shape)
+                out[f"{match[1]}.{index}.{role}_proj.{match[3]}"] = own
     return out
+
+
+def _rows_of(place: int, num_roles: int, outputs: int, interleaved: bool) -> range:
+    if interleaved:
+        return range(place, num_roles * outputs, num_roles)
+    return range(place * outputs, (place + 1) * outputs)
 
 
 def merge_lora(

@@ -121,13 +121,14 @@ def read_own(
     """None for a model that our decoder does not run."""
     if (family := find_family(raw)) is None:
         return None
-    if config.has_rope_flags and family.names.positions:
+    record.note("family", family.model_type, "config.json")
+    source = "--rope-scaling, --rope-factor" if config.has_rope_flags else "config.json"
+    spec = read_spec(raw, family, folder.path / "config.json", record, source)
+    if config.has_rope_flags and not spec.ropes:
         raise Refusal(
             f"--rope-scaling and --rope-factor need rope, and {family.model_type} has none."
         )
-    record.note("family", family.model_type, "config.json")
-    source = "--rope-scaling, --rope-factor" if config.has_rope_flags else "config.json"
-    return read_spec(raw, family, folder.path / "config.json", record, source)
+    return spec
 
 
 def _find_base(
@@ -207,7 +208,8 @@ def _read_tensors(
 
     tensors = quantised.gather(stored, scheme, record)
     if isinstance(model, ModelSpec):
-        tensors = matching.complete_tie(fused_experts.split(tensors), model, record)
+        tensors = fused_experts.split(tensors, model.family.interleaves_experts)
+        tensors = matching.complete_tie(tensors, model, record)
     elif lora and getattr(model.config, "tie_word_embeddings", False):
         own = adapter.keep_tied(own, lora.options)
     if lora:
@@ -229,8 +231,8 @@ def _choose_dtype(config: ShardConfig, tensors: Tensors, record: Record) -> str:
 
 def _describe_split(spec: ModelSpec, num_ranks: int) -> str:
     share, vocab_size = Share(0, num_ranks), spec.vocab_size
-    mixers, feed_forwards = zip(*((e.mixer, e.feed_forward) for e in spec.layers), strict=True)
-    parts = ", ".join(dict.fromkeys(block.describe(share) for block in mixers + feed_forwards))
+    blocks = (block for layer in spec.layers for _, block in layer.blocks)
+    parts = ", ".join(filter(None, dict.fromkeys(block.describe(share) for block in blocks)))
     tokens = f"{share.of(vocab_size).size} of {vocab_size} tokens"
     return f"each rank has {parts} and {tokens}, with padding"
 

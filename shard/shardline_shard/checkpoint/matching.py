@@ -91,7 +91,8 @@ def _account_for(
     for name in unused:
         # Older quantisers gave every matrix a bias of zeros.
         is_filler = isinstance(tensors.get(name.removesuffix("bias") + "weight"), Quantised)
-        if _BUFFERS.search(name) or is_filler:
+        is_spare = spec.spare and re.match(f"{re.escape(layers)}({spec.spare})", name)
+        if _BUFFERS.search(name) or is_filler or is_spare:
             continue
         if name.startswith(layers) or name == f"{names.head}.bias":
             raise Refusal(

@@ -2,27 +2,39 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.fields import convert, stated
+from shardline_shard.checkpoint.layer_types import Pattern
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.checkpoint.rope_config import describe, read_ropes, scaled_context
 from shardline_shard.checkpoint.wrappers import WRAPPERS, Wrapper, unwrap
-from shardline_shard.model.config import ACTIVATIONS, FULL, LINEAR, SLIDING, Config, Count, Positive
-from shardline_shard.model.families import FAMILIES, Family
+from shardline_shard.model.config import ACTIVATIONS, FULL, SLIDING, Config, Count, Positive
+from shardline_shard.model.families import FAMILIES
+from shardline_shard.model.family import Family
 from shardline_shard.model.layers.attention import AttentionConfig
 from shardline_shard.model.layers.delta_net import DeltaNetConfig
-from shardline_shard.model.layers.experts import ExpertsConfig
+from shardline_shard.model.layers.experts import ExpertsBesideMlp, ExpertsConfig
+from shardline_shard.model.layers.latent import LatentConfig
+from shardline_shard.model.layers.mamba import MambaConfig
+from shardline_shard.model.layers.per_layer import PerLayerConfig
+from shardline_shard.model.layers.short_conv import ShortConvConfig
 from shardline_shard.model.spec import Layer, ModelSpec
 
-C = TypeVar("C", bound=Config)
 Known = TypeVar("Known", Family, Wrapper)
 
-# What reads each type of layer.
-MIXERS: dict[str, Any] = {FULL: AttentionConfig, SLIDING: AttentionConfig, LINEAR: DeltaNetConfig}
+# What reads each kind of mixer.
+MIXERS: dict[str, Any] = {
+    "attention": AttentionConfig,
+    "latent": LatentConfig,
+    "delta_net": DeltaNetConfig,
+    "mamba": MambaConfig,
+    "short_conv": ShortConvConfig,
+}
 # What every family reads.
 SHARED_FIELDS = (
     "vocab_size hidden_size num_hidden_layers num_attention_heads intermediate_size is_causal "
@@ -30,7 +42,9 @@ SHARED_FIELDS = (
     "tie_word_embeddings rope_theta rope_scaling rope_parameters original_max_position_embeddings"
 ).split()
 # Where null means "none", and not "the default".
-NULLABLE_FIELDS = re.compile(r"num_key_value_heads|sliding_window|\w+_logit_softcapping")
+NULLABLE_FIELDS = re.compile(
+    r"num_key_value_heads|sliding_window|\w+_logit_softcapping|q_lora_rank|block_ffn_dim_multiplier"
+)
 NOT_A_GENERATOR = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]|Reward")
 
 
@@ -44,7 +58,6 @@ class _Tables(msgspec.Struct):
 
 class _ModelConfig(Config):
     vocab_size: Count
-    num_hidden_layers: Count
     max_position_embeddings: Count = 2048
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
@@ -52,25 +65,13 @@ class _ModelConfig(Config):
     residual_multiplier: float = 1.0
     logits_scaling: Positive = 1.0
     final_logit_softcapping: Positive | None = None
-    layer_types: list[str] | None = None
-    # What says the same in older configs.
-    full_attention_interval: Count = 1
-    max_window_layers: int = 0
-    sliding_window_pattern: Count | None = None
+    output_multiplier: Positive = 1.0
+    post_norm_eps: float | None = None
+    num_nextn_predict_layers: int = 0  # for drafting, and stored after the others
 
     def faults(self) -> Iterator[str]:
         if self.hidden_act not in ACTIVATIONS:
             yield f"the activation {self.hidden_act!r} is not one of {', '.join(ACTIVATIONS)}"
-        if len(self.layer_types or ()) not in (0, self.num_hidden_layers):
-            yield "layer_types does not have one entry for each layer"
-
-    def layer_type(self, index: int) -> str:
-        if self.layer_types:
-            return self.layer_types[index]
-        if (index + 1) % self.full_attention_interval:
-            return LINEAR
-        is_full = self.sliding_window_pattern and (index + 1) % self.sliding_window_pattern == 0
-        return FULL if is_full or index < self.max_window_layers else SLIDING
 
 
 def text_config(raw: Mapping[str, Any], path: object, record: Record) -> dict[str, Any]:
@@ -111,28 +112,38 @@ def read_spec(
     raw: Mapping[str, Any], family: Family, path: object, record: Record, rope_source: str
 ) -> ModelSpec:
     fields = _fields(raw, family)
+    pattern = convert(fields, Pattern, path)
+    fields["layer_types"] = types = pattern.types(family, path)
 
-    def read(kind: type[C]) -> C:
+    @cache
+    def read(kind: type[Config]) -> Any:
         for fault in (config := convert(fields, kind, path)).faults():
             raise Refusal(f"{path}: {fault}. Use the config.json that was saved with the model.")
         return config
 
-    config, experts = read(_ModelConfig), read(ExpertsConfig)
-    if others := sorted(set(config.layer_types or ()) - set(family.layer_types)):
-        raise Refusal(
-            f"{path}: layer_types has {others[0]!r}, but a {family.model_type} model has only "
-            f"{' and '.join(family.layer_types)}. Use the config.json that was saved with it."
-        )
+    config, experts, per_layer = map(read, (_ModelConfig, ExpertsConfig, PerLayerConfig))
+    mixers = {each: read(MIXERS[kind]) for each in types if (kind := family.layer_types[each])}
     context, rope_of = config.max_position_embeddings, {}
-    if not family.names.positions:
-        rope_of = read_ropes(fields, family, read(AttentionConfig).dim, context, path)
+    if pattern.position_embedding_type == "rope":
+        attention = read(MIXERS[str(family.layer_types[FULL])])
+        dims = {t: attention.rope_dim(types.index(t) if t in types else 0) for t in (FULL, SLIDING)}
+        rope_of = read_ropes(fields, family, dims, context, path)
         context = scaled_context(rope_of[FULL], context)
     if ropes := tuple(dict.fromkeys(rope_of.values())):
         record.note("rope", "; in sliding layers, ".join(map(describe, ropes)), rope_source)
-    layers = tuple(
-        Layer(read(MIXERS[kind]).mixer(index, kind, rope_of), experts.feed_forward(index))
-        for index, kind in enumerate(map(config.layer_type, range(config.num_hidden_layers)))
-    )
+
+    def layer_at(index: int, kind: str) -> Layer:
+        rope = rope_of.get(kind) if pattern.has_rope(index) else None
+        mixer = mixers[kind].mixer(index, rope, ropes) if kind in mixers else None
+        feed_forward = None if mixer and family.one_block else experts.feed_forward(index)
+        if isinstance(feed_forward, ExpertsBesideMlp):
+            return Layer(mixer, None, (feed_forward, *per_layer.blocks(index)))
+        return Layer(mixer, feed_forward, (*per_layer.blocks(index),))
+
+    layers = tuple(layer_at(*each) for each in enumerate(types))
+    drafting = range(len(layers), len(layers) + config.num_nextn_predict_layers)
+    spare = [rf"{index}\." for index in drafting]
+    spare += [rf"{i}\.self_attn\.[kv]_" for i in range(len(layers)) if config.borrows_kv(i)]
     if windows := [size for layer in layers if (size := getattr(layer.mixer, "window", None))]:
         value = f"{windows[0]} tokens, in {len(windows)} of {len(layers)} layers"
         record.note("sliding window", value, "config.json")
@@ -150,8 +161,11 @@ def read_spec(
         if family.scales_embedding
         else config.embedding_multiplier,
         update_scale=config.residual_multiplier,
-        logit_divisor=config.logits_scaling,
+        logit_divisor=config.logits_scaling / config.output_multiplier,
         logit_cap=config.final_logit_softcapping,
+        out_norm_eps=config.post_norm_eps,
+        per_layer_size=per_layer.hidden_size_per_layer_input or 0,
+        spare="|".join(spare),
     )
 
 

@@ -7,7 +7,7 @@ from shardline_shard.checkpoint.entries import Stored
 from shardline_shard.checkpoint.fused_experts import as_module
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.checkpoint.wrappers import NOT_TEXT, RESPELLINGS
-from shardline_shard.model.families import Family
+from shardline_shard.model.family import Family
 
 # Left by torch.compile, parallel wrappers, TRL's value head, PEFT and activation checkpointing.
 # PEFT nests one pair of factors in the base layer of another where they change the same module.

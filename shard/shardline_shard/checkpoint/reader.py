@@ -121,8 +121,8 @@ class Reader:
             case Stored():
                 return load(entry)[start:end]
             case Expert():
-                first = entry.first_row
-                return self._rows(entry.fused, first + start, first + end, entry)
+                own = entry.rows[start:end]
+                return self._rows(entry.fused, own[0], own[-1] + 1, entry)[:: own.step]
             case Quantised():
                 try:
                     return dequantise(entry, start, end, load)

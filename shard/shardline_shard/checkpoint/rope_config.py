@@ -11,7 +11,7 @@ from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.fields import convert, stated
 from shardline_shard.model.config import FULL, SLIDING, Count, Positive
-from shardline_shard.model.families import Family
+from shardline_shard.model.family import Family
 from shardline_shard.model.spec import Rope
 
 KINDS = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
@@ -56,12 +56,14 @@ def with_rope_flags(raw: Mapping[str, Any], config: ShardConfig) -> dict[str, An
 
 
 def read_ropes(
-    fields: Mapping[str, Any], family: Family, head_dim: int, context: int, path: object
+    fields: Mapping[str, Any], family: Family, dims: Mapping[str, int], context: int, path: object
 ) -> dict[str, Rope]:
     """The rope of each type of layer. `fields` is config.json, with the family's defaults."""
     scaling, parameters = fields.get("rope_scaling") or {}, fields.get("rope_parameters") or {}
     shared = {key: fields.get(key) for key in UNSCALED}
     shared["rope_theta"] = shared["rope_theta"] or 10000.0
+    if (turned := convert(fields.get("rotary_dim") or 0, int, path)) and not shared[UNSCALED[1]]:
+        shared[UNSCALED[1]] = turned / dims[FULL]
     is_nested = FULL in parameters or SLIDING in parameters
     own = {FULL: (parameters.get(FULL) or {}) if is_nested else parameters}
     # The older field was usually added by hand, so it wins; the base stays.
@@ -76,7 +78,7 @@ def read_ropes(
 
     trained = {"original_max_position_embeddings": fields.get("original_max_position_embeddings")}
     whole = {key: stated(shared) | stated(each) | stated(trained) for key, each in own.items()}
-    return {key: _rope(each, family, head_dim, context, path) for key, each in whole.items()}
+    return {key: _rope(each, family, dims[key], context, path) for key, each in whole.items()}
 
 
 def scaled_context(rope: Rope, stated_context: int) -> int:
@@ -132,6 +134,7 @@ def _rope(fields: object, family: Family, head_dim: int, context: int, path: obj
             slow_turns=p.beta_slow or 1,
             fast_turns=p.beta_fast or 32,
             whole_pairs=p.truncate,
+            score_scale=(1 + p.mscale_all_dim * growth / 10) ** 2,
         )
     short, long = required("short_factor"), required("long_factor")
     if {len(short), len(long)} != {dim // 2}:

@@ -19,6 +19,12 @@ class Wrapper:
 
 _ALL = (
     Wrapper("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", tied=True),
+    Wrapper("gemma4", "Gemma4ForConditionalGeneration", "gemma4_text", tied=True),
+    Wrapper(
+        "gemma4_unified", "Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text", tied=True
+    ),
+    Wrapper("kimi_k25", "KimiK25ForConditionalGeneration", "deepseek_v3", any_text=True),
+    Wrapper("muse_glimmer", "MuseGlimmerForConditionalGeneration", "muse_glimmer_text"),
     Wrapper("mistral3", "Mistral3ForConditionalGeneration", "mistral", any_text=True, tied=True),
     Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     Wrapper("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
@@ -28,7 +34,9 @@ _ALL = (
 WRAPPERS = {wrapper.model_type: wrapper for wrapper in _ALL}
 
 # Tensors that take no part in the answer to a text: towers, their projectors, and draft layers.
-NOT_TEXT = re.compile(r"(?<![^.])(visual|vision_tower|multi_modal_projector|mtp)\.")
+NOT_TEXT = re.compile(
+    r"(?<![^.])(visual|vision_\w+|audio_\w+|embed_(vision|audio)|(multi_modal|mm)_projector|mtp)\."
+)
 # For any family, since transformers keeps these names even when it saves the text model alone.
 RESPELLINGS = (
     (r"^language_model\.lm_head\.", "lm_head."),

@@ -167,12 +167,15 @@ def _step_bytes(spec: ModelSpec, config: ShardConfig, share: Share) -> int:
         longest = config.max_input_tokens or config.max_total_tokens or spec.context_length
         num_tokens = max(num_tokens, longest)
     kinds = replace(spec, layers=tuple(set(spec.layers)))
-    routed = (layer.feed_forward for layer in kinds.layers)
-    chosen = max((each.routing.chosen for each in routed if isinstance(each, Experts)), default=1)
+    blocks = (getattr(b, "experts", b) for layer in kinds.layers for _, b in layer.blocks)
+    chosen = max((each.routing.chosen for each in blocks if isinstance(each, Experts)), default=1)
     widest = max(
-        weight.shape[0] * chosen // weight.stacked if weight.stacked else weight.shape[0]
+        weight.shape[0] * chosen // weight.stacked
+        if ".experts_" in name and weight.stacked
+        else weight.shape[0]
         for name, weight in kinds.weights(share).items()
         if "." in name
     )
-    layer_bytes = (num_tokens + config.batch_size) * 4 * (4 * spec.hidden_size + 2 * widest)
+    stream = 4 * (spec.hidden_size + len(spec.layers) * spec.per_layer_size)
+    layer_bytes = (num_tokens + config.batch_size) * 4 * (stream + 2 * widest)
     return max(layer_bytes, LOGIT_ROWS * spec.vocab_size * BYTES_PER_LOGIT)

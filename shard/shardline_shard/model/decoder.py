@@ -1,8 +1,9 @@
-"""The decoder, written once: it embeds, runs each layer's two blocks, and gives logits."""
+"""The decoder, written once: it embeds, runs each layer's blocks, and gives logits."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,8 +14,18 @@ from shardline_shard.base.states import Recurrent
 from shardline_shard.base.tensor_parallel import WHOLE
 from shardline_shard.model.lora.applying import Lora, LoraOps
 from shardline_shard.model.rope import rotations
-from shardline_shard.model.spec import ModelSpec
+from shardline_shard.model.spec import Block, ModelSpec, Pass
 from shardline_shard.ops.interface import KV, Activation, Norm, Ops, Step
+
+
+class _Branch(NamedTuple):
+    """Off the residual stream, and back to it."""
+
+    block: Block
+    weights: Mapping[str, Any]
+    norm: Norm | None
+    is_part: bool  # of a sum over the ranks
+    out_norm: Norm | None
 
 
 class Decoder:
@@ -40,15 +51,21 @@ class Decoder:
 
         layout = spec.states(group.share)
         self.caches = [ops.paged(each, num_blocks) for each in layout.caches]
-        self._layers = []
+        self._branches: list[_Branch] = []
+        self._last_mixer = 0
         for number, layer in enumerate(spec.layers):
-            mixer = layer.mixer.split(group.share)
-            if isinstance(mixer.state, Recurrent):
-                state: Any = [ops.slots(shape, num_slots) for shape in mixer.state.shapes]
-            else:
-                table, cache = layout.places[number]
-                state = KV(self.caches[cache], table)
-            self._layers.append((mixer, layer.feed_forward, by_layer[str(number)], state))
+            own = by_layer[str(number)]
+            if layer.mixer:
+                layer = replace(layer, mixer=(mixer := layer.mixer.split(group.share)))
+                self._last_mixer = len(self._branches)
+                if isinstance(mixer.state, Recurrent):
+                    own["state"] = [ops.slots(shape, num_slots) for shape in mixer.state.shapes]
+                else:
+                    table, cache = layout.places[number]
+                    own["state"] = KV(self.caches[cache], table)
+            for role, block in layer.blocks:
+                norm, out_norm = own.get(f"{role}_norm"), own.get(f"{role}_out_norm")
+                self._branches.append(_Branch(block, own, norm, bool(role), out_norm))
 
     def forward(self, plan: Sequence[Span], rows: Sequence[int]) -> Tensor:
         """Compute the plan's tokens, packed end to end, and return the final states of `rows`."""
@@ -75,31 +92,48 @@ class Decoder:
     def embed(
         self, table_rows: Tensor, is_own: Tensor, positions: Tensor, adapters: Sequence[str] = ()
     ) -> Tensor:
-        """[tokens] -> [tokens, hidden]. Each token is in the table of just one rank."""
-        ops = self._ops_for(adapters)
-        x = ops.embed(self._weights["embedding"], table_rows)
-        if self.group.share != WHOLE:
-            x = self.group.all_reduce(x.masked_fill(~is_own.to(x.device)[..., None], 0))
-        x = x * self.spec.embedding_scale
-        table = self._weights.get("positions")
-        return x if table is None else x + ops.embed(table, positions)
+        """[tokens] -> `Pass.embedded`. Each token is in the table of just one rank."""
+        ops, spec, weights = self._ops_for(adapters), self.spec, self._weights
+
+        def look_up(name: str) -> Tensor:
+            rows = ops.embed(weights[name], table_rows)
+            if self.group.share == WHOLE:
+                return rows
+            return self.group.all_reduce(rows.masked_fill(~is_own.to(rows.device)[..., None], 0))
+
+        x = look_up("embedding") * spec.embedding_scale
+        if "positions" in weights:
+            x = x + ops.embed(weights["positions"], positions)
+        if "embedding_norm" in weights:
+            x = ops.add_norm(x, None, weights["embedding_norm"])[1].float()
+        if not spec.per_layer_size:
+            return x
+        projected = ops.linear(x * spec.hidden_size**-0.5, weights["per_layer_projection"])
+        _, projected = ops.add_norm(projected, None, weights["per_layer_norm"])
+        per_layer = projected + look_up("per_layer_table") * spec.per_layer_size**0.5
+        return torch.cat([x, per_layer * 0.5**0.5], dim=1)
 
     def run_layers(
-        self, residual: Tensor, step: Step, rows: Tensor | None = None, adapters: Sequence[str] = ()
+        self, embedded: Tensor, step: Step, rows: Tensor | None = None, adapters: Sequence[str] = ()
     ) -> Tensor:
-        ops, update = self._ops_for(adapters), None
-        for mixer, feed_forward, weights, state in self._layers:
-            residual, x = ops.add_norm(residual, update, weights["mixer_norm"])
-            x = mixer.forward(ops, x, weights, state, step)
-            if rows is not None and weights is self._layers[-1][2]:
+        at = Pass(ops := self._ops_for(adapters), step, self.group.all_reduce, embedded)
+        residual, update = embedded, None
+        if self.spec.per_layer_size:
+            residual = ops.columns(embedded, 0, self.spec.hidden_size)
+        for number, (block, weights, norm, is_part, out_norm) in enumerate(self._branches):
+            if norm:
+                residual, x = ops.add_norm(residual, update, norm)
+            else:
+                residual = x = residual if update is None else ops.add(residual, update)
+            x = block.forward(at, x, weights)
+            if rows is not None and number == self._last_mixer:
                 # The other tokens were needed only for their state, which is now complete.
-                residual, x = residual.index_select(-2, rows), x.index_select(-2, rows)
+                residual, x, embedded = (t.index_select(-2, rows) for t in (residual, x, embedded))
                 ops = self._ops_for([adapters[row] for row in rows.tolist()] if adapters else ())
-            update = self._summed(ops, x, weights.get("mixer_out_norm"))
-
-            residual, x = ops.add_norm(residual, update, weights["mlp_norm"])
-            x = feed_forward.forward(ops, x, weights)
-            update = self._summed(ops, x, weights.get("mlp_out_norm"))
+                at = at._replace(ops=ops, embedded=embedded)
+            update = at.all_reduce(x) if is_part else x
+            if out_norm:
+                _, update = ops.add_norm(update, None, out_norm)
         return ops.add_norm(residual, update, self._weights["final_norm"])[1]
 
     def logits(self, states: Tensor, adapters: Sequence[str] = ()) -> Tensor:
@@ -114,7 +148,3 @@ class Decoder:
         if self._lora and any(adapters):
             return cast(Ops, LoraOps(self._ops, self._lora, adapters))
         return self._ops
-
-    def _summed(self, ops: Ops, x: Tensor, norm: Norm | None) -> Tensor:
-        x = self.group.all_reduce(x)
-        return x if norm is None else ops.add_norm(x, None, norm)[1]

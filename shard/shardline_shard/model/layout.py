@@ -6,14 +6,14 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from shardline_shard.base.tensor_parallel import Run, Share
-from shardline_shard.model.families import Family
+from shardline_shard.model.family import Family
 from shardline_shard.ops.interface import num_groups
 
 
 class Form(Enum):
     MATRIX = auto()
-    NORM = auto()  # scales by the stored weight, plus the family's offset
-    PLAIN_NORM = auto()  # with no offset
+    NORM = auto()
+    WIDE_NORM = auto()
     VECTOR = auto()  # a few float32 values for each output
 
 
@@ -30,10 +30,20 @@ class Weight:
     is_split: bool = True  # otherwise every rank holds it whole
     stacked: int = 0  # its rows are those of so many experts in turn
     suffix: str = ".weight"  # after a module's name
+    by_head: bool = False  # a stack for `linear_by_head`
+    flipped: bool = False  # each of that stack's runs is stored [inputs, outputs]
+    # For all but a matrix. One with no module is zeros before them.
+    offset: float = 0.0
+    gain: float = 1.0  # after the offset
+    eps: float | None = None  # of a norm, if it is not the model's
+    heads: tuple[tuple[int, float], ...] = ()  # as in `WideNorm`, with the number of groups
+    num_groups: int = 0
 
     @property
     def shape(self) -> tuple[int, int]:
         """Of what the rank holds."""
+        if self.flipped:
+            return self.stacked * self.stored_row[0], self.rows[0][1].size
         inputs = self.columns.size if self.columns else (1, *self.stored_row)[-1]
         return sum(run.size for _, run in self.rows), inputs
 
@@ -91,6 +101,10 @@ class Site:
     def within(self, prefix: str) -> "Site":
         return replace(self, prefix=self.prefix + prefix)
 
+    def of_width(self, width: int) -> "Site":
+        """For products that read or write something narrower than the residual stream."""
+        return replace(self, hidden_size=width)
+
     def column_parallel(self, parts: Sequence[Part], bias: bool = False) -> Weight:
         """One product from the residual stream, whose outputs the ranks divide."""
         modules = {self.prefix + part.module: part.outputs for part in parts}
@@ -103,14 +117,31 @@ class Site:
         whole = Part(module, self.hidden_size, [Run.whole(self.hidden_size)])
         return replace(self.column_parallel([whole], bias), stored_row=(inputs,), columns=columns)
 
-    def replicated(self, module: str, outputs: int) -> Weight:
-        """A small matrix from the residual stream."""
-        weight = self.column_parallel([Part(module, outputs, [Run.whole(outputs)])])
+    def copied(self, module: str, outputs: int, bias: bool = False) -> Weight:
+        """A product that every rank computes whole, for its own heads."""
+        return self.column_parallel([Part(module, outputs, [Run.whole(outputs)])], bias)
+
+    def replicated(self, module: str, outputs: int, bias: bool = False) -> Weight:
+        """A small matrix, whose result is the same on all ranks."""
+        weight = self.copied(module, outputs, bias)
         return replace(weight, transposed=False, delicate=True, is_split=False)
 
-    def norm(self, module: str, width: int, form: Form = Form.NORM) -> Weight:
-        weight = self.replicated(module, width)
-        return replace(weight, stored_row=(), form=form, has_bias=self.family.layer_norm)
+    def norm(self, module: str, width: int) -> Weight:
+        """It scales by the stored weight, plus the family's offset."""
+        weight = self.replicated(module, width, self.family.layer_norm)
+        return replace(weight, stored_row=(), form=Form.NORM, offset=self.family.norm_offset)
+
+    def unweighted_norm(self, width: int) -> Weight:
+        return replace(self.norm("", width), modules={}, rows=(("", Run(0, 0, width)),), offset=1)
+
+    def wide_norm(
+        self, parts: Sequence[Part], heads: Sequence[tuple[int, float]], num_groups: int
+    ) -> Weight:
+        weight = replace(self.column_parallel(parts), stored_row=(), delicate=True)
+        return replace(weight, form=Form.WIDE_NORM, heads=tuple(heads), num_groups=num_groups)
+
+    def whole_vector(self, tensor: str, length: int) -> Weight:
+        return replace(self.vector(Part(tensor, length, [Run.whole(length)])), is_split=False)
 
     def vector(self, tensor: Part, stored_row: tuple[int, ...] = ()) -> Weight:
         """`tensor` has the whole name of one, and not a module's."""

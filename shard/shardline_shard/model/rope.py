@@ -7,14 +7,18 @@ from functools import lru_cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from shardline_shard.base.plan import Span
 from shardline_shard.model.spec import Rope
 
 
 def rotations(ropes: Sequence[Rope], plan: Sequence[Span]) -> Tensor | None:
-    """[ropes, tokens, cosine and sine, dim / 2]"""
-    return torch.stack([rotation(rope, plan) for rope in ropes]) if ropes else None
+    """[ropes, tokens, cosine and sine, dim / 2]. The narrower ropes are padded."""
+    if not ropes:
+        return None
+    each, most = [rotation(rope, plan) for rope in ropes], max(rope.dim for rope in ropes) // 2
+    return torch.stack([F.pad(r, (0, most - r.shape[2])) if r.shape[2] < most else r for r in each])
 
 
 def rotation(rope: Rope, plan: Sequence[Span]) -> Tensor:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from shardline_shard.base.states import Paged, Recurrent, StateLayout
+from shardline_shard.base.states import State, StateLayout
 from shardline_shard.base.tensor_parallel import WHOLE, Share
-from shardline_shard.model.families import Family
+from shardline_shard.model.family import Family
 from shardline_shard.model.layout import Part, Site, Weight
-from shardline_shard.ops.interface import Ops, Step
+from shardline_shard.ops.interface import Ops, Step, WideNorm
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,6 +34,7 @@ class Rope:
     long_factors: tuple[float, ...] = ()
     turning_share: float = 1.0  # "proportional": the remaining pairs stand still
     growth: tuple[float, int] = (0.0, 1)  # of the queries with their position; see `Heads`
+    score_scale: float = 1.0  # for latent attention, of which rope turns only a part
 
     def scaled_for(self, position: int, prompt_length: int, length: int) -> int:
         """The length whose frequencies this position gets, or 0 for the usual ones.
@@ -47,35 +48,53 @@ class Rope:
         return 0
 
 
+class Pass(NamedTuple):
+    """What the blocks of one forward pass may use."""
+
+    ops: Ops
+    step: Step
+    all_reduce: Callable[[Tensor], Tensor]
+    embedded: Tensor  # each token's embedding, and then any that it has for each layer
+
+    def wide_norm(self, x: Tensor, norm: WideNorm) -> Tensor:
+        return self.ops.wide_norm(x, self.all_reduce(self.ops.mean_squares(x, norm)), norm)
+
+
 class Block(Protocol):
-    """Half of a layer. Its result is a rank's part of a sum, which the decoder completes."""
+    """It computes something to add to the residual stream."""
 
     def weights(self, site: Site) -> dict[str, Weight]:
         """By role, which is how `forward` gets them back once they are loaded."""
 
     def describe(self, share: Share) -> str:
-        """What part of it a rank has."""
+        """What part of it a rank has, if it is split."""
+
+    def forward(self, at: Pass, x: Tensor, w: Mapping[str, Any]) -> Tensor: ...
 
 
 class Mixer(Block, Protocol):
+    """Its `w["state"]` is the slots of each recurrent shape, or else a KV."""
+
     @property
-    def state(self) -> Paged | Recurrent: ...
+    def state(self) -> State: ...
 
     def split(self, share: Share) -> Mixer:
         """The mixer that one rank computes, and keeps the state of."""
 
-    def forward(self, ops: Ops, x: Tensor, w: Mapping[str, Any], state: Any, step: Step) -> Tensor:
-        """`state` is a KV if it is paged, and otherwise the slots of each of its shapes."""
-
-
-class FeedForward(Block, Protocol):
-    def forward(self, ops: Ops, x: Tensor, w: Mapping[str, Any]) -> Tensor: ...
-
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Mixer
-    feed_forward: FeedForward
+    """The decoder puts the family's norms around the first two, and sums their ranks' parts."""
+
+    mixer: Mixer | None
+    feed_forward: Block | None
+    others: tuple[Block, ...] = ()  # each takes the stream as it is, and gives a whole result
+
+    @property
+    def blocks(self) -> Iterator[tuple[str, Block]]:
+        """Each with the word that its norms' roles begin with."""
+        own = ("mixer", self.mixer), ("mlp", self.feed_forward), *(("", b) for b in self.others)
+        return ((role, block) for role, block in own if block)
 
 
 @dataclass(frozen=True)
@@ -92,6 +111,9 @@ class ModelSpec:
     update_scale: float  # multiplies what each block adds to the residual stream
     logit_divisor: float
     logit_cap: float | None
+    out_norm_eps: float | None = None  # of the norms after blocks, if it differs
+    per_layer_size: int = 0  # of a token's embedding for each layer
+    spare: str = ""  # a pattern for the tensors that a checkpoint may hold, to no effect
 
     def weights(self, share: Share = WHOLE) -> dict[str, Weight]:
         """The one table of weights, keyed "embedding", "3.qkv", "3.mlp_in" and so on."""
@@ -106,17 +128,27 @@ class ModelSpec:
         table = {"embedding": by_token(body, names.embedding)}
         if names.positions:
             table["positions"] = body.replicated(names.positions, self.context_length)
+        if self.family.norms_embedding:
+            table["embedding_norm"] = body.unweighted_norm(hidden)
+        if width := len(self.layers) * self.per_layer_size:
+            table["per_layer_table"] = by_token(body.of_width(width), "embed_tokens_per_layer")
+            table["per_layer_projection"] = body.replicated("per_layer_model_projection", width)
+            table["per_layer_norm"] = body.norm("per_layer_projection_norm", self.per_layer_size)
         for index, layer in enumerate(self.layers):
-            site = body.within(names.layer.format(index))
-            roles = "mixer_norm", "mixer_out_norm", "mlp_norm", "mlp_out_norm"
-            own = {r: site.norm(module, hidden) for r in roles if (module := getattr(names, r))}
-            own |= layer.mixer.weights(site) | layer.feed_forward.weights(site)
+            site, own = body.within(names.layer.format(index)), {}
+            for role, block in layer.blocks:
+                for end, eps in ("norm", None), ("out_norm", self.out_norm_eps):
+                    if module := getattr(names, f"{role}_{end}", None):
+                        own[f"{role}_{end}"] = replace(site.norm(module, hidden), eps=eps)
+                own |= block.weights(site)
             table |= {f"{index}.{role}": weight for role, weight in own.items()}
-        table["final_norm"] = body.norm(names.final_norm, hidden)
+        offset = self.family.norm_offset * self.family.offsets_final_norm
+        table["final_norm"] = replace(body.norm(names.final_norm, hidden), offset=offset)
         return table if self.tied_head else table | {"head": by_token(top, names.head)}
 
     def states(self, share: Share = WHOLE) -> StateLayout:
-        return StateLayout.of([layer.mixer.split(share).state for layer in self.layers])
+        mixers = (layer.mixer for layer in self.layers)
+        return StateLayout.of([mixer.split(share).state if mixer else None for mixer in mixers])
 
     def kv_variant(self, prompt_length: int, length: int) -> int:
         """Sequences whose variants differ have different KV for the very same tokens."""

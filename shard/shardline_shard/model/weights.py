@@ -1,6 +1,7 @@
 """A rank's weights on a device, loaded a stretch at a time as the model's table says."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 from shardline_shard.base.tensor_parallel import Run, Share
 from shardline_shard.model.layout import Form, Weight
 from shardline_shard.model.spec import ModelSpec
-from shardline_shard.ops.interface import Matrix, Norm, Ops
+from shardline_shard.ops.interface import Matrix, Norm, Ops, WideNorm
 
 
 class TensorSource(Protocol):
@@ -34,19 +35,23 @@ class Loader:
         loaded = {name: self.load(name) for name in self._tables[0]}
         return {"head": loaded["embedding"]} | loaded
 
-    def load(self, name: str) -> Matrix | Norm | Tensor:
+    def load(self, name: str) -> Matrix | Norm | WideNorm | Tensor:
         first, spec, store = self._tables[0][name], self._spec, self._ops.vector
         parts = [table[name] for table in self._tables] if first.is_split else [first]
-        if first.form is Form.VECTOR:
-            return store(torch.cat([self._vector(each, "") for each in parts]), is_split=True)
         bias = None
         if first.has_bias:
             bias = torch.cat([*map(self.bias, parts, (share.rank for share in self._shares))])
         if first.form is not Form.MATRIX:
-            offset = spec.family.norm_offset * (first.form is Form.NORM)
-            scale = store(self._vector(first, ".weight") + offset)
+            values = torch.cat([self._vector(each, first.suffix) for each in parts])
+            values = store((values + first.offset) * first.gain, is_split=first.is_split)
+            eps = spec.norm_eps if first.eps is None else first.eps
+            if first.form is Form.VECTOR:
+                return values
+            if first.form is Form.WIDE_NORM:
+                heads = torch.tensor([head for each in parts for head in each.heads]).float()
+                return WideNorm(values, store(heads, is_split=True), first.num_groups, eps)
             bias = None if bias is None else store(bias)
-            return Norm(scale, bias, spec.norm_eps, spec.family.layer_norm, spec.update_scale)
+            return Norm(values, bias, eps, spec.family.layer_norm, spec.update_scale)
         return self._ops.matrix(
             (stretch for weight in parts for stretch in self._rows(weight)),
             (first.shape[0] * len(parts), first.shape[1]),
@@ -63,6 +68,11 @@ class Loader:
         return torch.zeros(weight.shape[0])
 
     def _rows(self, weight: Weight) -> Iterator[Tensor]:
+        if weight.flipped:
+            for run in weight.rows:
+                one = replace(weight, rows=(run,), flipped=False)
+                yield torch.cat([rows.float() for rows in self._rows(one)]).T
+            return
         columns = weight.columns or Run.whole(weight.shape[1])
         for module, run in weight.rows:
             name, num_read = module + weight.suffix, 0
@@ -81,6 +91,7 @@ class Loader:
         row = weight.stored_row if weight.form is Form.VECTOR else ()
         parts: list[Tensor] = []
         for module, run in weight.rows:
-            parts += self._source.stretches(module + suffix, run.stored, slice(None))
+            if module:
+                parts += self._source.stretches(module + suffix, run.stored, slice(None))
             parts.append(torch.zeros(run.padding, *row))
         return torch.cat([part.float() for part in parts]).view(-1, *row[-1:])

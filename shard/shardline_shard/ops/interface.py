@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Matrix: TypeAlias = Any
 Step: TypeAlias = Any
+Vector: TypeAlias = "Tensor | None"  # from `Ops.vector`, if the layer has it
+Norms: TypeAlias = "Sequence[Norm] | None"  # of each head, for the first few of `Heads.counts`
 
 INT8_GROUP = 64  # inputs that share one float32 scale, as in the CPU kernels
 
@@ -37,6 +39,10 @@ class Activation(Enum):
     RELU = 3
     TANH = 4
     SIGMOID = 5
+    RELU_SQUARED = 6
+    IDENTITY = 7
+    # gpt-oss's, always gated: g sigmoid(1.702 g) (clamp(up, -7, 7) + 1), with g = min(gate, 7).
+    CLAMPED = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,16 @@ class Norm:
     eps: float
     centred: bool  # layer norm; otherwise RMS norm
     update_scale: float = 1.0  # multiplies what `add_norm` adds
+
+
+@dataclass(frozen=True)
+class WideNorm:
+    """An RMS norm over groups of heads, which may lie on several ranks."""
+
+    weight: Tensor  # for each of the rank's columns
+    heads: Tensor  # [the rank's heads, 2]: its group, and what each of its squares adds to the mean
+    num_groups: int
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,20 @@ class Heads:
     # Queries are multiplied by 1 + growth x ln(1 + position // growth_period).
     growth: float = 0.0
     growth_period: int = 1
+    pairs: int | None = None  # that rope turns, if they are fewer than the step's rotations hold
+    adjacent: bool = False  # a pair is two neighbours; otherwise it has one of each half
+    # A key's first so many dimensions are also its value, and rope turns those after them.
+    latent: int = 0
+    stores: bool = True  # otherwise another layer has written this step's keys and values
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
+
+    @property
+    def counts(self) -> list[int]:
+        """The heads of each kind in a row: queries, and then any keys and values."""
+        return [self.heads, *[self.kv_heads] * self.stores * (1 if self.latent else 2)]
 
 
 class KV(NamedTuple):
@@ -78,14 +108,24 @@ class DeltaHeads:
     key_dim: int
     value_dim: int
 
+    def state_shapes(self, kernel: int) -> tuple[tuple[int, ...], ...]:
+        """A convolution's history of the queries, keys and values, and then the memory."""
+        channels = 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+        return (kernel - 1, channels), (self.value_heads, self.key_dim, self.value_dim)
+
 
 @dataclass(frozen=True)
 class Routing:
-    """A softmax over the experts' scores, of which the best are kept. A tie goes to the first."""
+    """Each expert's score becomes its share, and the largest are kept. A tie goes to the first."""
 
     count: int
     chosen: int  # for each token
     renormalise: bool  # the chosen ones' weights add up to 1
+    sigmoid: bool = False  # gives the shares; otherwise a softmax does
+    # Only so many of the equal groups may be chosen from: those whose best two add up to most.
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1.0  # multiplies the weights
 
 
 class Ops(Protocol):
@@ -135,7 +175,24 @@ class Ops(Protocol):
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]"""
 
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        """[tokens, heads x inputs] -> [tokens, heads x outputs], by each head's delicate matrix."""
+
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def affine(self, x: Tensor, scale: Vector, shifts: Vector) -> Tensor:
+        """Times a vector of one number, plus one of a number for each column."""
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
+
+    def join(self, x: Tensor, y: Tensor, heads: int = 1) -> Tensor:
+        """Each head of `x`, with that head of `y` after it."""
+
+    def mean_squares(self, x: Tensor, norm: WideNorm) -> Tensor:
+        """[tokens, groups]: this rank's part of each, in float32."""
+
+    def wide_norm(self, x: Tensor, mean_squares: Tensor, norm: WideNorm) -> Tensor:
+        """Once the ranks' parts have been summed."""
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
@@ -152,17 +209,20 @@ class Ops(Protocol):
         """Each activated gate multiplies its equal part of the row: one value, a head or all."""
 
     def attention(
-        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+        self, qkv: Tensor, heads: Heads, norms: Norms, kv: KV, step: Step, sinks: Vector = None
     ) -> Tensor:
-        """Apply the norms of queries and of keys, then rope; store KV; attend.
+        """Apply the norms, then rope; store KV; attend. `qkv` may be overwritten.
 
-        [tokens, (heads + 2 kv_heads) x head_dim] -> [tokens, heads x head_dim]. `qkv` may be
-        overwritten.
+        [tokens, all of `heads.counts` x head_dim] -> [tokens, heads x value_dim]. A query head's
+        sink is one more score in its softmax, with no value.
         """
 
-    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, scores: Tensor, routing: Routing, bias: Vector = None, gains: Vector = None
+    ) -> tuple[Tensor, Tensor]:
         """[tokens, experts] -> each token's experts as int32 [tokens, k], and their weights.
 
+        `bias` is added to the shares for the choice alone, and `gains` multiply the weights.
         Where it is cheaper, a device may list more than were chosen, with weights of 0.
         """
 
@@ -189,7 +249,7 @@ class Ops(Protocol):
         qkv: Tensor,
         gates: Tensor,
         heads: DeltaHeads,
-        rates: tuple[Tensor, Tensor],
+        rates: Sequence[Tensor],
         memory: Any,
         step: Step,
     ) -> Tensor:
@@ -199,4 +259,7 @@ class Ops(Protocol):
         dt_bias. A slot of `memory` is S, [value_heads, key_dim, value_dim]. With q and k of length
         1 (and 1e-6 inside the root), each token takes S *= exp(-exp(A_log) softplus(a + dt_bias))
         and S += k (x) sigmoid(b) (v - S'k), and gives S'q / sqrt(key_dim).
+
+        With a third rate, D, this is Mamba-2, which corrects nothing. q and k stay as they are, and
+        after the same decay S += k (x) softplus(a + dt_bias) v. It gives S'q + D v.
         """

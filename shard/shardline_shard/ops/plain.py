@@ -14,16 +14,20 @@ from torch.nn import functional as F
 
 from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Paged
-from shardline_shard.ops import int8, plain_recurrent
+from shardline_shard.ops import int8, plain_attention, plain_recurrent
 from shardline_shard.ops.interface import (
     KV,
     Activation,
     DeltaHeads,
     Heads,
     Norm,
+    Norms,
     Routing,
+    Vector,
+    WideNorm,
     num_groups,
 )
+from shardline_shard.ops.plain_attention import Cache, inverse_root, normalise
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
@@ -32,7 +36,11 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.RELU: F.relu,
     Activation.TANH: torch.tanh,
     Activation.SIGMOID: torch.sigmoid,
+    Activation.RELU_SQUARED: lambda x: F.relu(x).square(),
+    Activation.IDENTITY: lambda x: x,
+    Activation.CLAMPED: lambda x: (gate := x.clamp(max=7.0)) * torch.sigmoid(1.702 * gate),
 }
+OUT = -1e30  # the merit of an expert that cannot be chosen, or chosen again
 
 WIDENED_VALUES = 2**20  # how much of a matrix is held as float32 at a time
 
@@ -54,12 +62,6 @@ class Matrix:
 
     def rows(self, which: slice | Tensor) -> Tensor:
         return int8.widen(self.weight[which], None if self.scales is None else self.scales[which])
-
-
-@dataclass(frozen=True)
-class Cache:
-    keys: Tensor  # [blocks x block_size, kv_heads, head_dim]
-    values: Tensor
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,9 @@ class PlainOps:
         return Matrix(weight, scales, bias, stacked)
 
     def paged(self, state: Paged, num_blocks: int) -> Cache:
-        size = (2, num_blocks * self.block_size, state.kv_heads, state.head_dim)
-        return Cache(*torch.empty(size, dtype=self._dtype, device=self._device))
+        size = 2 - state.is_latent, num_blocks * self.block_size, state.kv_heads, state.head_dim
+        both = torch.empty(size, dtype=self._dtype, device=self._device)
+        return Cache(both[0], both[-1])
 
     def slots(self, shape: tuple[int, ...], num_slots: int) -> Tensor:
         return torch.empty(num_slots, *shape, device=self._device)
@@ -133,8 +136,32 @@ class PlainOps:
         out = torch.cat([F.linear(x, stretch) for stretch in stretches], dim=1)
         return out if matrix.bias is None else out + matrix.bias
 
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        matrices = stack.weight.to(x.dtype).unflatten(0, (stack.stacked, -1))
+        rows = x.unflatten(1, (stack.stacked, -1)).transpose(0, 1)
+        return torch.bmm(rows, matrices.transpose(1, 2)).transpose(0, 1).flatten(1)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def affine(self, x: Tensor, scale: Vector, shifts: Vector) -> Tensor:
+        out = x if scale is None else x * scale[..., None, :]
+        return (out if shifts is None else out + shifts[..., None, :]).to(x.dtype)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[..., start:stop]
+
+    def join(self, x: Tensor, y: Tensor, heads: int = 1) -> Tensor:
+        return torch.cat([each.unflatten(-1, (heads, -1)) for each in (x, y)], -1).flatten(-2)
+
+    def mean_squares(self, x: Tensor, norm: WideNorm) -> Tensor:
+        squares = x.float().unflatten(-1, (norm.heads.shape[-2], -1)).square().sum(-1, True)
+        return torch.sum(squares * norm.heads[..., None, :, 1:] * _membership(norm), -2)
+
+    def wide_norm(self, x: Tensor, mean_squares: Tensor, norm: WideNorm) -> Tensor:
+        scales = (inverse_root(mean_squares, norm.eps)[:, None] * _membership(norm)).sum(-1, True)
+        out: Tensor = x.unflatten(-1, (scales.shape[-2], -1)) * scales
+        return (out.flatten(-2) * norm.weight[..., None, :]).to(x.dtype)
 
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
@@ -142,12 +169,13 @@ class PlainOps:
         if update is not None:
             residual = residual + update * norm.update_scale
         heads = residual.unflatten(-1, (-1, len(norm.weight)))
-        return residual, _normalise(heads, norm).flatten(-2)
+        return residual, normalise(heads, norm).flatten(-2)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if not gated:
             return ACTIVATIONS[activation](x)
         gate, up = x.tensor_split(2, dim=-1)
+        up = up.clamp(-7.0, 7.0) + 1 if activation is Activation.CLAMPED else up
         return ACTIVATIONS[activation](gate) * up
 
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
@@ -155,7 +183,7 @@ class PlainOps:
         return (parts * ACTIVATIONS[activation](gates)[..., None]).flatten(-2)
 
     def attention(
-        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+        self, qkv: Tensor, heads: Heads, norms: Norms, kv: KV, step: Step, sinks: Vector = None
     ) -> Tensor:
         size, seen, positions, contexts = self.block_size, [], [], []
         for span in step.plan:
@@ -165,17 +193,19 @@ class PlainOps:
             contexts.append(torch.tensor(span.tables[kv.table])[own // size] * size + own % size)
         counts = [len(each) for each in positions]
         written = torch.cat([each[-n:] for each, n in zip(contexts, counts, strict=True)])
-        query, key, value = prepare(qkv, heads, norms, step.rotations, torch.cat(positions))
-        cache = kv.cache
-        cache.keys[written], cache.values[written] = storable(key, value, cache.keys.dtype)
+        rotations, attend = step.rotations, partial(plain_attention.attend, heads, kv.cache)
+        query, *new = plain_attention.prepare(qkv, heads, norms, rotations, torch.cat(positions))
+        plain_attention.store(heads, kv.cache, written, new)
         spans = zip(query.split(counts), positions, seen, contexts, strict=True)
-        return torch.cat([attend(heads, cache, q, p[:, None] - s, c) for q, p, s, c in spans])
+        return torch.cat([attend(q, p[:, None] - s, c, sinks) for q, p, s, c in spans])
 
-    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        scores = scores.float()
-        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen]
-        weights = scores.softmax(1).gather(1, chosen)
-        return chosen.int(), weights / weights.sum(1, True) if routing.renormalise else weights
+    def route(
+        self, scores: Tensor, routing: Routing, bias: Vector = None, gains: Vector = None
+    ) -> tuple[Tensor, Tensor]:
+        shares, merits = shares_and_merits(scores.float(), routing, bias)
+        chosen = merits.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen]
+        weights = routed_weights(shares.gather(1, chosen), routing)
+        return chosen.int(), weights if gains is None else weights * gains[chosen]
 
     def grouped_linear(self, x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
         x = x.repeat_interleave(chosen.shape[1], dim=0) if len(x) == len(chosen) else x
@@ -198,72 +228,42 @@ class PlainOps:
         qkv: Tensor,
         gates: Tensor,
         heads: DeltaHeads,
-        rates: tuple[Tensor, Tensor],
+        rates: Sequence[Tensor],
         memory: Tensor,
         step: Step,
     ) -> Tensor:
         return plain_recurrent.delta_rule(qkv, gates, heads, rates, memory, step.plan)
 
 
-def prepare(
-    qkv: Tensor,
-    heads: Heads,
-    norms: tuple[Norm, Norm] | None,
-    rotations: Tensor | None,
-    positions: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values as [..., tokens, heads, head_dim], normed, turned and scaled."""
-    ends = [heads.heads, heads.heads + heads.kv_heads]
-    query, key, value = qkv.unflatten(-1, (-1, heads.head_dim)).tensor_split(ends, dim=-2)
-    if norms:
-        query, key = map(_normalise, (query, key), norms)
-    if heads.rope is not None:
-        assert rotations is not None
-        query, key = (_rotate(each, rotations[heads.rope]) for each in (query, key))
-    if heads.growth:
-        periods = (positions // heads.growth_period).float()[:, None, None]
-        query = query * (1 + heads.growth * periods.log1p())
-    return query * heads.scale, key, value
+def shares_and_merits(scores: Tensor, routing: Routing, bias: Vector) -> tuple[Tensor, Tensor]:
+    """Each expert's share, and what it is chosen by. This has no sort, so it can be traced."""
+    shares = scores.sigmoid() if routing.sigmoid else scores.softmax(1)
+    merits = shares if bias is None else shares + bias
+    if routing.chosen_groups == routing.groups:
+        return shares, merits
+    grouped = merits.unflatten(1, (routing.groups, -1))
+    best, _, rest = take_best(grouped)
+    totals = left = (best + rest.amax(-1, keepdim=True))[..., 0]
+    for _ in range(routing.chosen_groups):
+        *_, left = take_best(left)
+    return shares, grouped.masked_fill((left == totals)[..., None], OUT).flatten(1)
 
 
-def storable(key: Tensor, value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Move any fault from a value to its key, where a mask can hide it.
-
-    A weight of 0 would not hide NaN from earlier tokens, whose block another request may share.
-    """
-    value = value.to(dtype)
-    is_sound = (value.abs() < torch.inf).all(dim=-1, keepdim=True)
-    return key.to(dtype).masked_fill(~is_sound, torch.nan), value.masked_fill(~is_sound, 0)
+def take_best(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Along the last axis: the largest, its first place, and the values with OUT in that place."""
+    count, best = values.shape[-1], values.amax(-1, keepdim=True)
+    places = torch.arange(count, dtype=torch.float32, device=values.device)
+    place = places.expand_as(values).masked_fill(values < best, count).amin(-1, True)
+    return best, place, values.masked_fill(places == place, OUT)
 
 
-def _normalise(x: Tensor, norm: Norm) -> Tensor:
-    if norm.centred:
-        x = x - x.mean(dim=-1, keepdim=True)
-    variance = x.square().mean(dim=-1, keepdim=True)
-    # An overflow here would scale the row to zeros, which look like an answer.
-    variance = variance.masked_fill(variance.isinf(), torch.nan)
-    x = x * torch.rsqrt(variance + norm.eps) * norm.weight
-    return x if norm.bias is None else x + norm.bias
+def routed_weights(shares: Tensor, routing: Routing) -> Tensor:
+    """Of the chosen experts."""
+    weights = shares / (shares.sum(1, True) + 1e-20) if routing.renormalise else shares
+    return weights if routing.scale == 1 else weights * routing.scale
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    cos, sin, half = rotation[:, :1], rotation[:, 1:], rotation.shape[2]
-    low, high = heads[..., :half], heads[..., half : 2 * half]
-    still = [heads[..., 2 * half :]] if 2 * half < heads.shape[-1] else []
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, *still], dim=-1)
-
-
-def attend(heads: Heads, cache: Cache, query: Tensor, age: Tensor, context: Tensor) -> Tensor:
-    """One sequence or, with one more dimension in front, several.
-
-    `age` is [t, c]: how far each of the context's places in the cache lies behind each new token.
-    t: new token, c: context token, k: KV head, g: its query heads, d: dimension
-    """
-    query = query.unflatten(-2, (heads.kv_heads, -1))
-    scores = torch.einsum("...tkgd,...ckd->kg...tc", query, cache.keys[context].float())
-    if heads.soft_cap:
-        scores = torch.tanh(scores / heads.soft_cap) * heads.soft_cap
-    unseen = (age < 0) | (age >= heads.window) if heads.window else age < 0
-    weights = scores.masked_fill(unseen, -torch.inf).softmax(dim=-1)
-    mixed = torch.einsum("kg...tc,...ckd->...tkgd", weights, cache.values[context].float())
-    return mixed.flatten(-3)
+def _membership(norm: WideNorm) -> Tensor:
+    """[..., 1, heads, groups]"""
+    groups = torch.arange(norm.num_groups, dtype=torch.float32, device=norm.heads.device)
+    return (norm.heads[..., None, :, :1] == groups).float()

@@ -17,16 +17,14 @@ from shardline_shard.sampling.sampler import Candidates
 from shardline_shard.startup.selfcheck.choices import Sieve
 from tests.support import gpus
 from tests.support.adapters import save_adapters
-from tests.support.breadth import mostly_slow
+from tests.support.breadth import TYPICAL, mostly_slow
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.fake_gpu import H100
 from tests.support.fake_gpu.tensors import CPU, HOST_READS, GpuTensors
 from tests.support.gpus import assert_greedy
-from tests.support.models import POISON, Reference, save_tiny
+from tests.support.models import FAMILIES, POISON, Reference, save_tiny
 from tests.support.sampling import SAMPLER_FAULTS, random_step
 
-# Gemma 2 lacks their two ropes, norms of heads, growing queries, experts and recurrent layers.
-OTHERS = ["gemma3_text", "ministral3", "mixtral", "qwen3_5_text", "qwen3_5_moe_text"]
 SMALL_HYBRID = {
     "num_hidden_layers": 2,
     "layer_types": ["linear_attention", "full_attention"],
@@ -36,15 +34,13 @@ SMALL_HYBRID = {
 }
 
 
-@pytest.mark.parametrize(
-    "family", ["gemma2", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)]
-)
-def test_the_kernels_give_transformers_tokens(gpu, tmp_path, family):
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, "gemma2"))
+def test_every_family_gives_transformers_tokens_on_the_kernels(gpu, tmp_path, family):
     gpus.compare_engine(gpu, tmp_path, family)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "mixtral", "gpt2", "qwen3_5_moe_text"])
-def test_plain_torch_gives_transformers_tokens(gpu, tmp_path, family, caplog):
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, *TYPICAL))
+def test_every_family_gives_transformers_tokens_in_plain_torch(gpu, tmp_path, family, caplog):
     model = save_tiny(tmp_path, family)
     caplog.set_level(logging.INFO)
     loaded = load(model, device=gpu.device.type, disable_custom_kernels=True)

@@ -50,7 +50,7 @@ def load(loading: Loading) -> Device:
         loading.reader.dtype,
         _find_kernels(config, gpu, loading.reader.dtype),
         quantise=config.int8,
-        plain_attention=not config.use_flash_attention,
+        has_plain_attention=not config.use_flash_attention,
     )
     with explaining_exhaustion(config):
         weights, lora = loading.weights(ops, [group.share])

@@ -118,7 +118,7 @@ class Graph:
         self, bucket: Bucket, spans: Sequence[Span], draws: Sequence[Settings]
     ) -> list[NDArray[Any]]:
         ropes, count = self.spec.ropes, bucket.sequences * bucket.tokens
-        shape = (len(ropes), count, 2, ropes[0].dim // 2) if ropes else (1, 1)
+        shape = (len(ropes), count, 2, max(r.dim for r in ropes) // 2) if ropes else (1, 1)
         turns = np.zeros(shape, np.float32)
         if spans and (real := rotations(ropes, spans)) is not None:
             turns[:, : real.shape[1]] = real.numpy()  # padding comes after all tokens

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from shardline_shard.base.states import Recurrent
 from shardline_shard.base.tensor_parallel import Run, Share
 from shardline_shard.model.config import ACTIVATIONS, Config, Count
-from shardline_shard.model.layout import Form, Part, Site, Weight, by_head, fused
-from shardline_shard.ops.interface import Activation, DeltaHeads, Ops, Step
+from shardline_shard.model.layout import Part, Site, Weight, by_head, fused
+from shardline_shard.model.spec import Pass
+from shardline_shard.ops.interface import Activation, DeltaHeads
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,9 +28,7 @@ class DeltaNet(DeltaHeads):
 
     @property
     def state(self) -> Recurrent:
-        channels = 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-        memory = self.value_heads, self.key_dim, self.value_dim
-        return Recurrent(((self.kernel - 1, channels), memory))
+        return Recurrent(self.state_shapes(self.kernel))
 
     def split(self, share: Share) -> DeltaNet:
         values, keys = share.heads(self.value_heads, self.key_heads)
@@ -60,14 +59,17 @@ class DeltaNet(DeltaHeads):
             "taps": site.vector(taps, (1, self.kernel)),
             "a_log": site.vector(a_log),
             "dt_bias": site.vector(dt_bias),
-            "delta_norm": site.norm("norm", self.value_dim, Form.PLAIN_NORM),
+            "delta_norm": replace(site.norm("norm", self.value_dim), offset=0),
             "delta_out": site.row_parallel("out_proj", *value),
         }
 
-    def forward(
-        self, ops: Ops, x: Tensor, w: Mapping[str, Any], state: Sequence[Any], step: Step
-    ) -> Tensor:
-        (history, memory), rates = state, (w["a_log"], w["dt_bias"])
+    def forward(self, at: Pass, x: Tensor, w: Mapping[str, Any]) -> Tensor:
+        ops, step, (history, memory), rates = (
+            at.ops,
+            at.step,
+            w["state"],
+            (w["a_log"], w["dt_bias"]),
+        )
         qkv = ops.convolve(ops.linear(x, w["delta_qkv"]), w["taps"], self.activation, history, step)
         out = ops.delta_rule(qkv, ops.linear(x, w["delta_gates"]), self, rates, memory, step)
         _, out = ops.add_norm(out, None, w["delta_norm"])
@@ -111,7 +113,7 @@ class DeltaNetConfig(Config):
         if ACTIVATIONS.get(self.output_gate_type) is not Activation.SILU:
             yield f"output_gate_type is {self.output_gate_type!r}, and only 'swish' is computed"
 
-    def mixer(self, index: int, layer_type: str, ropes: object) -> DeltaNet:
+    def mixer(self, index: int, rope: object, ropes: object) -> DeltaNet:
         return DeltaNet(
             key_heads=self.linear_num_key_heads,
             value_heads=self.linear_num_value_heads,

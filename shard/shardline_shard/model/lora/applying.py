@@ -65,6 +65,12 @@ class LoraOps:
             out[rows] = self._ops.linear(x[rows], own)
         return out
 
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        out = self._ops.linear_by_head(x, stack)
+        for own, rows in self._rows_with(self._lora.copies.get(id(stack)), out):
+            out[rows] = self._ops.linear_by_head(x[rows], own)
+        return out
+
     def grouped_linear(self, x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
         out = self._corrected(x, self._ops.grouped_linear(x, stack, chosen), stack, chosen)
         for own, rows in self._rows_with(self._lora.copies.get(id(stack)), out):

@@ -7,7 +7,7 @@ from shardline_shard.base.tensor_parallel import WHOLE, Share
 from shardline_shard.model.layout import Weight
 from shardline_shard.model.spec import ModelSpec
 
-LOOKED_UP = ("embedding", "positions")
+LOOKED_UP = ("embedding", "positions", "per_layer_table")
 
 
 @dataclass(frozen=True)

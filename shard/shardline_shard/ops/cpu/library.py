@@ -24,6 +24,12 @@ class Kernel(IntEnum):
     WEIGHTED_SUM = 9
     CONVOLVE = 10
     DELTA_RULE = 11
+    LINEAR_BY_HEAD = 12
+    AFFINE = 13
+    COLUMNS = 14
+    JOIN = 15
+    MEAN_SQUARES = 16
+    WIDE_NORM = 17
 
 
 def address(tensor: torch.Tensor | None) -> int:
@@ -68,12 +74,30 @@ class NormStruct(Structure):
     )
 
 
+class WideNormStruct(Structure):
+    _fields_ = (
+        fields(c_void_p, "weight of") + fields(c_int64, "heads dim groups") + fields(c_float, "eps")
+    )
+
+
+class AffineStruct(Structure):
+    _fields_ = fields(c_void_p, "scale shifts")
+
+
+class RoutingStruct(Structure):
+    _fields_ = (
+        fields(c_void_p, "bias gains")
+        + fields(c_int64, "experts renormalise sigmoid groups chosen_groups")
+        + fields(c_float, "scale")
+    )
+
+
 class CacheStruct(Structure):
     _fields_ = (
-        fields(c_void_p, "keys values")
-        + fields(NormStruct, "query_norm key_norm")
-        + fields(c_int64, "dtype num_blocks heads kv_heads head_dim")
-        + fields(c_int64, "table rope window growth_period")
+        fields(c_void_p, "keys values sinks")
+        + fields(NormStruct, "query_norm key_norm value_norm")
+        + fields(c_int64, "dtype num_blocks heads kv_heads head_dim latent all_heads")
+        + fields(c_int64, "table rope pairs adjacent window growth_period")
         + fields(c_float, "scale soft_cap growth")
     )
 

@@ -2,37 +2,34 @@
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Paged
+from shardline_shard.ops.cpu import operands
 from shardline_shard.ops.cpu.calls import Caller
 from shardline_shard.ops.cpu.library import (
-    DTYPE_CODES,
-    CacheStruct,
     Kernel,
-    NormStruct,
-    address,
     checked,
     shape_of,
 )
 from shardline_shard.ops.cpu.matrices import Matrix, Store
 from shardline_shard.ops.cpu.memory import zeroed_pages
+from shardline_shard.ops.cpu.operands import Cache
 from shardline_shard.ops.cpu.recurrent import RecurrentOps
 from shardline_shard.ops.cpu.steps import Step
-from shardline_shard.ops.interface import KV, Activation, Heads, Norm, Routing
-
-
-@dataclass(frozen=True)
-class Cache:
-    state: Paged
-    dtype: torch.dtype
-    num_blocks: int
-    keys: Tensor
-    values: Tensor
+from shardline_shard.ops.interface import (
+    KV,
+    Activation,
+    Heads,
+    Norm,
+    Norms,
+    Routing,
+    Vector,
+    WideNorm,
+)
 
 
 class CpuOps(RecurrentOps):
@@ -73,8 +70,13 @@ class CpuOps(RecurrentOps):
 
     def paged(self, state: Paged, num_blocks: int) -> Cache:
         row = state.kv_heads * num_blocks * self.block_size * self._dtype.itemsize
-        dims = state.head_dim, state.head_dim + -state.head_dim % self.block_size
-        keys, values = (zeroed_pages(row * dim, huge=False) for dim in dims)
+        keys, padded = (
+            zeroed_pages(row * state.head_dim, huge=False),
+            -state.head_dim % self.block_size,
+        )
+        values = (
+            None if state.is_latent else zeroed_pages(row * (state.head_dim + padded), huge=False)
+        )
         self._caller.step.num_blocks = max(self._caller.step.num_blocks, num_blocks)
         return Cache(state, self._dtype, num_blocks, keys, values)
 
@@ -99,6 +101,43 @@ class CpuOps(RecurrentOps):
         shape = rows, matrix.outputs
         return self._caller.call(Kernel.LINEAR, matrix.struct, shape, x, scratch=scratch)
 
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        rows, heads = x.shape[0], stack.struct.entries
+        x, shape = checked(x, (rows, heads * stack.inputs)), (rows, heads * stack.outputs)
+        size = self._grouped_scratch(ctypes.byref(stack.struct), 1, rows * heads, self._threads)
+        kernel = Kernel.LINEAR_BY_HEAD
+        return self._caller.call(kernel, stack.struct, shape, x, scratch=size, count=heads)
+
+    def affine(self, x: Tensor, scale: Vector, shifts: Vector) -> Tensor:
+        struct = self._caller.once(operands.affine_struct, scale, shifts)
+        shape = shape_of(x) if shifts is None else (len(x), len(shifts))
+        return self._caller.call(Kernel.AFFINE, struct, shape, checked(x, shape))
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        rows, width = shape_of(x)
+        if not 0 <= start < stop <= width:
+            raise ValueError(f"Rows of {width} have no columns from {start} to {stop}.")
+        x, shape = checked(x, (rows, width)), (rows, stop - start)
+        return self._caller.call(Kernel.COLUMNS, None, shape, x, count=width, option=start)
+
+    def join(self, x: Tensor, y: Tensor, heads: int = 1) -> Tensor:
+        (rows, left), (_, right) = shape_of(x, heads), shape_of(y, heads)
+        x, y, shape = checked(x, (rows, left)), checked(y, (rows, right)), (rows, left + right)
+        return self._caller.call(Kernel.JOIN, None, shape, x, y, count=heads, option=left // heads)
+
+    def mean_squares(self, x: Tensor, norm: WideNorm) -> Tensor:
+        struct = self._caller.once(operands.wide_norm_struct, norm)
+        x = checked(x, (len(x), len(norm.weight)))
+        return self._caller.call(Kernel.MEAN_SQUARES, struct, (len(x), norm.num_groups), x)
+
+    def wide_norm(self, x: Tensor, mean_squares: Tensor, norm: WideNorm) -> Tensor:
+        struct, shape = (
+            self._caller.once(operands.wide_norm_struct, norm),
+            (len(x), len(norm.weight)),
+        )
+        means = checked(mean_squares, (len(x), norm.num_groups))
+        return self._caller.call(Kernel.WIDE_NORM, struct, shape, checked(x, shape), means)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         shape = shape_of(x)
         return self._caller.call(Kernel.ADD, None, shape, checked(x, shape), checked(y, shape))
@@ -106,7 +145,7 @@ class CpuOps(RecurrentOps):
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        struct = self._caller.once(_norm_struct, norm)
+        struct = self._caller.once(operands.norm_struct, norm)
         shape = shape_of(residual, width := struct.width)
         residual = checked(residual, shape)
         update = None if update is None else checked(update, shape)
@@ -125,27 +164,27 @@ class CpuOps(RecurrentOps):
         return self._caller.call(Kernel.GATE, None, shape, x, gates, count=count, option=kind)
 
     def attention(
-        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+        self, qkv: Tensor, heads: Heads, norms: Norms, kv: KV, step: Step, sinks: Vector = None
     ) -> Tensor:
-        struct = self._caller.once(_cache_struct, heads, *kv, *norms or ())
+        struct = self._caller.once(operands.cache_struct, heads, *kv, sinks, *norms or ())
         if not 0 <= kv.table < step.num_tables:
             raise ValueError(f"The step has {step.num_tables} block tables, so none is {kv.table}.")
+        turned = 2 * min(step.rotated_pairs, heads.pairs or step.rotated_pairs)
         if heads.rope is not None and (
-            heads.rope >= step.num_ropes or 2 * step.rotated_pairs > heads.head_dim
+            heads.rope >= step.num_ropes or heads.latent + turned > heads.head_dim
         ):
             raise ValueError(f"The step has no rotations that fit {heads}.")
-        tokens, dim = step.tokens, heads.head_dim
-        qkv = checked(qkv, (tokens, (heads.heads + 2 * heads.kv_heads) * dim))
-        return self._caller.call(Kernel.ATTENTION, struct, (tokens, heads.heads * dim), qkv)
+        qkv = checked(qkv, (step.tokens, struct.all_heads * heads.head_dim))
+        shape = step.tokens, heads.heads * heads.value_dim
+        return self._caller.call(Kernel.ATTENTION, struct, shape, qkv)
 
-    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        if not 0 < routing.chosen <= routing.count:
-            raise ValueError(f"{routing.chosen} of {routing.count} experts cannot be chosen.")
+    def route(
+        self, scores: Tensor, routing: Routing, bias: Vector = None, gains: Vector = None
+    ) -> tuple[Tensor, Tensor]:
+        struct = self._caller.once(operands.routing_struct, routing, bias, gains)
         shape, count = (len(scores), routing.chosen), routing.count
         scores, chosen = checked(scores, (shape[0], count)), self._caller.empty(*shape, torch.int32)
-        return chosen, self._caller.call(
-            Kernel.ROUTE, None, shape, scores, chosen, count=count, option=routing.renormalise
-        )
+        return chosen, self._caller.call(Kernel.ROUTE, struct, shape, scores, chosen)
 
     def grouped_linear(self, x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
         tokens, k = shape_of(chosen)
@@ -161,40 +200,3 @@ class CpuOps(RecurrentOps):
         (tokens, k), width = shape_of(weights), shape_of(x)[1]
         x, weights = checked(x, (tokens * k, width)), checked(weights, (tokens, k))
         return self._caller.call(Kernel.WEIGHTED_SUM, None, (tokens, width), x, weights, count=k)
-
-
-def _norm_struct(norm: Norm) -> NormStruct:
-    width = norm.weight.numel()
-    tensors = [t if t is None else checked(t, (width,)) for t in (norm.weight, norm.bias)]
-    struct = NormStruct(*map(address, tensors), width, norm.centred, norm.eps, norm.update_scale)
-    struct.tensors = tensors
-    return struct
-
-
-def _cache_struct(heads: Heads, cache: Cache, table: int, *norms: Norm) -> CacheStruct:
-    own = [_norm_struct(norm) for norm in norms]
-    if (
-        (cache.state.kv_heads, cache.state.head_dim) != (heads.kv_heads, heads.head_dim)
-        or heads.heads % heads.kv_heads
-        or any(norm.width != heads.head_dim for norm in own)
-    ):
-        raise ValueError(f"{heads} does not fit its norms, or a cache of {cache.state}.")
-    struct = CacheStruct(
-        address(cache.keys),
-        address(cache.values),
-        *own,
-        dtype=DTYPE_CODES[cache.dtype],
-        num_blocks=cache.num_blocks,
-        heads=heads.heads,
-        kv_heads=heads.kv_heads,
-        head_dim=heads.head_dim,
-        table=table,
-        rope=-1 if heads.rope is None else heads.rope,
-        window=heads.window or 2**62,
-        growth_period=heads.growth_period,
-        scale=heads.scale,
-        soft_cap=heads.soft_cap or 0,
-        growth=heads.growth,
-    )
-    struct.norms = own
-    return struct

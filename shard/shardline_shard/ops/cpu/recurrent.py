@@ -1,5 +1,6 @@
 """The ops that keep a state in slots, computed by kernels/recurrent.h."""
 
+from collections.abc import Sequence
 from ctypes import Structure, c_int64, c_void_p
 
 import torch
@@ -18,7 +19,7 @@ class ConvolutionStruct(Structure):
 
 
 class DeltaStruct(Structure):
-    _fields_ = fields(c_void_p, "a_log dt_bias memory") + fields(
+    _fields_ = fields(c_void_p, "a_log dt_bias skips memory") + fields(
         c_int64, "key_heads value_heads key_dim value_dim"
     )
 
@@ -43,11 +44,11 @@ class RecurrentOps:
         qkv: Tensor,
         gates: Tensor,
         heads: DeltaHeads,
-        rates: tuple[Tensor, Tensor],
+        rates: Sequence[Tensor],
         memory: Tensor,
         step: Step,
     ) -> Tensor:
-        struct = self._caller.once(_delta, heads, *rates, memory)
+        struct = self._caller.once(_delta, heads, memory, *rates)
         tokens, width = step.tokens, heads.value_heads * heads.value_dim
         qkv = checked(qkv, (tokens, 2 * heads.key_heads * heads.key_dim + width))
         gates = checked(gates, (tokens, 2 * heads.value_heads))
@@ -65,12 +66,13 @@ def _convolution(taps: Tensor, activation: Activation, history: Tensor) -> Convo
     return struct
 
 
-def _delta(heads: DeltaHeads, a_log: Tensor, dt_bias: Tensor, memory: Tensor) -> DeltaStruct:
+def _delta(heads: DeltaHeads, memory: Tensor, *given: Tensor) -> DeltaStruct:
     if heads.value_heads % heads.key_heads:
         raise ValueError(f"The key heads do not divide the value heads in {heads}.")
-    rates = [checked(each, (heads.value_heads,)) for each in (a_log, dt_bias)]
+    rates = [checked(each, (heads.value_heads,)) for each in given]
     shape = heads.value_heads, heads.key_dim, heads.value_dim
-    struct = DeltaStruct(*map(address, rates), _slots_at(memory, *shape), heads.key_heads, *shape)
+    a_log, dt_bias, skips = map(address, (*rates, None)[:3])
+    struct = DeltaStruct(a_log, dt_bias, skips, _slots_at(memory, *shape), heads.key_heads, *shape)
     struct.tensors = rates
     return struct
 

@@ -17,11 +17,13 @@ def attend(
     values,
     tiles,  # see steps.Step, for this and the next
     table,
-    out,  # [tokens, parts, heads, HEAD_DIM]
+    out,  # [tokens, parts, heads, VALUE_DIM]
     log_totals,  # [tokens, parts, heads]: the weight of each part's result
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,  # query heads for each KV head
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    TURNED: tl.constexpr,  # if it is latent, room for the dimensions after the values; else 0
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,  # 0 for none
     SOFT_CAP: tl.constexpr,  # 0 for none
@@ -32,7 +34,8 @@ def attend(
 ):
     """One tile of tokens, on one KV head, over one part of the context.
 
-    A row is one query head of one token, so a group of heads reads its keys once.
+    A row is one query head of one token, so a group of heads reads its keys once. All groups
+    read the one head of a latent cache.
     """
     tile = tiles + 4 * tl.program_id(0)
     kv_head = tl.program_id(1)
@@ -46,9 +49,13 @@ def attend(
     tokens = tl.arange(0, ROWS) // GROUP
     heads = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
     dims = tl.arange(0, DIMS)[None, :]
-    is_real = (tokens < count)[:, None] & (dims < HEAD_DIM)
+    is_real = (tokens < count)[:, None] & (dims < VALUE_DIM)
     rows = (first_token + tokens) * (KV_HEADS * GROUP) + heads
     q = tl.load(query + rows[:, None] * HEAD_DIM + dims, mask=is_real, other=0.0)
+    if TURNED > 0:
+        turned = VALUE_DIM + tl.arange(0, TURNED)[None, :]
+        is_turned = (tokens < count)[:, None] & (turned < HEAD_DIM)
+        turned_q = tl.load(query + rows[:, None] * HEAD_DIM + turned, mask=is_turned, other=0.0)
 
     oldest = 0
     if WINDOW > 0:
@@ -64,13 +71,21 @@ def attend(
         context = at + tl.arange(0, KEYS)
         block = tl.load(own_blocks + context // BLOCK_SIZE, mask=context < end, other=0)
         slots = block.to(tl.int64) * BLOCK_SIZE + context % BLOCK_SIZE
-        places = (slots * KV_HEADS + kv_head)[:, None] * HEAD_DIM + dims
+        if TURNED == 0:
+            slots = slots * KV_HEADS + kv_head
+        places = slots[:, None] * HEAD_DIM
         # What lies past the end may be NaN, which a weight of 0 would not cancel.
-        is_written = (context < end)[:, None] & (dims < HEAD_DIM)
-        k = tl.load(keys + places, mask=is_written, other=0.0)
-        v = tl.load(values + places, mask=is_written, other=0.0)
+        is_written = (context < end)[:, None]
+        k = tl.load(keys + places + dims, mask=is_written & (dims < VALUE_DIM), other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if TURNED > 0:
+            v = k
+            turned_k = tl.load(keys + places + turned, is_written & (turned < HEAD_DIM), other=0.0)
+            scores = tl.dot(turned_q, tl.trans(turned_k), scores, input_precision="ieee")
+        else:
+            v = tl.load(values + places + dims, mask=is_written & (dims < VALUE_DIM), other=0.0)
 
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+        scores *= SCALE
         if SOFT_CAP > 0:  # tanh, which only a vendor's own library has
             scores = SOFT_CAP - 2 * SOFT_CAP / (tl.exp(scores * (2 / SOFT_CAP)) + 1)
         age = (first_position + tokens)[:, None] - context[None, :]
@@ -88,14 +103,14 @@ def attend(
 
     total = tl.where(total == 0, 1.0, total)  # an empty part, whose `best` gives it no weight
     results = ((first_token + tokens) * parts + part) * (KV_HEADS * GROUP) + heads
-    tl.store(out + results[:, None] * HEAD_DIM + dims, mixed / total[:, None], mask=is_real)
+    tl.store(out + results[:, None] * VALUE_DIM + dims, mixed / total[:, None], mask=is_real)
     tl.store(log_totals + results, best + tl.log(total), mask=tokens < count)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def rotate_and_store(
-    qkv,  # [tokens, HEADS + 2 KV_HEADS, HEAD_DIM]
-    rotations,  # [ropes, tokens, cosine and sine, PAIRS]
+    qkv,  # [tokens, ALL_HEADS, HEAD_DIM]
+    rotations,  # [ropes, tokens, cosine and sine, STRIDE]
     tiles,  # of one token each
     table,
     query,  # [tokens, HEADS, HEAD_DIM]
@@ -105,8 +120,12 @@ def rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ALL_HEADS: tl.constexpr,  # the queries, and then any keys and values
+    LATENT: tl.constexpr,
     ROPE: tl.constexpr,
+    STRIDE: tl.constexpr,
     PAIRS: tl.constexpr,  # 0 for no rope
+    ADJACENT: tl.constexpr,
     GROWTH: tl.constexpr,
     GROWTH_PERIOD: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -115,8 +134,8 @@ def rotate_and_store(
 ):
     """A row is one head of one token."""
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    token = rows // (HEADS + 2 * KV_HEADS)
-    head = rows % (HEADS + 2 * KV_HEADS)
+    token = rows // ALL_HEADS
+    head = rows % ALL_HEADS
     dims = tl.arange(0, DIMS)[None, :]
     is_token = token < num_tokens
     is_real = is_token & (dims < HEAD_DIM)
@@ -124,24 +143,31 @@ def rotate_and_store(
     x = tl.load(qkv + rows * HEAD_DIM + dims, mask=is_real, other=0.0).to(tl.float32)
 
     if PAIRS > 0:
-        turns = is_real & (head < HEADS + KV_HEADS) & (dims < 2 * PAIRS)
-        partners = qkv + rows * HEAD_DIM + (dims + PAIRS) % (2 * PAIRS)
-        partner = tl.load(partners, mask=turns, other=0.0).to(tl.float32)
-        cosines = rotations + (ROPE * num_tokens + token) * (2 * PAIRS) + dims % PAIRS
+        at = tl.maximum(dims - LATENT, 0)
+        turns = is_real & (head < HEADS + KV_HEADS) & (dims >= LATENT) & (at < 2 * PAIRS)
+        if ADJACENT:
+            pair, other, is_low = at // 2, at ^ 1, at % 2 == 0
+        else:
+            pair, other, is_low = at % PAIRS, (at + PAIRS) % (2 * PAIRS), at < PAIRS
+        partner = tl.load(qkv + rows * HEAD_DIM + LATENT + other, turns, other=0.0).to(tl.float32)
+        cosines = rotations + (ROPE * num_tokens + token) * (2 * STRIDE) + pair
         cos = tl.load(cosines, mask=turns, other=1.0)
-        sin = tl.load(cosines + PAIRS, mask=turns, other=0.0)
-        x = x * cos + tl.where(dims < PAIRS, -partner, partner) * sin
+        sin = tl.load(cosines + STRIDE, mask=turns, other=0.0)
+        x = x * cos + tl.where(is_low, -partner, partner) * sin
     if GROWTH != 0:
         periods = (position // GROWTH_PERIOD).to(tl.float32)
         x *= tl.where(head < HEADS, 1 + GROWTH * tl.log(1 + periods), 1.0)
 
-    # A value's fault moves to its key, as in plain.storable.
+    # A value's fault moves to its key, as in plain_attention.storable.
     is_key, is_value = (head >= HEADS) & (head < HEADS + KV_HEADS), head >= HEADS + KV_HEADS
-    own_value = qkv + tl.where(is_key, rows + KV_HEADS, rows) * HEAD_DIM + dims
-    value = tl.load(own_value, mask=is_real & (head >= HEADS), other=0.0)
+    if LATENT > 0:
+        value, is_marker = tl.where(is_key & (dims < LATENT), x, 0.0), is_key & (dims >= LATENT)
+    else:
+        own_value = qkv + tl.where(is_key, rows + KV_HEADS, rows) * HEAD_DIM + dims
+        value, is_marker = tl.load(own_value, mask=is_real & (head >= HEADS), other=0.0), is_key
     value = value.to(query.dtype.element_ty).to(tl.float32)
     is_sound = tl.min((tl.abs(value) < float("inf")).to(tl.int32), axis=1)[:, None] > 0
-    x = tl.where(is_sound, x, tl.where(is_key, float("nan"), 0.0))
+    x = tl.where(is_sound, x, tl.where(is_marker, float("nan"), 0.0))
 
     x = x.to(query.dtype.element_ty)
     own_blocks = table + tl.load(table + tl.load(tiles + 4 * token + 3, mask=is_token, other=0))

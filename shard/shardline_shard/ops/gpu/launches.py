@@ -8,7 +8,7 @@ from shardline_shard.ops.gpu import kernels
 from shardline_shard.ops.gpu.recurrent import RecurrentKernels
 from shardline_shard.ops.gpu.runtime import Gpu
 from shardline_shard.ops.gpu.steps import BLOCK_SIZE, Step
-from shardline_shard.ops.interface import INT8_GROUP, KV, Heads, Norm
+from shardline_shard.ops.interface import INT8_GROUP, KV, Heads, Norm, Vector
 from shardline_shard.ops.plain import Matrix
 
 SMALLEST_DOT = 16  # along each side
@@ -107,10 +107,13 @@ class Kernels:
         )
         return residual, out
 
-    def attention(self, qkv: Tensor, heads: Heads, kv: KV, step: Step) -> Tensor:
+    def attention(self, qkv: Tensor, heads: Heads, kv: KV, step: Step, sinks: Vector) -> Tensor:
         """Any norms of the heads have been applied."""
         cache, num_tokens = kv.cache, len(qkv)
-        group, dims = heads.heads // heads.kv_heads, _padded(heads.head_dim)
+        group, dims = heads.heads // heads.kv_heads, _padded(heads.value_dim)
+        if heads.latent:  # one tile cannot hold all the heads that read it
+            group = max(n for n in range(1, SMALLEST_DOT + 1) if heads.heads % n == 0)
+        num_groups = heads.heads // group
         keys = min(64, max(SMALLEST_DOT, ATTENTION_TILE_BYTES // (dims * self._dtype.itemsize)))
         rows = _padded(group)
         if self._has_large_tiles and not step.is_decoding:
@@ -119,32 +122,39 @@ class Kernels:
         rotations = None if heads.rope is None else step.sent_rotations
 
         query = qkv.new_empty(num_tokens, heads.heads, heads.head_dim, dtype=self._dtype)
-        num_heads = num_tokens * (heads.heads + 2 * heads.kv_heads)
-        heads_each = max(1, ROWWISE_VALUES // dims)
+        num_heads = num_tokens * sum(heads.counts)
+        heads_each = max(1, ROWWISE_VALUES // _padded(heads.head_dim))
+        stride = 0 if rotations is None else rotations.shape[3]
         kernels.rotate_and_store[(blocks_for(num_heads, heads_each),)](
             *(qkv.contiguous(), rotations, step.tiles(), table, query, cache.keys, cache.values),
             num_tokens,
             HEADS=heads.heads,
             KV_HEADS=heads.kv_heads,
             HEAD_DIM=heads.head_dim,
+            ALL_HEADS=sum(heads.counts),
+            LATENT=heads.latent,
             ROPE=heads.rope or 0,
-            PAIRS=0 if rotations is None else rotations.shape[3],
+            STRIDE=stride,
+            PAIRS=min(stride, heads.pairs or stride),
+            ADJACENT=heads.adjacent,
             GROWTH=heads.growth,
             GROWTH_PERIOD=heads.growth_period,
             BLOCK_SIZE=BLOCK_SIZE,
             ROWS=heads_each,
-            DIMS=dims,
+            DIMS=_padded(heads.head_dim),
         )
 
         # A few sequences would leave most of the GPU idle, so their contexts are shared out.
-        parts = min(MOST_PARTS, blocks_for(self._processors, len(tiles) * heads.kv_heads))
-        out = qkv.new_empty(num_tokens, parts, heads.heads, heads.head_dim, dtype=torch.float32)
+        parts = min(MOST_PARTS, blocks_for(self._processors, len(tiles) * num_groups))
+        out = qkv.new_empty(num_tokens, parts, heads.heads, heads.value_dim, dtype=torch.float32)
         log_totals = out.new_empty(num_tokens, parts, heads.heads, 1)
-        kernels.attend[len(tiles), heads.kv_heads, parts](
+        kernels.attend[len(tiles), num_groups, parts](
             *(query, cache.keys, cache.values, tiles, table, out, log_totals),
-            KV_HEADS=heads.kv_heads,
+            KV_HEADS=num_groups,
             GROUP=group,
             HEAD_DIM=heads.head_dim,
+            VALUE_DIM=heads.value_dim,
+            TURNED=_padded(heads.head_dim - heads.latent) if heads.latent else 0,
             SCALE=heads.scale,
             WINDOW=heads.window or 0,
             SOFT_CAP=heads.soft_cap or 0,
@@ -154,8 +164,10 @@ class Kernels:
             DIMS=dims,
             num_stages=2,
         )
-        if parts > 1:
-            out = (out * log_totals.softmax(dim=1)).sum(dim=1)
+        if sinks is not None:  # as one more part, which has no value
+            log_totals = torch.cat([log_totals, sinks[:, None].expand(num_tokens, 1, -1, 1)], 1)
+        if log_totals.shape[1] > 1:
+            out = (out * log_totals.softmax(dim=1)[:, :parts]).sum(dim=1)
         return out.flatten(1).to(self._dtype)
 
 

@@ -14,10 +14,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardline_shard.base.plan import Span
-from shardline_shard.ops import plain
+from shardline_shard.ops import plain_attention
 from shardline_shard.ops.gpu.graphs import Graphs, Layers
 from shardline_shard.ops.gpu.steps import BLOCK_SIZE, Step
-from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Heads, Norm
+from shardline_shard.ops.interface import (
+    KV,
+    Activation,
+    DeltaHeads,
+    Heads,
+    Norm,
+    Norms,
+    Vector,
+)
 from shardline_shard.ops.plain import Matrix, PlainOps
 
 if TYPE_CHECKING:
@@ -34,12 +42,12 @@ class GpuOps(PlainOps):
         kernels: "Kernels | None",
         *,
         quantise: bool = False,
-        plain_attention: bool = False,
+        has_plain_attention: bool = False,
     ) -> None:
         super().__init__(dtype, quantise=quantise, device=device)
-        self.has_plain_attention = plain_attention or kernels is None
+        self.has_plain_attention = has_plain_attention or kernels is None
         if kernels:
-            self.name = "Triton" + " with plain attention" * plain_attention
+            self.name = "Triton" + " with plain attention" * has_plain_attention
         self.graphs: Graphs | None = None
         self._device: torch.device
         self.kernels = kernels
@@ -80,6 +88,9 @@ class GpuOps(PlainOps):
         product = self.kernels.linear if self.kernels and len(x) else super().grouped_linear
         return product(x.to(self._dtype), stack, chosen)
 
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        return super().linear_by_head(x.to(self._dtype), stack)
+
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
         return weights.to(x.dtype)[:, None].bmm(x.view(*weights.shape, x.shape[1]))[:, 0]
 
@@ -93,17 +104,17 @@ class GpuOps(PlainOps):
         return residual, x.to(self._dtype)
 
     def attention(
-        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+        self, qkv: Tensor, heads: Heads, norms: Norms, kv: KV, step: Step, sinks: Vector = None
     ) -> Tensor:
         if not self.kernels or self.has_plain_attention:
-            return self._plain_attention(qkv.float(), heads, norms, kv, step).to(self._dtype)
-        widths = [heads.heads * heads.head_dim, *[heads.kv_heads * heads.head_dim] * 2]
+            return self._plain_attention(qkv.float(), heads, norms, kv, step, sinks).to(self._dtype)
+        widths = [count * heads.head_dim for count in heads.counts]
         for own, norm in zip(qkv.split(widths, dim=1), norms or (), strict=False):
             own.copy_(self.add_norm(own, None, norm)[1])
-        return self.kernels.attention(qkv, heads, kv, step)
+        return self.kernels.attention(qkv, heads, kv, step, sinks)
 
     def _plain_attention(
-        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+        self, qkv: Tensor, heads: Heads, norms: Norms, kv: KV, step: Step, sinks: Vector
     ) -> Tensor:
         cache, table = kv.cache, step.block_table(kv.table, heads.window)
         positions, spans = step.tiles()[:, 2:].long().unbind(1)
@@ -112,10 +123,9 @@ class GpuOps(PlainOps):
             blocks = table[table[spans] + positions // BLOCK_SIZE].long()
             return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
 
-        query, key, value = plain.prepare(qkv, heads, norms, step.sent_rotations, positions)
-        written = places(spans, positions)
-        cache.keys[written], cache.values[written] = plain.storable(key, value, self._dtype)
-        out = query.new_empty(len(qkv), heads.heads * heads.head_dim)
+        query, *new = plain_attention.prepare(qkv, heads, norms, step.sent_rotations, positions)
+        plain_attention.store(heads, cache, places(spans, positions), new)
+        out = query.new_empty(len(qkv), heads.heads * heads.value_dim)
         for rows, length in step.bundles(heads):
             own, seen = positions[rows], torch.arange(length, device=self._device)[None]
             if heads.window:
@@ -123,7 +133,7 @@ class GpuOps(PlainOps):
             # A shorter span repeats its last place, since any other may hold NaN.
             context = places(spans[rows[:, :1]], seen.minimum(own[:, -1:]))
             age = own[:, :, None] - seen[:, None]
-            out[rows] = plain.attend(heads, cache, query[rows], age, context)
+            out[rows] = plain_attention.attend(heads, cache, query[rows], age, context, sinks)
         return out
 
     def convolve(
@@ -139,7 +149,7 @@ class GpuOps(PlainOps):
         qkv: Tensor,
         gates: Tensor,
         heads: DeltaHeads,
-        rates: tuple[Tensor, Tensor],
+        rates: Sequence[Tensor],
         memory: Tensor,
         step: Step,
     ) -> Tensor:

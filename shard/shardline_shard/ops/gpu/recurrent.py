@@ -41,13 +41,14 @@ class RecurrentKernels:
         qkv: Tensor,
         gates: Tensor,
         heads: DeltaHeads,
-        rates: tuple[Tensor, Tensor],
+        rates: Sequence[Tensor],
         memory: Tensor,
         step: Step,
     ) -> Tensor:
         out = qkv.new_empty(len(qkv), heads.value_heads * heads.value_dim, dtype=torch.float32)
         kernels.delta_rule[len(step.plan), heads.value_heads, cdiv(heads.value_dim, VALUES)](
-            *(qkv.contiguous(), gates.contiguous(), *rates, step.sent(_spans), memory, out),
+            *(qkv.contiguous(), gates.contiguous(), *(*rates, None)[:3], step.sent(_spans)),
+            *(memory, out),
             KEY_HEADS=heads.key_heads,
             VALUE_HEADS=heads.value_heads,
             KEY_DIM=heads.key_dim,

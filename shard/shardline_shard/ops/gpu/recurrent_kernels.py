@@ -64,6 +64,7 @@ def delta_rule(
     gates,  # [tokens, b and a, VALUE_HEADS]
     a_log,  # [VALUE_HEADS]
     dt_bias,
+    skips,  # Mamba-2's D, or None
     spans,
     memory,  # [slots, VALUE_HEADS, KEY_DIM, VALUE_DIM]
     out,  # [tokens, VALUE_HEADS, VALUE_DIM]
@@ -94,21 +95,31 @@ def delta_rule(
         rows, is_token = first_row + tokens, tokens < end
         own = qkv + rows * (2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM)
         is_key, is_value = is_token & (keys[None, :] < KEY_DIM), is_token & (values < VALUE_DIM)
-        q = _unit(tl.load(own + own_keys, mask=is_key, other=0.0)) * KEY_DIM**-0.5
-        k = _unit(tl.load(own + KEY_HEADS * KEY_DIM + own_keys, mask=is_key, other=0.0))
+        q = tl.load(own + own_keys, mask=is_key, other=0.0).to(tl.float32)
+        k = tl.load(own + KEY_HEADS * KEY_DIM + own_keys, mask=is_key, other=0.0).to(tl.float32)
         own_values = own + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + values
         v = tl.load(own_values, mask=is_value, other=0.0).to(tl.float32)
         own_gates = gates + rows * (2 * VALUE_HEADS) + head
-        strength = tl.sigmoid(tl.load(own_gates, mask=is_token, other=0.0).to(tl.float32))
         a = tl.load(own_gates + VALUE_HEADS, mask=is_token, other=0.0).to(tl.float32) + bias
-        log_decay = tl.where(is_token, rate * tl.where(a > 20, a, tl.log(1 + tl.exp(a))), 0.0)
+        time_step = tl.where(is_token, tl.where(a > 20, a, tl.log(1 + tl.exp(a))), 0.0)
+        log_decay, strength = rate * time_step, time_step
+        if skips is None:
+            q, k = _unit(q) * KEY_DIM**-0.5, _unit(k)
+            strength = tl.sigmoid(tl.load(own_gates, mask=is_token, other=0.0).to(tl.float32))
 
         if CHUNK == 1:
             state *= tl.exp(log_decay)
-            state += tl.trans(k) * (strength * (v - tl.sum(tl.trans(k) * state, 0)[None, :]))
+            error = v
+            if skips is None:
+                error -= tl.sum(tl.trans(k) * state, 0)[None, :]
+            state += tl.trans(k) * (strength * error)
             result = tl.sum(tl.trans(q) * state, 0)[None, :]
         else:
-            result, state = _chunk(q, k, v, strength, log_decay, state, qkv.dtype.element_ty, CHUNK)
+            result, state = _chunk(
+                q, k, v, strength, log_decay, state, qkv.dtype.element_ty, CHUNK, skips is None
+            )
+        if skips is not None:
+            result += tl.load(skips + head) * v
         tl.store(out + (rows * VALUE_HEADS + head) * VALUE_DIM + values, result, mask=is_value)
         if end == num_kept:
             tl.store(cells + target * slot_size, state, mask=is_cell)
@@ -116,7 +127,17 @@ def delta_rule(
 
 
 @triton.jit
-def _chunk(q, k, v, strength, log_decay, state, DTYPE: tl.constexpr, CHUNK: tl.constexpr):
+def _chunk(
+    q,
+    k,
+    v,
+    strength,
+    log_decay,
+    state,
+    DTYPE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CORRECTS: tl.constexpr,
+):
     """The results of several tokens, and the state after them, in products.
 
     Token i adds k_i (x) u_i, where u_i depends on each earlier u_j through k_i . k_j. That is a
@@ -133,16 +154,21 @@ def _chunk(q, k, v, strength, log_decay, state, DTYPE: tl.constexpr, CHUNK: tl.c
     log_decay = tl.where(is_sound, tl.maximum(log_decay, -80.0), 0.0)
     faded = tl.sum(tl.where(j <= i, tl.trans(log_decay), 0.0), 1)[:, None]
     fading = tl.where(j <= i, tl.exp(faded - tl.trans(faded)), 0.0)  # from token j to token i
-    overlap = strength * _dot(k, tl.trans(k), DTYPE) * fading
+    u = strength * v
+    if CORRECTS:
+        overlap = strength * _dot(k, tl.trans(k), DTYPE) * fading
 
-    # Invert the diagonal's blocks of 2, and join them in pairs. Powers of `overlap` would cancel.
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -overlap, 0.0))
-    for level in tl.static_range(1, 8):
-        if 2**level < CHUNK:
-            between = tl.where((i ^ j) >> level == 1, overlap, 0.0)
-            inverse -= _dot(inverse, _dot(between, inverse, tl.float32), tl.float32)
+        # Invert the diagonal's blocks of 2, and join them in pairs. Powers would cancel.
+        inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -overlap, 0.0))
+        for level in tl.static_range(1, 8):
+            if 2**level < CHUNK:
+                between = tl.where((i ^ j) >> level == 1, overlap, 0.0)
+                inverse -= _dot(inverse, _dot(between, inverse, tl.float32), tl.float32)
 
-    u = _dot(inverse, strength * (v - tl.exp(faded) * _dot(k, state, DTYPE)), tl.float32)
+        u = _dot(inverse, strength * (v - tl.exp(faded) * _dot(k, state, DTYPE)), tl.float32)
+    fits = tl.max(tl.abs(u), 1)[:, None].to(DTYPE).to(tl.float32) < float("inf")
+    is_sound = is_sound & (i < tl.min(tl.where(fits, CHUNK, i)))
+    u = tl.where(is_sound, u, 0.0)
     result = tl.exp(faded) * _dot(q, state, DTYPE)
     result += _dot(_dot(q, tl.trans(k), DTYPE) * fading, u, DTYPE)
     whole = tl.sum(log_decay)
@@ -158,5 +184,5 @@ def _dot(a, b, DTYPE: tl.constexpr):
 
 @triton.jit
 def _unit(x):
-    x = x.to(tl.float32)
-    return x / tl.sqrt(tl.sum(x * x, 1)[:, None] + 1e-6)
+    squares = tl.sum(x * x, 1)[:, None]
+    return x / tl.sqrt(tl.where(squares == float("inf"), float("nan"), squares) + 1e-6)

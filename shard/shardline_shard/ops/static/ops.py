@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from shardline_shard.base.kinds import STATIC_BLOCK_SIZE as BLOCK_SIZE
 from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Paged
-from shardline_shard.ops import plain
+from shardline_shard.ops import plain, plain_attention
 from shardline_shard.ops.interface import (
     INT8_GROUP,
     KV,
@@ -24,8 +24,11 @@ from shardline_shard.ops.interface import (
     DeltaHeads,
     Heads,
     Norm,
+    Norms,
     Routing,
     Step,
+    Vector,
+    WideNorm,
 )
 from shardline_shard.ops.plain_recurrent import delta_terms
 from shardline_shard.ops.static import recurrent
@@ -87,7 +90,8 @@ class StaticOps(plain.PlainOps):
 
     def paged(self, state: Paged, num_blocks: int) -> Any:
         shape = num_blocks * BLOCK_SIZE, self._num_devices * state.kv_heads * state.head_dim
-        self._regions += (keys_and_values := [Region(shape, self._dtype) for _ in range(2)])
+        keys_and_values = [Region(shape, self._dtype) for _ in range(2 - state.is_latent)]
+        self._regions += keys_and_values
         return keys_and_values
 
     def slots(self, shape: tuple[int, ...], num_slots: int) -> Any:
@@ -114,40 +118,59 @@ class StaticOps(plain.PlainOps):
             return out
         return out + select(self._store[matrix.bias]).transpose(-1, -2)
 
+    def linear_by_head(self, x: Tensor, stack: plain.Matrix) -> Tensor:
+        rows = x.unflatten(-1, (stack.stacked, -1)).transpose(-3, -2)
+        return self.linear(rows, stack).transpose(-3, -2).flatten(-2)
+
+    def affine(self, x: Tensor, scale: Vector, shifts: Vector) -> Tensor:
+        return super().affine(x, self._held(scale), self._held(shifts))
+
+    def mean_squares(self, x: Tensor, norm: WideNorm) -> Tensor:
+        return super().mean_squares(x, replace(norm, heads=self._store[norm.heads]))
+
+    def wide_norm(self, x: Tensor, mean_squares: Tensor, norm: WideNorm) -> Tensor:
+        norm = replace(norm, weight=self._store[norm.weight], heads=self._store[norm.heads])
+        return super().wide_norm(x, mean_squares, norm)
+
     def add_norm(
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         return super().add_norm(residual, update, self._bound(norm))
 
     def attention(
-        self, qkv: Tensor, heads: Heads, norms: tuple[Norm, Norm] | None, kv: KV, step: Step
+        self, qkv: Tensor, heads: Heads, norms: Norms, kv: KV, step: Step, sinks: Vector = None
     ) -> Tensor:
         table, positions = step.tables[kv.table], step.positions.flatten()
-        norms = norms and (self._bound(norms[0]), self._bound(norms[1]))
-        query, *new = plain.prepare(self._by_device(qkv), heads, norms, step.rotations, positions)
-        for region, rows in zip(kv.cache, plain.storable(new[0], new[1], self._dtype), strict=True):
+        norms, rows = [*map(self._bound, norms or ())], self._by_device(qkv)
+        query, *new = plain_attention.prepare(rows, heads, norms, step.rotations, positions)
+        new = plain_attention.storable(heads, new, self._dtype)
+        for region, rows in zip(kv.cache, new, strict=False):
             self._store.write(region, table.places, rows.transpose(0, 1).flatten(1))
-        keys, values = (self._fetch(region, heads, table.blocks) for region in kv.cache)
-        out = _attend(heads, query.to(self._dtype), keys, values, table)
+        held = [self._fetch(region, heads, table.blocks) for region in kv.cache]
+        values = held[0][..., : heads.latent] if heads.latent else held[1]
+        out = _attend(heads, query.to(self._dtype), held[0], values, table, self._held(sinks))
         return out.float().reshape(*qkv.shape[:-1], -1)
 
-    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, scores: Tensor, routing: Routing, bias: Vector = None, gains: Vector = None
+    ) -> tuple[Tensor, Tensor]:
         """Unless gathering is cheaper, each expert has a column, with -1 where it is not chosen."""
-        left = shares = scores.softmax(1)
+        shares, left = plain.shares_and_merits(scores, routing, self._held(bias))
         experts = torch.arange(routing.count, dtype=torch.float32, device=scores.device)
         picks = []
-        for _ in range(routing.chosen):  # with no sort, the best is taken out each time
-            best = left.amax(1, keepdim=True)
-            pick = experts.expand_as(left).masked_fill(left < best, routing.count).amin(1, True)
-            left = left.masked_fill(experts == pick, -1)
-            picks.append((pick, best))
+        for _ in range(routing.chosen):
+            _, pick, left = plain.take_best(left)
+            picks.append(pick)
+        chosen = torch.cat(picks, 1)
+        is_other = chosen[:, :, None] != experts  # [tokens, chosen, experts]
+        is_passed_over = is_other.float().amin(1) > 0
+        weights = plain.routed_weights(shares.masked_fill(is_passed_over, 0), routing)
+        weights = weights if gains is None else weights * self._store[gains]
         if GATHER_PASSES * len(scores) * routing.chosen <= routing.count:
-            chosen, weights = (torch.cat(each, 1) for each in zip(*picks, strict=True))
-        else:
-            is_passed_over = left >= 0
-            chosen = experts.expand_as(left).masked_fill(is_passed_over, -1)
-            weights = shares.masked_fill(is_passed_over, 0)
-        return chosen.int(), weights / weights.sum(1, True) if routing.renormalise else weights
+            return chosen.int(), weights[:, None].expand_as(is_other).masked_fill(is_other, 0).sum(
+                2
+            )
+        return experts.expand_as(left).masked_fill(is_passed_over, -1).int(), weights
 
     def grouped_linear(self, x: Tensor, stack: plain.Matrix, chosen: Tensor) -> Tensor:
         rows = x.unflatten(-2, (len(chosen), -1))  # [..., tokens, 1 or k, inputs]
@@ -189,14 +212,16 @@ class StaticOps(plain.PlainOps):
         qkv: Tensor,
         gates: Tensor,
         heads: DeltaHeads,
-        rates: tuple[Tensor, Tensor],
+        rates: Sequence[Tensor],
         memory: Any,
         step: Step,
     ) -> Tensor:
-        terms = delta_terms(qkv, gates, heads, (self._store[rates[0]], self._store[rates[1]]))
+        rates = [self._store[rate] for rate in rates]
         shape = self._num_devices, qkv.shape[-2], heads.value_heads, -1
-        before = self._recall(memory, step)
-        out, after = recurrent.delta_rule([term.reshape(shape) for term in terms], before, step)
+        terms = [term.reshape(shape) for term in delta_terms(qkv, gates, heads, rates)]
+        out, after = recurrent.delta_rule(terms, self._recall(memory, step), step, not rates[2:])
+        if rates[2:]:
+            out = out + terms[2] * rates[2].reshape(self._num_devices, 1, -1, 1)
         self._store.write(memory, step.chains[1], after)
         return out.reshape(*qkv.shape[:-1], -1)
 
@@ -219,8 +244,10 @@ class StaticOps(plain.PlainOps):
         return x.reshape(self._num_devices, *x.shape[-2:])
 
     def _bound(self, norm: Norm) -> Norm:
-        bias = None if norm.bias is None else self._store[norm.bias]
-        return replace(norm, weight=self._store[norm.weight], bias=bias)
+        return replace(norm, weight=self._store[norm.weight], bias=self._held(norm.bias))
+
+    def _held(self, handle: Vector) -> Vector:
+        return None if handle is None else self._store[handle]
 
     def _rows(self, matrix: plain.Matrix, select: Select = lambda all: all) -> Tensor:
         weight = select(self._store[matrix.weight])
@@ -232,21 +259,22 @@ class StaticOps(plain.PlainOps):
         return widened.to(self._dtype).flatten(-2)[..., :inputs]
 
 
-def _attend(spec: Heads, query: Tensor, keys: Tensor, values: Tensor, table: Table) -> Tensor:
-    """[devices, all tokens, heads, head_dim] -> the same"""
+def _attend(
+    spec: Heads, query: Tensor, keys: Tensor, values: Tensor, table: Table, sinks: Vector
+) -> Tensor:
+    """[devices, all tokens, heads, head_dim] -> the same, or value_dim"""
     num_devices, (num_sequences, num_tokens) = len(query), table.positions.shape
     front = num_devices, num_sequences, spec.kv_heads
     query = query.reshape(num_devices, num_sequences, num_tokens, spec.kv_heads, -1, spec.head_dim)
     query = query.permute(0, 1, 3, 4, 2, 5).reshape(*front, -1, spec.head_dim)
 
     scores = (query @ keys.transpose(-1, -2)).float().unflatten(3, (-1, num_tokens))
-    if spec.soft_cap:
-        scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
     places = torch.arange(keys.shape[3], dtype=torch.int32, device=keys.device)
     age = table.positions[:, :, None] - places  # [sequences, tokens, context]
-    unseen = (age < 0) | (age >= spec.window) if spec.window else age < 0
-    weights = scores.masked_fill(unseen[:, None, None], UNSEEN).softmax(dim=-1)
+    if sinks is not None:
+        sinks = sinks.reshape(num_devices, 1, spec.kv_heads, -1, 1, 1)
+    weights = plain_attention.attention_weights(spec, scores, age[:, None, None], sinks, UNSEEN)
 
     out: Tensor = weights.flatten(3, 4).to(values.dtype) @ values
-    out = out.view(*front, -1, num_tokens, spec.head_dim).permute(0, 1, 4, 2, 3, 5)
-    return out.reshape(num_devices, num_sequences * num_tokens, -1, spec.head_dim)
+    out = out.view(*front, -1, num_tokens, spec.value_dim).permute(0, 1, 4, 2, 3, 5)
+    return out.reshape(num_devices, num_sequences * num_tokens, -1, spec.value_dim)

@@ -57,18 +57,22 @@ def convolve(x: Tensor, taps: Tensor, history: Tensor, step: Step) -> tuple[Tens
     return out.flatten(1, 2), kept.transpose(0, 1).flatten(1, 2)
 
 
-def delta_rule(terms: Sequence[Tensor], memory: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+def delta_rule(
+    terms: Sequence[Tensor], memory: Tensor, step: Step, corrects: bool
+) -> tuple[Tensor, Tensor]:
     """`terms` are the plain `delta_terms`, each as [devices, all tokens, heads, width].
 
-    Gives the outputs in that shape, and the new memory.
+    Gives the outputs in that shape, and the new memory. Mamba-2 `corrects` nothing.
     """
     by_head = [term.transpose(1, 2).flatten(0, 1) for term in terms]  # [heads, tokens, width]
     form = _decode if step.positions.shape[1] == 1 else _prefill
-    out, memory = form(by_head, memory, step)
+    out, memory = form(by_head, memory, step, corrects)
     return out.unflatten(0, (len(terms[0]), -1)).transpose(1, 2), memory
 
 
-def _decode(terms: Sequence[Tensor], memory: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+def _decode(
+    terms: Sequence[Tensor], memory: Tensor, step: Step, corrects: bool
+) -> tuple[Tensor, Tensor]:
     """The rows are one chunk, in which each sees only its own chain."""
     query, key, value, strength, log_decay = terms
     memory, rows = memory.transpose(0, 1), _indices(len(memory), memory)
@@ -77,7 +81,7 @@ def _decode(terms: Sequence[Tensor], memory: Tensor, step: Step) -> tuple[Tensor
         key, value, strength, log_decay, recalled
     )
     sees = ((rows <= rows[:, None]) & (rows >= step.chains[2][:, None])).float()
-    chunk = _solve(query, key, strength, log_decay, is_faulty, sees)
+    chunk = _solve(query, key, strength, log_decay, is_faulty, sees, corrects)
 
     updates = chunk.solver @ (value - chunk.fade * recalled)
     keys = (chunk.decay[:, :, None] * key.transpose(1, 2)[:, None]).flatten(1, 2)
@@ -85,7 +89,9 @@ def _decode(terms: Sequence[Tensor], memory: Tensor, step: Step) -> tuple[Tensor
     return chunk.marked_fade * answered + chunk.scores @ updates, memory.transpose(0, 1)
 
 
-def _prefill(terms: Sequence[Tensor], memory: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+def _prefill(
+    terms: Sequence[Tensor], memory: Tensor, step: Step, corrects: bool
+) -> tuple[Tensor, Tensor]:
     """All chunks are solved at once, and then the memory passes through them in turn."""
     num_tokens = step.positions.shape[1]
     size, is_padding = min(CHUNK_TOKENS, num_tokens), _indices(num_tokens, memory) > step.last
@@ -98,7 +104,9 @@ def _prefill(terms: Sequence[Tensor], memory: Tensor, step: Step) -> tuple[Tenso
     )
     is_faulty, (key, value, strength, log_decay) = _without_faults(*others)
     order = _indices(size, memory)
-    chunks = _solve(query, key, strength, log_decay, is_faulty, (order <= order[:, None]).float())
+    chunks = _solve(
+        query, key, strength, log_decay, is_faulty, (order <= order[:, None]).float(), corrects
+    )
 
     memory, outputs = memory[0], []
     for at in range(query.shape[1]):
@@ -121,7 +129,13 @@ class Chunk(NamedTuple):
 
 
 def _solve(
-    query: Tensor, key: Tensor, strength: Tensor, log_decay: Tensor, is_faulty: Tensor, sees: Tensor
+    query: Tensor,
+    key: Tensor,
+    strength: Tensor,
+    log_decay: Tensor,
+    is_faulty: Tensor,
+    sees: Tensor,
+    corrects: bool,
 ) -> Chunk:
     """`sees` is [i, j]: 1 where token j is token i, or comes before it in its sequence."""
     order, keys = _indices(len(sees), sees), key.transpose(-1, -2)
@@ -131,8 +145,11 @@ def _solve(
     seen = sees * log_decay.transpose(-1, -2)
     fade, decay = seen.sum(-1, keepdim=True).exp(), (seen @ is_earlier).exp() * sees
     is_spoilt = (sees * is_faulty.transpose(-1, -2)).sum(-1, keepdim=True) > 0
+    marked_fade, scores = fade.masked_fill(is_spoilt, torch.nan), query @ keys * decay
+    if not corrects:
+        return Chunk(fade * 0, marked_fade, decay, (order == order[:, None]) * strength, scores)
     solver = _inverse(strength * (key @ keys) * decay * is_earlier) * strength.transpose(-1, -2)
-    return Chunk(fade, fade.masked_fill(is_spoilt, torch.nan), decay, solver, query @ keys * decay)
+    return Chunk(fade, marked_fade, decay, solver, scores)
 
 
 def _inverse(lower: Tensor) -> Tensor:

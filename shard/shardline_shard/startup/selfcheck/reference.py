@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from shardline_shard.checkpoint.library import library_config, quiet_transformers
 from shardline_shard.checkpoint.names import usual_name
 from shardline_shard.checkpoint.reader import Reader
-from shardline_shard.model.families import MISTRAL, Family
+from shardline_shard.model.families.llama import MISTRAL
+from shardline_shard.model.family import Family
 
 TOP_TOKENS = 128  # of each distribution; all the others count as one
 
@@ -48,6 +49,7 @@ class Reference:
         # transformers is stricter about these than the arithmetic needs.
         caps = {k: float(v) for k, v in raw_config.items() if k.endswith("softcapping") and v}
         fields = raw_config | caps | {"pad_token_id": None}
+        fields["model_type"] = family.library_type or family.model_type
         architecture = family.architecture
         if family is MISTRAL and fields.get("layer_types"):  # as its AutoConfig would decide
             fields["model_type"], architecture = "ministral", "MinistralForCausalLM"
@@ -61,6 +63,9 @@ class Reference:
         finally:
             hook.remove()
         self._model.lm_head = _Head(reader)
+        for name, buffer in self._model.named_buffers():
+            if (stored := usual_name(name, family)) in reader.tensors:  # learned, in some way
+                buffer.copy_(Reader(reader.tensors, torch.float32).whole(stored, torch.float32))
         for name, module in self._model.named_modules():
             if not (own := [key for key, _ in module.named_parameters(recurse=False)]):
                 continue
@@ -83,7 +88,7 @@ class Reference:
         for row, ids, count in zip(wanted, sequences, counts, strict=True):
             row[len(ids) - count - 1 : len(ids) - 1] = True
         out = self._model(input_ids=batch, use_cache=False)
-        logits = (out.logits if "logits" in out else self._model.lm_head(out.last_hidden_state))[0]
+        logits = (out.logits if "logits" in out else self._as_wrapper(out.last_hidden_state))[0]
         if not logits.isfinite().all():
             raise FloatingPointError("its logits are not finite")
         scored = []
@@ -102,8 +107,15 @@ class Reference:
             arguments.append(self._config.layer_types[layer])
         elif hasattr(body, "rotary_emb_local") and body.layers[layer].self_attn.is_sliding:
             rotary = body.rotary_emb_local  # before transformers 5
-        cos, sin = (table[0, 0].chunk(2)[0] for table in rotary(*arguments))
-        return turn_of(cos, sin)
+        cos, sin = (table[0, 0] for table in rotary(*arguments))
+        is_twice = self._family.model_type != "gpt_oss"  # for each half of a head
+        return turn_of(cos.chunk(1 + is_twice)[0], sin.chunk(1 + is_twice)[0])
+
+    def _as_wrapper(self, states: Tensor) -> Tensor:
+        """The logits of a text model that has no head of its own."""
+        logits: Tensor = self._model.lm_head(states) * getattr(self._config, "output_multiplier", 1)
+        cap = getattr(self._config, "final_logit_softcapping", None)
+        return (logits / cap).tanh() * cap if cap else logits
 
     def _fill(
         self, module_name: str, keys: list[str], module: nn.Module, inputs: tuple[Tensor, ...]
@@ -111,7 +123,7 @@ class Reference:
         for key in keys:
             name = usual_name(f"{module_name}.{key}", self._family)
             if module_name.endswith(".experts"):
-                setattr(module, key, _Experts(self._reader, name))
+                setattr(module, key, _Experts(self._reader, name, self._family.interleaves_experts))
             elif isinstance(module, nn.Embedding):
                 table = torch.empty(self._reader.tensors[name].shape)  # pages cost only if written
                 for row in inputs[0].unique().tolist():
@@ -148,14 +160,16 @@ class _Head(nn.Module):
 class _Experts:
     """Stands for a tensor of all a layer's experts, and reads only the one that is indexed."""
 
-    def __init__(self, reader: Reader, name: str) -> None:
-        self._reader = reader
-        self._at, _, fused = name.removesuffix(".weight").rpartition(".")
+    def __init__(self, reader: Reader, name: str, interleaved: bool) -> None:
+        """gpt-oss's are `interleaved`, and also hold each matrix as [inputs, outputs]."""
+        self._reader, self._interleaved = reader, interleaved
+        self._at, fused, self._part = name.rsplit(".", 2)
         self._roles = fused.removesuffix("_proj").split("_")
 
     def __getitem__(self, index: Tensor) -> Tensor:
-        names = (f"{self._at}.{int(index)}.{role}_proj.weight" for role in self._roles)
-        return torch.cat([self._reader.whole(name, torch.float32) for name in names])
+        names = (f"{self._at}.{int(index)}.{role}_proj.{self._part}" for role in self._roles)
+        parts = [self._reader.whole(name, torch.float32) for name in names]
+        return torch.stack(parts, 1).flatten(0, 1).t() if self._interleaved else torch.cat(parts)
 
 
 def turn_of(cos: Tensor, sin: Tensor) -> Turn:

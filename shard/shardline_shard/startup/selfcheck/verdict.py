@@ -68,7 +68,8 @@ class Subject:
 
     def reference(self, spec: ModelSpec) -> Reference:
         tensors = self.checkpoint.tensors
-        largest = max(math.prod(tensors[name].shape) for name in tensors.keys() - end_names(spec))
+        held = (name for name in tensors.keys() - end_names(spec) if ".embed_tokens" not in name)
+        largest = max(math.prod(tensors[name].shape) for name in held)
         if 4 * largest > free_memory_bytes():
             raise MemoryError("too little memory is free for a layer's matrix")
         raw = {**self.checkpoint.config, "vocab_size": spec.vocab_size}
@@ -175,7 +176,7 @@ def _verify(
 def _own_turn(spec: ModelSpec, rope: int, length: int) -> Turn:
     own = rotations(spec.ropes, [Span([0], 1, (), length, length)])
     assert own is not None
-    return turn_of(*own[rope, 0])
+    return turn_of(*own[rope, 0, :, : spec.ropes[rope].dim // 2])
 
 
 def _rope_faults(ours: Turn, theirs: Turn) -> Iterator[str]:

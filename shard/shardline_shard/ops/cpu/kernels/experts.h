@@ -6,23 +6,55 @@
 // NaN beats every number, so that it reaches the weights.
 INLINE int beats(float a, float b) { return a > b || (isnan(a) && !isnan(b)); }
 
+typedef struct {
+    const float *bias, *gains;  // either may be NULL
+    int64_t experts, renormalise, sigmoid, groups, chosen_groups;
+    float scale;
+} Routing;  // as in library.py
+
+// The places of the `k` largest, the best first.
+static void find_best(const float *values, int64_t count, int32_t *best, int64_t k) {
+    for (int64_t i = 0; i < count; i++) {
+        int64_t place = MIN(i, k);
+        for (; place && beats(values[i], values[best[place - 1]]); place--)
+            if (place < k) best[place] = best[place - 1];
+        if (place < k) best[place] = i;
+    }
+}
+
+static void keep_best_groups(const Routing *r, float *merits) {
+    int64_t size = r->experts / r->groups;
+    float totals[r->groups];
+    int32_t order[r->groups], two[2];
+    for (int64_t g = 0; g < r->groups; g++) {
+        find_best(merits + g * size, size, two, 2);
+        totals[g] = merits[g * size + two[0]] + merits[g * size + two[1]];
+    }
+    find_best(totals, r->groups, order, r->groups);
+    for (int64_t g = r->chosen_groups; g < r->groups; g++)
+        for (int64_t e = 0; e < size; e++) merits[order[g] * size + e] = -INFINITY;
+}
+
 // scores[rows][experts] -> chosen[rows][k] and weights[rows][k], the best first
-static void route(int renormalise, int64_t experts, const float *scores, int32_t *chosen,
-                  float *weights, int64_t rows, int64_t k, int64_t threads) {
+static void route(const Routing *r, const float *scores, int32_t *chosen, float *weights, int64_t rows,
+                  int64_t k, int64_t threads) {
+    int64_t experts = r->experts;
 #pragma omp parallel for num_threads(threads) if (rows * experts >= PARALLEL_VALUES)
     for (int64_t row = 0; row < rows; row++) {
         const float *own = scores + row * experts;
         int32_t *best = chosen + row * k;
-        for (int64_t e = 0; e < experts; e++) {
-            int64_t place = MIN(e, k);
-            for (; place && beats(own[e], own[best[place - 1]]); place--)
-                if (place < k) best[place] = best[place - 1];
-            if (place < k) best[place] = e;
-        }
-        float peak = own[best[0]], sum = 0;
-        for (int64_t i = 0; i < (renormalise ? k : experts); i++)
-            sum += expf(own[renormalise ? best[i] : i] - peak);
-        for (int64_t i = 0; i < k; i++) weights[row * k + i] = expf(own[best[i]] - peak) / sum;
+        float shares[experts], merits[experts], total = 0, kept = 1e-20f;
+        find_best(own, experts, best, 1);
+        for (int64_t e = 0; e < experts; e++)
+            total += shares[e] = r->sigmoid ? 1 / (1 + expf(-own[e])) : expf(own[e] - own[*best]);
+        for (int64_t e = 0; e < experts; e++)
+            merits[e] = (shares[e] /= r->sigmoid ? 1 : total) + (r->bias ? r->bias[e] : 0);
+        if (r->chosen_groups < r->groups) keep_best_groups(r, merits);
+        find_best(merits, experts, best, k);
+        for (int64_t i = 0; i < k; i++) kept += shares[best[i]];
+        for (int64_t i = 0; i < k; i++)
+            weights[row * k + i] = shares[best[i]] / (r->renormalise ? kept : 1) * r->scale *
+                                   (r->gains ? r->gains[best[i]] : 1);
     }
 }
 
@@ -55,12 +87,16 @@ typedef struct {
     int32_t entry, top, rows;
 } Block;
 
+// With no choices, the entries take turns.
+#define CHOICE(c, entries) (chosen ? chosen[c] : (c) % (entries))
+#define IS_ENTRY(c, entries) (0 <= CHOICE(c, entries) && CHOICE(c, entries) < (entries))
+
 // Sort the choices by entry into `order`, and cut that into blocks. Returns the end of the blocks.
 static Block *sort_choices(const int32_t *chosen, int64_t choices, int64_t entries, int32_t *next,
                            int32_t *order, Block *blocks) {
     memset(next, 0, entries * sizeof *next);
     for (int64_t c = 0; c < choices; c++)
-        if (0 <= chosen[c] && chosen[c] < entries) next[chosen[c]]++;
+        if (IS_ENTRY(c, entries)) next[CHOICE(c, entries)]++;
     for (int64_t entry = 0, top = 0; entry < entries; entry++) {
         int64_t left = next[entry];
         next[entry] = top;
@@ -71,7 +107,7 @@ static Block *sort_choices(const int32_t *chosen, int64_t choices, int64_t entri
         }
     }
     for (int64_t c = 0; c < choices; c++)
-        if (0 <= chosen[c] && chosen[c] < entries) order[next[chosen[c]]++] = c;
+        if (IS_ENTRY(c, entries)) order[next[CHOICE(c, entries)]++] = c;
     return blocks;
 }
 
@@ -113,7 +149,7 @@ static void grouped_linear(const Matrix *stack, int64_t sharing, const float *va
         for (int64_t r = 0; r < rows; r++) {
             if (is_whole) round_row(values + r * stack->depth, stack->depth, x, r);
             for (int64_t c = r * sharing; c < (r + 1) * sharing; c++) {
-                if (0 <= chosen[c] && chosen[c] < stack->entries) continue;
+                if (IS_ENTRY(c, stack->entries)) continue;
                 float filling = chosen[c] < 0 ? 0 : NAN;
                 for (int64_t i = 0; i < columns; i++) out[c * columns + i] = filling;
             }

@@ -13,6 +13,7 @@
 enum {
     EMBED, LINEAR, ADD, ADD_NORM, ACTIVATE, GATE, ATTENTION,
     ROUTE, GROUPED_LINEAR, WEIGHTED_SUM, CONVOLVE, DELTA_RULE,
+    LINEAR_BY_HEAD, AFFINE, COLUMNS, JOIN, MEAN_SQUARES, WIDE_NORM,
 };  // as in library.py
 
 typedef struct {
@@ -35,11 +36,17 @@ void run(const Call *calls, int64_t count, const Step *step, int64_t threads) {
         case ACTIVATE: activate(c->option, c->count, x, out, rows, width, threads); break;
         case GATE: gate(c->option, c->count, x, y, out, rows, width, threads); break;
         case ATTENTION: attention(own, step, x, out, threads); break;
-        case ROUTE: route(c->option, c->count, x, y, out, rows, width, threads); break;
+        case ROUTE: route(own, x, y, out, rows, width, threads); break;
         case GROUPED_LINEAR: grouped_linear(own, c->count, x, y, c->scratch, out, rows, threads); break;
         case WEIGHTED_SUM: weighted_sum(c->count, x, y, out, rows, width, threads); break;
         case CONVOLVE: convolve(own, step, x, out, threads); break;
         case DELTA_RULE: delta_rule(own, step, x, y, c->scratch, out, threads); break;
+        case LINEAR_BY_HEAD: grouped_linear(own, 1, x, NULL, c->scratch, out, rows * c->count, threads); break;
+        case AFFINE: affine(((const float **)own)[0], ((const float **)own)[1], x, out, rows, width); break;
+        case COLUMNS: copy_rows((float *)x + c->option, c->count, out, width, rows, width); break;
+        case JOIN: join(x, c->option, y, out, rows * c->count, width / c->count); break;
+        case MEAN_SQUARES: mean_squares(own, x, out, rows); break;
+        case WIDE_NORM: wide_norm(own, x, y, out, rows); break;
         }
     }
 }

@@ -48,7 +48,7 @@ static void convolve(const Convolution *c, const Step *step, const float *x, flo
 }
 
 typedef struct {
-    const float *a_log, *dt_bias;
+    const float *a_log, *dt_bias, *skips;  // with skips it is Mamba-2's rule
     float *memory;  // [slots][value_heads], and then one strip after another: [key_dim][its columns]
     int64_t key_heads, value_heads, key_dim, value_dim;
 } Delta;  // as in recurrent.py
@@ -77,8 +77,9 @@ static __attribute__((noinline)) Terms terms_of(const Delta *d, const float *qkv
     const float *query = query_of(d, qkv, row, head), *own = gates + 2 * row * d->value_heads + head;
     float b = own[0], a = own[d->value_heads] + d->dt_bias[head];
     float softplus = a > 20 ? a : log1pf(expf(a));
-    return (Terms){expf(-expf(d->a_log[head]) * softplus), 1 / (1 + expf(-b)),
-                   inverse_length(query, d->key_dim) / sqrtf(d->key_dim),
+    float decay = expf(-expf(d->a_log[head]) * softplus);
+    if (d->skips) return (Terms){decay, softplus, 1, 1};
+    return (Terms){decay, 1 / (1 + expf(-b)), inverse_length(query, d->key_dim) / sqrtf(d->key_dim),
                    inverse_length(query + d->key_heads * d->key_dim, d->key_dim)};
 }
 
@@ -109,7 +110,7 @@ static __attribute__((noinline)) void advance(const Delta *d, Span span, int64_t
         const float *query = query_of(d, qkv, row, head), *key = query + key_width;
         const float *value = query_of(d, qkv, row, 0) + 2 * key_width + column;
         StripRow recalled = {0}, change, answer = {0};
-        for (int64_t i = 0; i < keys; i++) {
+        for (int64_t i = 0; i < (d->skips ? 0 : keys); i++) {
             __builtin_prefetch(next + i * STRIP_COLUMNS, 0, 2);
             EACH_PART recalled[p] = vec_fma(vec_splat(key[i]), state[i][p], recalled[p]);
         }
@@ -125,6 +126,7 @@ static __attribute__((noinline)) void advance(const Delta *d, Span span, int64_t
                 answer[p] = vec_fma(q, updated, answer[p]);
             }
         }
+        if (d->skips) EACH_PART answer[p] += load_part(value, width, p) * d->skips[head];
         float *own_out = out + row * d->value_heads * d->value_dim + column;
         EACH_PART vec_store_upto(own_out + p * LANES, answer[p] * own.query_scale, width - p * LANES);
         if (row + 1 != span.row + span.undrafted) continue;

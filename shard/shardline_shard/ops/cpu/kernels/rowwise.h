@@ -3,7 +3,7 @@
 
 #include "vector.h"
 
-enum { SILU, GELU_TANH, GELU, RELU, TANH, SIGMOID };  // as in interface.py
+enum { SILU, GELU_TANH, GELU, RELU, TANH, SIGMOID, RELU_SQUARED, IDENTITY, CLAMPED };  // as in interface.py
 
 typedef struct {
     const float *weight, *bias;  // the bias may be NULL
@@ -58,6 +58,49 @@ static void add(const float *x, const float *y, float *out, int64_t count, int64
     for (int64_t i = 0; i < count; i++) out[i] = x[i] + y[i];
 }
 
+// Either vector may be NULL.
+static void affine(const float *scale, const float *shifts, const float *x, float *out, int64_t rows,
+                   int64_t width) {
+    for (int64_t row = 0; row < rows * width; row += width)
+        for (int64_t i = 0; i < width; i++)
+            out[row + i] = x[row + i] * (scale ? *scale : 1) + (shifts ? shifts[i] : 0);
+}
+
+// `count` values of each row, between rows of different widths.
+static void copy_rows(const float *x, int64_t x_width, float *out, int64_t width, int64_t rows, int64_t count) {
+    for (int64_t r = 0; r < rows; r++) memcpy(out + r * width, x + r * x_width, count * sizeof *x);
+}
+
+// A row here is one head of a token.
+static void join(const float *x, int64_t x_width, const float *y, float *out, int64_t rows, int64_t width) {
+    copy_rows(x, x_width, out, width, rows, x_width);
+    copy_rows(y, width - x_width, out + x_width, width, rows, width - x_width);
+}
+
+typedef struct {
+    const float *weight;
+    const struct { float group, share; } *of;  // each head
+    int64_t heads, dim, groups;
+    float eps;
+} WideNorm;  // as in library.py
+
+static void mean_squares(const WideNorm *n, const float *x, float *out, int64_t rows) {
+    memset(out, 0, rows * n->groups * sizeof *out);
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t h = 0; h < n->heads; h++, x += n->dim)
+            out[r * n->groups + (int64_t)n->of[h].group] += sum_of_squares(x, n->dim) * n->of[h].share;
+}
+
+static void wide_norm(const WideNorm *n, const float *x, const float *means, float *out, int64_t rows) {
+    for (int64_t r = 0; r < rows; r++) {
+        for (int64_t h = 0; h < n->heads; h++, x += n->dim, out += n->dim) {
+            float mean = means[r * n->groups + (int64_t)n->of[h].group];
+            float scale = isinf(mean) ? NAN : 1 / sqrtf(mean + n->eps);
+            for (int64_t i = 0; i < n->dim; i++) out[i] = x[i] * scale * n->weight[h * n->dim + i];
+        }
+    }
+}
+
 // The normal distribution function, within 1e-7 (Abramowitz and Stegun, formula 7.1.26).
 INLINE vec normal_cdf(vec x) {
     vec_bits sign = (vec_bits)x & 0x80000000;
@@ -75,6 +118,9 @@ INLINE vec activation(int kind, vec x) {
     case GELU: return x * normal_cdf(x);
     case TANH: return vec_tanh(x);
     case SIGMOID: return 1.0f / (1.0f + vec_exp(-x));
+    case RELU_SQUARED: return x * vec_max(vec_splat(0), x);
+    case IDENTITY: return x;
+    case CLAMPED: return x = vec_min(vec_splat(7), x), x / (1.0f + vec_exp(-1.702f * x));
     default: return vec_max(vec_splat(0), x);
     }
 }
@@ -83,7 +129,11 @@ INLINE vec activation(int kind, vec x) {
 static void activate_row(int kind, const float *gates, const float *x, float *out, int64_t width) {
     for (int64_t i = 0; i < width; i += LANES) {
         vec v = activation(kind, vec_load_upto(gates + i, width - i));
-        if (x) v *= vec_load_upto(x + i, width - i);
+        if (x) {
+            vec up = vec_load_upto(x + i, width - i);
+            if (kind == CLAMPED) up = vec_max(vec_splat(-7), vec_min(vec_splat(7), up)) + 1;
+            v *= up;
+        }
         vec_store_upto(out + i, v, width - i);
     }
 }

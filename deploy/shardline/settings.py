@@ -62,8 +62,11 @@ SETTINGS = (
     ),
     Setting(
         "quantize",
-        values.one_of(*"int8 eetq bitsandbytes awq gptq marlin fp8 compressed-tensors".split()),
-        "int8, eetq or bitsandbytes hold the weights as int8; the others name a stored format",
+        values.one_of(
+            *"int8 eetq bitsandbytes int4 bitsandbytes-nf4 bitsandbytes-fp4".split(),
+            *"awq gptq marlin fp8 compressed-tensors".split(),
+        ),
+        "The first three round the weights to 8 bits, the next three to 4; the rest name a format",
         ("HF_MODEL_QUANTIZE", "QUANTIZE"),
     ),
     Setting("rope_scaling", values.one_of("linear", "dynamic"), "Replace the model's rope scaling"),

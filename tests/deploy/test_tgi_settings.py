@@ -77,7 +77,6 @@ REFUSED = [
     ("--ngrok", None),
     ("--kv-cache-dtype", "fp8_e5m2"),
     ("--quantize", "exl2"),
-    ("--quantize", "bitsandbytes-nf4"),
 ]
 SECRETS = "HF_API_TOKEN HF_TOKEN HUGGING_FACE_HUB_TOKEN HUGGINGFACE_TOKEN".split()
 

@@ -15,11 +15,12 @@ from shardline_shard.model.layers.delta_net import DeltaNet
 from shardline_shard.model.layers.experts import Experts
 from shardline_shard.model.layers.mlp import Mlp
 from shardline_shard.model.spec import Pass
-from shardline_shard.ops import int8
 from shardline_shard.ops.cpu.library import library_path, load_library, supported_sets
 from shardline_shard.ops.cpu.ops import CpuOps
-from shardline_shard.ops.interface import INT8_GROUP, KV, Activation, DeltaHeads, Norm, Routing
+from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Norm, Routing
+from shardline_shard.ops.packing import INT8
 from shardline_shard.ops.plain import PlainOps
+from tests.support.packed import PACKINGS, as_int8, compare_packed, random_codes
 from tests.support.tools import ROOT, simde_include_folder
 
 pytestmark = pytest.mark.skipif(not supported_sets(), reason="the kernels need AVX2")
@@ -80,6 +81,25 @@ def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
         assert torch.equal(other_threads.linear(x[9 : 9 + rows], ours), whole[9 : 9 + rows])
 
 
+@pytest.mark.parametrize("packing", PACKINGS.values(), ids=PACKINGS)
+@pytest.mark.parametrize("shape", [(37, 150), (6, 2), (330, 900)], ids=str)
+def test_codes(make_ops, packing, shape):
+    compare_packed(PLAIN, "cpu", packing, 2e-5, shape=shape)
+    matrix = compare_packed(make_ops(), "cpu", packing, 2e-5, (1, 4, 140), shape)
+    x = torch.randn(200, shape[1])
+    whole = make_ops().linear(x, matrix)
+    for rows in (*range(10), 49):
+        other_threads = make_ops(threads=1 + rows % 3)
+        assert torch.equal(other_threads.linear(x[9 : 9 + rows], matrix), whole[9 : 9 + rows])
+
+
+@pytest.mark.parametrize("packing", PACKINGS.values(), ids=PACKINGS)
+def test_codes_take_the_memory_that_is_stated(make_ops, packing):
+    codes, _ = random_codes(packing, 64, 256)
+    memory = make_ops().matrix([codes], (64, 256), None, packing=packing).memory
+    assert sum(t.nbytes for t in memory if t is not None) == packing.num_bytes(64, 256)
+
+
 def packed(ops, weight):
     return ops.matrix([weight], weight.shape, None)
 
@@ -89,7 +109,7 @@ def read_back(ops, weight):
 
 
 def test_packing_keeps_every_bfloat16_among_its_like(make_ops):
-    every = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).view(-1, INT8_GROUP)
+    every = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).view(-1, INT8.group)
     weight = every[(every.isfinite() & (every.abs() > 2**-100)).all(1)]
     assert len(weight) > 800
     assert torch.equal(read_back(make_ops(torch.bfloat16), weight), weight.float())
@@ -97,7 +117,7 @@ def test_packing_keeps_every_bfloat16_among_its_like(make_ops):
 
 @pytest.mark.parametrize("spread", [0, 1, 8])
 def test_packing_changes_only_weights_far_below_their_groups_largest(make_ops, spread):
-    shape = (700, 4, INT8_GROUP)
+    shape = (700, 4, INT8.group)
     weight = (torch.randn(shape) * (torch.randn(shape) * spread).exp()).bfloat16().float()
     weight[torch.rand(shape) < 0.1] = 0
     error = (read_back(make_ops(torch.bfloat16), weight.flatten(1)).view(shape) - weight).abs()
@@ -154,19 +174,19 @@ def test_packing_hides_no_fault(make_ops, fault):
 
 def test_the_bound_on_a_weights_error_is_reached(make_ops):
     """Large weights fill the group, so its length sets the scale, and the last is half a step."""
-    weight = torch.ones(32, INT8_GROUP)
+    weight = torch.ones(32, INT8.group)
     weight[0, -1] = 2**-13
     assert (read_back(make_ops(torch.bfloat16), weight) - weight).abs().max() == 2**-13
 
 
 def spread_out(rows, spread):
     """[rows, 3 groups], a tenth of them zeros."""
-    shape = (rows, 3 * INT8_GROUP)
+    shape = (rows, 3 * INT8.group)
     return torch.randn(shape) * (torch.randn(shape) * spread).exp() * (torch.rand(shape) > 0.1)
 
 
 def assert_within_a_512th_of_the_median(got, values):
-    error, sizes = (t.abs().unflatten(1, (-1, INT8_GROUP)) for t in (got - values, values))
+    error, sizes = (t.abs().unflatten(1, (-1, INT8.group)) for t in (got - values, values))
     median = sizes.masked_fill(sizes == 0, torch.nan).nanmedian(2, keepdim=True).values
     assert (error <= 2**-9 * median).all()
     return error, sizes
@@ -195,7 +215,7 @@ def test_x_stays_within_its_stated_bound(make_ops, spread):
 
 def places(rows, count, inputs):
     """`count` inputs of each group, drawn anew for each row."""
-    draws = torch.rand(rows, -(-inputs // INT8_GROUP), INT8_GROUP)
+    draws = torch.rand(rows, -(-inputs // INT8.group), INT8.group)
     return (draws.argsort(2) < count).flatten(1)[:, :inputs]
 
 
@@ -257,7 +277,7 @@ def test_outliers_in_x_add_no_more_than_bfloat16_to_the_error_of_int8(make_ops, 
     ops = make_ops(torch.bfloat16, quantise=True)
     for size, count in product([1e2, 1e3, 1e4, 1e6], [1, 4, 20]):
         x, weight = with_outliers(kind, size, count)
-        held = int8.widen(*int8.quantise(weight))
+        held = as_int8(weight)
         assert_no_worse_than_bfloat16(ops.linear(x, packed(ops, weight)), x, held)
 
 

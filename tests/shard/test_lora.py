@@ -19,7 +19,6 @@ from shardline_shard.checkpoint.choosable import Listed, parse
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.model.lora.applying import LoraOps
-from shardline_shard.ops import int8
 from shardline_shard.ops.cpu.library import supported_sets
 from shardline_shard.ops.plain import PlainOps
 from tests.support import tokenizers
@@ -34,6 +33,7 @@ from tests.support.engines import (
     tokens_of,
 )
 from tests.support.models import FAMILIES, edit_json, edit_tensors, save_tiny
+from tests.support.packed import as_int8
 from tests.support.ranks import split_engine
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -184,7 +184,7 @@ def test_with_int8_the_base_is_rounded_and_the_adapter_is_not(tiny_model, tmp_pa
     for reference in references.values():
         for name, parameter in reference.model.named_parameters():
             if parameter.ndim > 1 and "lora_" not in name:
-                parameter.data = int8.widen(*int8.quantise(parameter.data))
+                parameter.data = as_int8(parameter.data)
     model = load(tiny_model, lora_adapters=items, quantize="int8", disable_custom_kernels=plain)
     assert_each_agrees(model.engine, references, **{} if plain else {"tolerance": ROUNDED_INPUTS})
 

@@ -14,10 +14,10 @@ from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint import reader
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.ops import int8
 from tests.support import tokenizers
 from tests.support.engines import ROUNDED_INPUTS, assert_matches, load, perplexity
 from tests.support.models import SMOLLM2, Reference, edit_json, edit_tensors, save, save_tiny
+from tests.support.packed import as_int8
 from tests.support.tools import packer
 from tests.support.wrapped import WRAPPED, as_published, save_wrapped
 
@@ -205,11 +205,12 @@ def test_compressed_tensors(tmp_path, model, name):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, r"bitsandbytes \(8 bits\)"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, r"modelopt \(W4A8_AWQ\)"),
         ({"quant_method": "exl2"}, "exl2"),
         ({"quant_method": "awq", "version": "gemv"}, r"awq \(gemv\)"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, r"gptq \(marlin\)"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, ".*nvfp4"),
+        ({"quant_method": "compressed-tensors", "format": "mxfp6-pack-quantized"}, ".*mxfp6"),
     ],
 )
 def test_any_other_format_is_refused_by_name(folder, config, named):
@@ -249,7 +250,7 @@ def test_int8_computes_the_rounded_weights(tmp_path, family, plain):
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and not NOT_ROUNDED.search(name):
             rows = parameter.data.flatten(0, -2)
-            rounded = int8.widen(*int8.quantise(rows))
+            rounded = as_int8(rows)
             assert 0 < (rounded - rows).abs().max() <= rows.abs().max() / 250
             rows.copy_(rounded)
     engine = load(tmp_path, quantize="int8", disable_custom_kernels=plain).engine

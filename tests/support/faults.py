@@ -9,7 +9,8 @@ from shardline_shard.engine.blocks import BlockPool
 from shardline_shard.engine.scheduler import Scheduler
 from shardline_shard.executors.eager import DecoderExecutor
 from shardline_shard.model import rope, weights
-from shardline_shard.ops import int8
+from shardline_shard.ops import rounding
+from shardline_shard.ops.codes import Codes
 
 
 def wrong_rope_base():
@@ -56,13 +57,29 @@ def transposed_weight(name="1.attention_out"):
 
 def corrupt_scales():
     """Each row gets its neighbour's int8 scales."""
-    quantise = int8.quantise
+    rounded = rounding.rounded
 
-    def shifted(rows):
-        codes, scales = quantise(rows)
-        return codes, scales.roll(1, dims=0)
+    def shifted(rows, *packing):
+        codes = rounded(rows, *packing)
+        return codes if packing else codes._replace(scales=codes.scales.roll(1, dims=0))
 
-    return patch.object(int8, "quantise", shifted)
+    return patch.object(rounding, "rounded", shifted)
+
+
+def spoilt_codes(change):
+    """The device gets each 4-bit matrix with `change` made to its codes."""
+    cut = Codes.cut
+    return patch.object(Codes, "cut", lambda *args: change(cut(*args)))
+
+
+def swapped_nibbles():
+    return spoilt_codes(
+        lambda c: c._replace(values=c.values.reshape(-1, 2).flip(1).view_as(c.values))
+    )
+
+
+def shifted_groups():
+    return spoilt_codes(lambda codes: codes._replace(scales=codes.scales.roll(1, dims=1)))
 
 
 def wrong_input(is_hit):

@@ -7,11 +7,12 @@ import torch
 from shardline_shard.base.limits import blocks_for
 from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Paged
-from shardline_shard.ops import int8
 from shardline_shard.ops.gpu.launches import Kernels
 from shardline_shard.ops.gpu.ops import GpuOps
 from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Heads, Norm, Routing
-from shardline_shard.ops.plain import Matrix, PlainOps
+from shardline_shard.ops.plain import PlainOps
+from shardline_shard.ops.plain_matrix import Matrix
+from tests.support.packed import as_int8, compare_packed
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 TOLERANCES = {F32: 3e-5, F16: 5e-3, BF16: 4e-2}
@@ -86,7 +87,7 @@ def compare_product(ops, gpu, dtype, rows, parts, inputs, has_bias, *, is_int8):
     # Groups of unlike sizes, so that a wrong scale shows.
     weight = torch.randn(sum(parts), inputs) * torch.linspace(0.02, 0.2, inputs)
     # None halfway between two codes: a GPU divides with another last bit, and might round it down.
-    weight = weight.lerp(int8.widen(*int8.quantise(weight)), 0.1)
+    weight = weight.lerp(as_int8(weight), 0.1)
     bias = torch.randn(len(weight)) if has_bias else None
     ours, theirs = (o.matrix(weight.split(parts), weight.shape, bias) for o in (ops, plain))
     x, ids = torch.randn(rows, inputs).to(dtype).float(), torch.arange(len(weight)).flip(0)
@@ -94,6 +95,10 @@ def compare_product(ops, gpu, dtype, rows, parts, inputs, has_bias, *, is_int8):
     assert out.dtype == dtype
     _assert_close(out, plain.linear(x, theirs), dtype)
     _assert_close(ops.embed(ours, ids), plain.embed(theirs, ids), F32)
+
+
+def compare_codes(ops, gpu, dtype, packing):
+    compare_packed(ops, gpu.device, packing, TOLERANCES[dtype], dtype=dtype)
 
 
 def check_sums(ops, gpu, dtype):
@@ -108,7 +113,7 @@ def compare_stack(ops, gpu, dtype, choices, shape, has_bias, *, is_int8):
     """With a row for each token, and then with one for each choice. Some choices are of nothing."""
     plain, (entries, outputs, inputs) = PlainOps(dtype, quantise=is_int8), shape
     weight = torch.randn(entries * outputs, inputs) * torch.linspace(0.5, 2, inputs) / inputs**0.5
-    weight = weight.lerp(int8.widen(*int8.quantise(weight)), 0.1)
+    weight = weight.lerp(as_int8(weight), 0.1)
     bias = torch.randn(len(weight)) if has_bias else None
     ours, theirs = (o.matrix([weight], weight.shape, bias, stacked=entries) for o in (ops, plain))
     for num_rows in (choices[0], choices[0] * choices[1]):
@@ -128,7 +133,7 @@ def compare_far_stack(ops, gpu, dtype):
     weight = torch.empty(32 * (last + 1), 32, dtype=dtype, device=gpu.device)
     weight[-32:] = entry.to(gpu.device)
     chosen = torch.full((2, 1), last, dtype=torch.int32, device=gpu.device)
-    out = ops.grouped_linear(x.to(gpu.device), Matrix(weight, None, None, last + 1), chosen)
+    out = ops.grouped_linear(x.to(gpu.device), Matrix(weight, None, last + 1), chosen)
     _assert_close(out, x.float() @ entry.float().T, dtype)
 
 

@@ -115,7 +115,7 @@ def _changes(
     ladders: list[list[dict[str, Any]]] = [
         [{"dtype": "bfloat16" if instance.has_bfloat16 else "float16"}]
         * (config.dtype == "float32"),
-        [{"quantize": "int8"}],
+        [{"quantize": "int8"}, {"quantize": "int4"}],
         [{"max_batch_prefill_tokens": n} for n in prefills],
         [{"cuda_memory_fraction": tenths / 10} for tenths in range(1, 11)],
         [

@@ -8,6 +8,7 @@ from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint.entries import FLOAT_BYTES
+from shardline_shard.checkpoint.packings import held_on
 from shardline_shard.checkpoint.record import size_text
 from shardline_shard.executors.memory import MemoryPlan, Needs, left_by_weights, plan_memory
 from shardline_shard.executors.static import buckets, compilers
@@ -88,7 +89,7 @@ def _paged(
     config: ShardConfig, spec: ModelSpec, dtype: str, device_bytes: int
 ) -> tuple[int, MemoryPlan, int]:
     share, value_bytes = Share(0, config.num_parts), FLOAT_BYTES[dtype]
-    weights = spec.weights(share).values()
+    weights = held_on(config, spec).weights(share).values()
     weight_bytes = sum(each.loaded_bytes(value_bytes, config.int8) for each in weights)
     left, can = left_by_weights(device_bytes, weight_bytes), config.kind
     memory = plan_memory(config, can, needs := Needs.of(spec, config, can, dtype), left)

@@ -75,8 +75,11 @@ class ShardConfig:
 
     @property
     def int8(self) -> bool:
-        """The other values of `quantize` name how the checkpoint is stored, and change nothing."""
-        return self.quantize in ("int8", "eetq", "bitsandbytes")
+        """For the matrices that are not held packed in some other way.
+
+        The other values of `quantize` name how the checkpoint is stored, and change nothing.
+        """
+        return str(self.quantize).startswith(("int", "eetq", "bitsandbytes"))
 
     @property
     def num_parts(self) -> int:

@@ -32,6 +32,7 @@ class Capabilities:
     module: str = "cpu"  # under `executors`; its `load` takes a Loading and returns a Device
     one_process: bool = False  # the vendor's runtime drives all of a shard's devices from it
     static_shapes: bool = False
+    codes: tuple[str, ...] = ("int4", "int8", "nf4", "fp4", "e2m1", "e4m3")  # that it holds packed
 
     block_size: int = 16
     value_lanes: int = 1  # each head's values are padded to a multiple of this
@@ -53,6 +54,7 @@ _XLA = replace(
     module="static.xla",
     one_process=True,
     static_shapes=True,
+    codes=("int4", "int8"),  # the others need a gather for each weight, or a type that it may lack
     block_size=STATIC_BLOCK_SIZE,
     default_batch_size=16,
     default_total_tokens=8192,
@@ -80,5 +82,7 @@ KINDS = {
     "tpu": _XLA,
     "xla": _XLA,
     "neuron": replace(_XLA, module="static.neuron", one_process=False, is_asynchronous=False),
-    "neuron-legacy": replace(with_own_cache(_XLA), module="legacy.load", fixed_slots=True),
+    "neuron-legacy": replace(
+        with_own_cache(_XLA), module="legacy.load", fixed_slots=True, codes=()
+    ),
 }

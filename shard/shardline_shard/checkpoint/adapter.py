@@ -17,6 +17,7 @@ from shardline_shard.checkpoint.headers import read_header
 from shardline_shard.checkpoint.names import usual_name
 from shardline_shard.checkpoint.record import Record
 from shardline_shard.checkpoint.wrappers import NOT_TEXT
+from shardline_shard.model.family import Family
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -106,10 +107,8 @@ def merge(
     own: Mapping[str, Stored],
     options: Options,
     record: Record,
-    *,
-    is_transposed: bool,
+    family: Family | None,
 ) -> Tensors:
-    """`is_transposed` says that the base's square layer matrices are [inputs, outputs]."""
     tensors = dict(base)
     modules: dict[str, dict[str, Stored]] = {}
     for name, tensor in own.items():
@@ -126,7 +125,8 @@ def merge(
 
     num_matrices = len(modules)
     if options.target_parameters:
-        if (experts := merge_lora(tensors, modules, partial(_scale, options))) is None:
+        interleaved = bool(family and family.interleaves_experts)
+        if (experts := merge_lora(tensors, modules, partial(_scale, options), interleaved)) is None:
             raise Refusal(
                 f"{CONFIG_FILE}: target_parameters = {options.target_parameters!r} is not "
                 f"supported, since the tensors do not show how they fit any experts. {REMEDY}"
@@ -139,7 +139,7 @@ def merge(
             ends = [name for name, each in tensors.items() if each is patched.base]  # both, if tied
             tensors |= dict.fromkeys(ends, patched)
         if parts:
-            layer_matrix = is_transposed and module != "lm_head"
+            layer_matrix = bool(family and family.transposed) and module != "lm_head"
             tensors[key] = merged = _merged(tensors[key], module, parts, options, layer_matrix)
             if bias := parts.get("lora_B.bias"):
                 key = _key(tensors, f"{module}.bias", bias)

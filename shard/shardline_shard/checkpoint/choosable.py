@@ -117,9 +117,7 @@ def fit(
     for name, lora in found.items():
         with blaming_adapter(name):
             stored = {names.usual_name(n, spec.family): t for n, t in lora.stored().items()}
-            tensors = adapter.merge(
-                base, stored, lora.options, Record(), is_transposed=spec.family.transposed
-            )
+            tensors = adapter.merge(base, stored, lora.options, Record(), spec.family)
             changes = _changes(spec, table, base, tensors)
         size = lora_changes.loaded_bytes({name: changes}, table, FLOAT_BYTES[dtype], config.int8)
         value = f"{name}: {_describe(changes, table)}; {size_text(size)}"

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from shardline_shard.ops.packing import Kind, Packing
+
 Shape = tuple[int, ...]
 FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -34,18 +36,33 @@ class Cut:
 
 
 @dataclass(frozen=True)
+class Extras:
+    """What else bitsandbytes keeps of a matrix."""
+
+    state: Stored  # JSON
+    # If the scales are codes too: what each stands for, and a scale for each block of them.
+    table: Stored | None
+    scales: Stored | None
+
+
+@dataclass(frozen=True)
 class Quantised:
-    """A matrix whose values are (code - zero) x scale, with a scale for each block of them."""
+    """A matrix of codes, with a scale for each block of them. See ops/packing.py."""
 
     origin: Stored  # the codes
-    layout: Literal["plain", "packed", "gptq", "awq"]
+    layout: Literal["plain", "packed", "nibbles", "gptq", "awq", "bitsandbytes"]
+    kind: Kind | None  # None for numbers that no device takes
     shape: Shape
-    scales: Stored
+    scales: Stored  # if uint8, and not bitsandbytes', each is 127 more than a power of two
+    block: tuple[int, int]  # the outputs and inputs that share a scale
     zeros: Stored | None = None
-    groups: Stored | None = None  # each input's column of scales, if they are not in order
+    groups: Stored | None = None  # each input's column of scales
+    is_reordered: bool = False  # those are not expected to be in order
     bits: int = 8
-    block: tuple[int, int] = (1, 1)  # the outputs and inputs that share a scale
     zero_offset: int = 0  # added to each stored zero
+    gain: Stored | None = None  # one number for the whole matrix
+    gain_power: int = 1
+    extras: Extras | None = None
     input_divisors: Stored | None = None  # what the activation before it should be divided by
 
 
@@ -98,5 +115,19 @@ class Patched(_Changed):
     rows: Stored
 
 
-Entry = Stored | Expert | Quantised | Merged | Patched
+@dataclass(frozen=True)
+class Rounded(_Changed):
+    """A matrix as --quantize makes it, so that the self-check's reference has the same weights."""
+
+    packing: Packing
+
+
+@dataclass(frozen=True)
+class Transposed(_Changed):
+    @property
+    def shape(self) -> Shape:
+        return self.base.shape[::-1]
+
+
+Entry = Stored | Expert | Quantised | Merged | Patched | Rounded | Transposed
 Tensors = dict[str, Entry]

@@ -69,6 +69,13 @@ class ForeignModel:
         lengths = (getattr(text, name, None) for name in CONTEXT_FIELDS)
         return next((n for n in lengths if isinstance(n, int) and n > 0), DEFAULT_CONTEXT)
 
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        import torch
+
+        with torch.device("meta"):
+            state = self.model_class(self.config).state_dict()
+        return {name: tuple(tensor.shape) for name, tensor in state.items()}
+
     def follow_embedding(self, tensors: Mapping[str, Entry]) -> None:
         """An adapter may have grown the vocabulary, which the base's config does not know."""
         text = self.config.get_text_config()

@@ -67,6 +67,7 @@ def merge_lora(
     base: Mapping[str, Entry],
     modules: dict[str, dict[str, Stored]],
     scale_of: Callable[[Cut, str], float],
+    interleaved: bool,
 ) -> Tensors | None:
     """Take PEFT's factors for fused experts out of `modules`, and give each expert its own.
 
@@ -79,17 +80,18 @@ def merge_lora(
         parts = modules.pop(match[0])
         if parts.keys() != {"lora_A", "lora_B"} or any(len(p.shape) != 2 for p in parts.values()):
             return None
-        if not (pairs := [*_pairs(base, match[1], parts["lora_A"], parts["lora_B"])]):
+        if not (pairs := [*_pairs(base, match[1], parts["lora_A"], parts["lora_B"], interleaved)]):
             return None
         scale = scale_of(pairs[0][2], pairs[0][1])
         merged |= {name: Merged(base[name], down, up, scale) for name, _, down, up in pairs}
-        # Factors that lay the other way round would fit a square matrix too.
-        is_sure |= parts["lora_A"].shape[1] != parts["lora_B"].shape[0]
+        # Factors that lay the other way round would fit a square matrix too. PEFT has turned
+        # them round for all but gpt-oss, whose experts are interleaved.
+        is_sure |= interleaved or parts["lora_A"].shape[1] != parts["lora_B"].shape[0]
     return merged if is_sure else None
 
 
 def _pairs(
-    tensors: Mapping[str, Entry], experts: str, down: Stored, up: Stored
+    tensors: Mapping[str, Entry], experts: str, down: Stored, up: Stored, interleaved: bool
 ) -> Iterator[tuple[str, str, Cut, Cut]]:
     """Each tensor that the factors change, its fused name, and its part of them.
 
@@ -101,7 +103,8 @@ def _pairs(
     if not count or up.shape[1] != down.shape[0] or down.shape[0] % count:
         return
     rank = down.shape[0] // count
-    for roles in ("gate", "up"), ("down",):
+    is_gated = f"{experts}.0.gate_proj.weight" in tensors
+    for roles in ("gate", "up")[not is_gated :], ("down",):
         outputs, inputs = tensors[f"{experts}.0.{roles[0]}_proj.weight"].shape
         if (up.shape[0], down.shape[1]) != (len(roles) * outputs, inputs):
             continue
@@ -109,7 +112,7 @@ def _pairs(
             # Down has one expert's rows after another's, while up's columns take turns.
             own_down = Cut(down, range(index * rank, (index + 1) * rank), range(inputs))
             for place, role in enumerate(roles):
-                rows = range(place * outputs, (place + 1) * outputs)
+                rows = _rows_of(place, len(roles), outputs, interleaved)
                 own_up = Cut(up, rows, range(index, rank * count, count))
                 name = f"{experts}.{index}.{role}_proj.weight"
                 yield name, f"{'_'.join(roles)}_proj", own_down, own_up

@@ -45,7 +45,7 @@ SMALL_FILES = (
     "config.json adapter_config.json generation_config.json quantize_config.json quant_config.json "
     "model.safetensors.index.json pytorch_model.bin.index.json chat_template.jinja "
     "chat_template.json tokenizer.json tokenizer_config.json special_tokens_map.json "
-    "added_tokens.json"
+    "added_tokens.json hf_quant_config.json"
 ).split()
 PROGRESS_INTERVAL_S = 2
 HUB_TIMEOUT_S = 10

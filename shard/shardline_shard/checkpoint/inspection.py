@@ -13,7 +13,16 @@ from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.limits import check_lengths
 from shardline_shard.base.tensor_parallel import Share
-from shardline_shard.checkpoint import adapter, choosable, fused_experts, matching, names, quantised
+from shardline_shard.checkpoint import (
+    adapter,
+    choosable,
+    fused_experts,
+    matching,
+    names,
+    packings,
+    quantised,
+    schemes,
+)
 from shardline_shard.checkpoint.adapter import Adapter
 from shardline_shard.checkpoint.choosable import MERGE_INSTEAD, Choosable
 from shardline_shard.checkpoint.entries import FLOAT_BYTES, Stored, Tensors
@@ -51,6 +60,7 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
             f"--device {config.device} compiles one model, and cannot take --lora-adapters. "
             f"{MERGE_INSTEAD}"
         )
+    packings.check_device(config)
     folder = locate(config.model_id, config.revision, config, record, download=download)
     if folder.sha:
         record.note("revision", folder.sha, "--revision" if config.revision else "the main branch")
@@ -61,8 +71,8 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
         remedy = hint(base, "give a model that was saved with save_pretrained")
         raise Refusal(f"{base} has no config.json. {remedy}")
     raw = read_config(base, config, record)
-    scheme = quantised.read_scheme(base, raw)
-    quantised.check_flag(config.quantize, scheme, base, record)
+    scheme = schemes.read_scheme(base, raw)
+    schemes.check_flag(config.quantize, scheme, base, record)
     model = read_own(raw, base, config, record) or _read_foreign(raw, base, config, record)
     defaults = take_defaults(export, config, model.context_length, record)
     config = replace(config, **defaults)
@@ -81,6 +91,7 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     if isinstance(model, ModelSpec):
         model, tensors = matching.match(tensors, model, base, record)
         dtype, vocab_size = _choose_dtype(config, tensors, record), model.vocab_size
+        model, tensors = packings.plan(model, tensors, config, record)
         weights = model.weights(Share(0, config.num_parts)).values()
         weight_bytes = sum(w.loaded_bytes(FLOAT_BYTES[dtype], config.int8) for w in weights)
         adapters = tuple(choosable.fit(found, model, tensors, config, dtype, record))
@@ -90,13 +101,19 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
             dtype = _choose_dtype(config, tensors, record)
         else:
             record.note("dtype", dtype := "float32", "the fastest for transformers on a CPU")
+        if scheme:
+            record.note("quantisation", "transformers needs them all widened", "config.json")
         if lora:
             model.follow_embedding(tensors)
         vocab_size, num_values = model.outline(tensors, base, record)
         weight_bytes = num_values * FLOAT_BYTES[dtype]
     if config.int8:
-        standing_in = "" if config.quantize == "int8" else f", in place of {config.quantize}"
-        record.note("quantisation", f"weights are held as int8{standing_in}", "--quantize")
+        is_named = config.quantize in ("int8", *packings.BY_FLAG)
+        others = "the other " * bool(scheme or config.quantize in packings.BY_FLAG)
+        value = f"{others}weights are held as int8" + f", in place of {config.quantize}" * (
+            not is_named
+        )
+        record.note("quantisation", value, "--quantize")
     where = f" on each of {config.num_parts} ranks" * (config.num_parts > 1)
     size = f"{size_text(weight_bytes)} of weights once loaded{where}"
     size += ", adapters included" * bool(adapters)
@@ -146,7 +163,7 @@ def _find_base(
         if not name:
             raise Refusal("It names none.")
         base = locate(name, revision, config, record, download=download)
-        quantised.read_scheme(base, base.read_json("config.json"))  # as QLoRA's bases often are
+        schemes.read_scheme(base, base.read_json("config.json"))
     except Refusal as refusal:
         raise Refusal(
             f"{folder} holds only an adapter, and needs its base model. {refusal} For another, "
@@ -185,7 +202,7 @@ def _read_tensors(
     stored: Mapping[str, Stored],
     folder: Folder,
     lora: Adapter | None,
-    scheme: quantised.Scheme | None,
+    scheme: schemes.Scheme | None,
     model: ModelSpec | ForeignModel,
     record: Record,
 ) -> Tensors:
@@ -206,16 +223,15 @@ def _read_tensors(
         value = "the adapter is not applied: the full weights beside it are taken to be merged"
         record.note("warning", value, adapter.CONFIG_FILE)
 
-    tensors = quantised.gather(stored, scheme, record)
+    is_transposed = bool(family and family.transposed)
+    tensors = quantised.gather(stored, scheme, model.stored_shapes, is_transposed, record)
     if isinstance(model, ModelSpec):
         tensors = fused_experts.split(tensors, model.family.interleaves_experts)
         tensors = matching.complete_tie(tensors, model, record)
     elif lora and getattr(model.config, "tie_word_embeddings", False):
         own = adapter.keep_tied(own, lora.options)
     if lora:
-        tensors = adapter.merge(
-            tensors, own, lora.options, record, is_transposed=bool(family and family.transposed)
-        )
+        tensors = adapter.merge(tensors, own, lora.options, record, family)
     return tensors
 
 

@@ -48,7 +48,7 @@ def match(
         record.note("repair", f"{head} is stored although it is tied, and is used", "config.json")
         spec = replace(spec, tied_head=False)
 
-    shapes = dict(item for weight in spec.weights().values() for item in weight.stored_shapes())
+    shapes = spec.stored_shapes()
     if missing := [name for name in shapes if name not in tensors]:
         remedy = "Export the model again, with the config.json that belongs to it."
         if missing == [head]:

@@ -7,11 +7,12 @@ from typing import Any
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.limits import check_lengths
-from shardline_shard.checkpoint import adapter, quantised
+from shardline_shard.checkpoint import adapter, packings, schemes
 from shardline_shard.checkpoint.export import announce, dtype_named, read_export, take_defaults
 from shardline_shard.checkpoint.hub import locate
 from shardline_shard.checkpoint.inspection import inspect, read_config, read_own
 from shardline_shard.checkpoint.record import Record
+from shardline_shard.checkpoint.weight_files import has_weights
 from shardline_shard.model.spec import ModelSpec
 
 
@@ -26,12 +27,14 @@ def outline(config: ShardConfig, record: Record) -> Outline:
     if "config.json" not in folder.names:
         if adapter.CONFIG_FILE not in folder.names:
             raise Refusal(f"{folder} has no config.json. Give a folder or a Hub id that has one.")
-        checkpoint = inspect(config, record, download=False)  # which finds the adapter's base
-        if not isinstance(checkpoint.model, ModelSpec):
-            raise _unknown(checkpoint.config)
-        return Outline(checkpoint.model, replace(config, dtype=checkpoint.dtype))
+        return _inspected(config, record)  # which finds the adapter's base
 
-    quantised.read_scheme(folder, raw := read_config(folder, config, record))
+    packings.check_device(config)
+    if schemes.read_scheme(folder, raw := read_config(folder, config, record)):
+        if has_weights(folder):
+            return _inspected(config, record)
+        value = "only the weights' headers show what is packed, so all are sized as if widened"
+        record.note("warning", value, "config.json")
     if (spec := read_own(raw, folder, config, record)) is None:
         raise _unknown(raw)
     check_lengths(config, spec.context_length)
@@ -43,6 +46,13 @@ def outline(config: ShardConfig, record: Record) -> Outline:
         config = replace(config, dtype=named or "float32")
         record.note("dtype", config.dtype, "config.json" if named else "assumed; give --dtype")
     return Outline(spec, config)
+
+
+def _inspected(config: ShardConfig, record: Record) -> Outline:
+    checkpoint = inspect(config, record, download=False)
+    if not isinstance(checkpoint.model, ModelSpec):
+        raise _unknown(checkpoint.config)
+    return Outline(checkpoint.model, replace(config, dtype=checkpoint.dtype, **checkpoint.defaults))
 
 
 def _unknown(raw: Mapping[str, Any]) -> Refusal:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shardline_shard.base.errors import Refusal
-from shardline_shard.checkpoint.dequantise import dequantise
 from shardline_shard.checkpoint.entries import (
     Cut,
     Entry,
@@ -18,9 +18,14 @@ from shardline_shard.checkpoint.entries import (
     Merged,
     Patched,
     Quantised,
+    Rounded,
     Stored,
+    Transposed,
 )
 from shardline_shard.checkpoint.headers import unpickle
+from shardline_shard.checkpoint.unpacking import Load, groups_of, unpack
+from shardline_shard.ops import rounding
+from shardline_shard.ops.codes import Codes
 
 ALL = slice(None)
 STRETCH_VALUES = 2**21
@@ -52,14 +57,32 @@ class Reader:
         if not entry.shape:
             yield self._load(entry.origin)
             return
-        first, end, _ = rows.indices(entry.shape[0])
-        step = max(1, STRETCH_VALUES // max(1, math.prod(entry.shape[1:])))
-        for start in range(first, end, step):
-            values = self._rows(entry, start, min(start + step, end))
-            self._num_values_read += values.numel()
-            yield values
-            if self._num_values_read > VALUES_BETWEEN_CLOSES:
-                self.close()
+        for start, end in self._steps(entry.shape, rows):
+            yield self._rows(entry, start, end)
+
+    def codes(self, name: str, outputs: slice) -> Iterator[Codes]:
+        """Of a matrix that packings.py found packed, without any merged LoRA's factors."""
+        entry = self.tensors[name]
+        gain = self.factors(name)[2] if isinstance(entry, Merged) and entry.magnitude else None
+        for start, end in self._steps((inner := _coded(entry)).shape, outputs):
+            codes = self._codes(inner, start, end)
+            if gain is not None:
+                own = gain[start:end, None]
+                codes = codes._replace(gains=own if codes.gains is None else own * codes.gains)
+            largest = codes.scales.abs().amax(1, True) * (1 if codes.gains is None else codes.gains)
+            if inner.origin.dtype == "float8_e4m3fn" and not isinstance(inner, Rounded):
+                largest[(codes.values & 127 == 127).any(1)] = math.nan
+            self._check(largest, f"{entry.origin.path}: {name}")
+            yield codes
+
+    def groups(self, name: str) -> tuple[int, ...]:
+        """Those of its `codes`, or none if they are in order."""
+        entry = _coded(self.tensors[name])
+        groups = groups_of(entry, self._load) if isinstance(entry, Quantised) else None
+        return () if groups is None else tuple(groups.flatten().tolist())
+
+    def is_merged(self, name: str) -> bool:
+        return isinstance(self.tensors[name], Merged)
 
     def whole(self, name: str, dtype: torch.dtype) -> Tensor:
         """Rounded to the reader's dtype, and then held in this one."""
@@ -112,25 +135,54 @@ class Reader:
                 "float32."
             )
 
-    def _rows(self, entry: Entry, start: int, end: int, expert: Expert | None = None) -> Tensor:
+    def _steps(self, shape: tuple[int, ...], rows: slice) -> Iterator[tuple[int, int]]:
+        (first, end, _), width = rows.indices(shape[0]), math.prod(shape[1:])
+        step = max(1, STRETCH_VALUES // max(1, width))
+        for start in range(first, end, step):
+            yield start, (stop := min(start + step, end))
+            self._num_values_read += (stop - start) * width
+            if self._num_values_read > VALUES_BETWEEN_CLOSES:
+                self.close()
+
+    def _loader(self, expert: Expert | None) -> Load:
         def load(tensor: Stored) -> Tensor:
             values = self._load(tensor)[expert.index] if expert else self._load(tensor)
             return values.t() if expert and expert.transposed else values
 
+        return load
+
+    def _codes(self, entry: Entry, start: int, end: int, expert: Expert | None = None) -> Codes:
+        if isinstance(entry, Rounded):
+            return rounding.rounded(self._rows(entry.base, start, end), entry.packing)
+        if isinstance(entry, Expert):
+            own = entry.rows[start:end]
+            return self._codes(entry.fused, own[0], own[-1] + 1, entry).map(
+                lambda t: t[:: own.step]
+            )
+        assert isinstance(entry, Quantised)
+        with _fitting(entry):
+            return unpack(entry, start, end, self._loader(expert))
+
+    def _rows(self, entry: Entry, start: int, end: int, expert: Expert | None = None) -> Tensor:
         match entry:
             case Stored():
-                return load(entry)[start:end]
+                return self._loader(expert)(entry)[start:end]
             case Expert():
                 own = entry.rows[start:end]
                 return self._rows(entry.fused, own[0], own[-1] + 1, entry)[:: own.step]
+            case Transposed():
+                return self._rows(entry.base, 0, entry.shape[1]).T[start:end]
+            case Rounded():
+                return self._codes(entry, start, end).widen(entry.packing.kind, entry.packing.group)
+            case Quantised(shape=(_, outputs, inputs)):  # experts that transformers will run
+                one = replace(entry, shape=(outputs, inputs))
+                each = (Expert(one, i, False, range(outputs), one.shape) for i in range(start, end))
+                return torch.stack([self._rows(own, 0, outputs) for own in each])
             case Quantised():
-                try:
-                    return dequantise(entry, start, end, load)
-                except (IndexError, RuntimeError) as error:
-                    raise Refusal(
-                        f"{entry.origin.path}: the scales, zeros or groups of {entry.origin.name} "
-                        f"do not fit it ({error}). Quantise the model again."
-                    ) from None
+                with _fitting(entry):
+                    codes = self._codes(entry, start, end, expert)
+                    rows = codes.widen(entry.kind or "int8", entry.block[1])
+                    return rows / self._load(by) if (by := entry.input_divisors) else rows
             case Merged():
                 return self._merged_rows(entry, start, end)
             case Patched():
@@ -176,3 +228,18 @@ class Reader:
             return self._open_files[path](tensor.name).detach()
         except (SafetensorError, OSError) as error:
             raise Refusal(f"{path} cannot be read ({error}). Download or copy it again.") from None
+
+
+def _coded(entry: Entry) -> Entry:
+    return _coded(entry.base) if isinstance(entry, Merged | Transposed) else entry
+
+
+@contextmanager
+def _fitting(entry: Quantised) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, RuntimeError, ValueError) as error:
+        raise Refusal(
+            f"{entry.origin.path}: the scales, zeros or groups of {entry.origin.name} do not fit "
+            f"it ({error}). Quantise the model again."
+        ) from None

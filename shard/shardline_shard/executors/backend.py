@@ -1,5 +1,6 @@
 """What start-up gives a device's back end, and what it gets back."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,14 +21,16 @@ from shardline_shard.checkpoint.choosable import Choosable, blaming_adapter
 from shardline_shard.checkpoint.inspection import Checkpoint
 from shardline_shard.checkpoint.matching import end_names
 from shardline_shard.checkpoint.reader import ALL, Reader
-from shardline_shard.checkpoint.record import size_text
+from shardline_shard.checkpoint.record import size_text, some
 from shardline_shard.executors.memory import MemoryPlan, Needs, plan_memory
 from shardline_shard.model.lora.applying import Lora
-from shardline_shard.model.lora.loading import load_lora
+from shardline_shard.model.lora.loading import keep_apart, load_lora
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.model.weights import Loader
 from shardline_shard.ops.interface import Ops
 from shardline_shard.sampling.answers import Answerer
+
+log = logging.getLogger(__name__)
 
 
 class AdapterReader(Reader):
@@ -67,11 +70,12 @@ class Loading:
         return replace(self.config.kind, kv_variant=self.spec.kv_variant)
 
     def weights(self, ops: Ops, shares: Sequence[Share]) -> tuple[dict[str, Any], Lora | None]:
-        spec, reader = self.spec, self.reader
+        spec, reader = self._with_sound_groups(), self.reader
         own_rows = (share.of(spec.vocab_size).stored for share in shares)
         if not spec.tied_head and all(reader.are_equal(*end_names(spec), r) for r in own_rows):
             spec = replace(spec, tied_head=True)  # stored twice, but held once
         weights, lora = Loader(spec, ops, reader, shares).load_all(), None
+        keep_apart(spec, ops, shares, reader, weights)
         if adapters := self.checkpoint.adapters:
             [share] = shares  # only static shapes stack several, and they take no adapters
             changes = {each.name: each.changes for each in adapters}
@@ -117,6 +121,24 @@ class Loading:
         if self._shared_bytes is not None:  # some of what is free is for slower replicas' weights
             free = min(free, self._shared_bytes - self._host_weight_bytes * self.config.replicas)
         return max(0, free) // self.config.num_host_processes
+
+    def _with_sound_groups(self) -> ModelSpec:
+        """Headers do not show whether the modules of one product order their groups alike."""
+        spec, odd = self.spec, []
+        for name, weight in (spec.weights() if spec.packings else {}).items():
+            if not (packing := weight.packing):
+                continue
+            for rows in weight.entries:
+                first, *others = {self.reader.groups(m + weight.suffix) for m in dict(rows)}
+                if others or max(first, default=-1) >= packing.listed:
+                    odd.append(name)
+        if odd:
+            log.warning(
+                "These weights are widened, and take more memory than was stated, since their "
+                "g_idx differ from their neighbours' or from what desc_act says: %s.",
+                some([*dict.fromkeys(odd)]),
+            )
+        return replace(spec, packings={n: p for n, p in spec.packings.items() if n not in odd})
 
     @property
     def _host_weight_bytes(self) -> int:

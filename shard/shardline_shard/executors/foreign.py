@@ -45,15 +45,16 @@ def load(loading: Loading) -> Device:
         with explaining_exhaustion(config):
             on_gpu = loaded.to(gpu.device)
             executor = TransformersExecutor(on_gpu, loading.answerer, gpu.runtime.synchronize)
-            block_bytes = executor.block_bytes()
+            block_bytes, slot_bytes = executor.state_bytes()
         free_bytes = memory.free_bytes()
         name = f"{config.device} ({gpu.name}, transformers)"
     else:
         executor = TransformersExecutor(loaded, loading.answerer)
-        block_bytes = executor.block_bytes()
+        block_bytes, slot_bytes = executor.state_bytes()
         free_bytes = loading.free_host_bytes()
         name = f"cpu (transformers, {threads} threads)"
-    can, needs = with_own_cache(config.kind), Needs(model.context_length, block_bytes)
+    can = with_own_cache(config.kind)
+    needs = Needs(model.context_length, block_bytes, slot_bytes=slot_bytes)
     return Device(name, executor, can, loading.plan_memory(can, free_bytes, needs))
 
 
@@ -76,11 +77,17 @@ class TransformersExecutor:
         self._past_by_block: dict[int, Past] = {}
 
     @torch.inference_mode()
-    def block_bytes(self) -> int:
-        """The memory of one block's worth of cache, found by making one."""
-        past = Past()
-        self._forward([0] * BLOCK_SIZE, 0, past, 1)
-        return max(1, sum(tensor.nbytes for tensor in _tensors_in(past.cache, set())))
+    def state_bytes(self) -> tuple[int, int]:
+        """What a cache grows by with each block, and what it takes besides, found by making two."""
+
+        def size(num_blocks: int) -> int:
+            self._forward([0] * BLOCK_SIZE * num_blocks, 0, past := Past(), 1)
+            return sum(tensor.nbytes for tensor in _tensors_in(past.cache, set()))
+
+        growth = max(0, size(2) - (first := size(1)))
+        fixed = first - growth
+        # A cache's own counters are not worth a slot.
+        return (max(1, growth), fixed) if fixed > growth / 8 else (max(1, first), 0)
 
     @torch.inference_mode()
     def run(self, plan: Sequence[Chunk]) -> list[ChunkResult | RequestError]:

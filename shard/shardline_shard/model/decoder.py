@@ -13,6 +13,7 @@ from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Recurrent
 from shardline_shard.base.tensor_parallel import WHOLE
 from shardline_shard.model.lora.applying import Lora, LoraOps
+from shardline_shard.model.lora.merged import Corrected, CorrectingOps
 from shardline_shard.model.rope import rotations
 from shardline_shard.model.spec import Block, ModelSpec, Pass
 from shardline_shard.ops.interface import KV, Activation, Norm, Ops, Step
@@ -41,7 +42,8 @@ class Decoder:
     ) -> None:
         self.spec = spec
         self.group = group
-        self._ops = ops
+        is_corrected = any(isinstance(weight, Corrected) for weight in weights.values())
+        self._ops = cast(Ops, CorrectingOps(ops)) if is_corrected else ops
         self._weights = weights
         self._lora = lora
         by_layer: defaultdict[str, dict[str, Any]] = defaultdict(dict)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardline_shard.base.tensor_parallel import Run, Share
 from shardline_shard.model.family import Family
-from shardline_shard.ops.interface import num_groups
+from shardline_shard.ops.packing import INT8, Packing
 
 
 class Form(Enum):
@@ -32,6 +32,8 @@ class Weight:
     suffix: str = ".weight"  # after a module's name
     by_head: bool = False  # a stack for `linear_by_head`
     flipped: bool = False  # each of that stack's runs is stored [inputs, outputs]
+    packing: Packing | None = None
+    lora_rank: int = 0  # of a merged adapter's factors, which are held beside the codes
     # For all but a matrix. One with no module is zeros before them.
     offset: float = 0.0
     gain: float = 1.0  # after the offset
@@ -61,11 +63,12 @@ class Weight:
                 yield f"{module}.bias", (outputs,)
 
     def loaded_bytes(self, value_bytes: int, int8: bool) -> int:
-        outputs, inputs = self.shape
-        row = inputs * (value_bytes if self.form is Form.MATRIX else 4)
-        if int8 and not self.delicate:
-            row = inputs + 4 * num_groups(inputs)
-        return outputs * (row + 4 * self.has_bias)
+        (outputs, inputs), entries = self.shape, self.stacked or 1
+        size = outputs * inputs * (value_bytes if self.form is Form.MATRIX else 4)
+        if packing := self.packing or (INT8 if int8 and not self.delicate else None):
+            size = packing.num_bytes(outputs, inputs, entries)
+        factors = self.lora_rank * (outputs + entries * inputs) * value_bytes
+        return size + factors + 4 * outputs * self.has_bias
 
 
 class Part(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from shardline_shard.base.states import State, StateLayout
@@ -11,6 +11,7 @@ from shardline_shard.base.tensor_parallel import WHOLE, Share
 from shardline_shard.model.family import Family
 from shardline_shard.model.layout import Part, Site, Weight
 from shardline_shard.ops.interface import Ops, Step, WideNorm
+from shardline_shard.ops.packing import Packing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,6 +98,16 @@ class Layer:
         return ((role, block) for role, block in own if block)
 
 
+class Packed(NamedTuple):
+    """What checkpoint/packings.py found of one weight in the table."""
+
+    stored: Packing | None = None
+    lora_rank: int = 0  # of an adapter that is merged into it, once its modules' factors are fused
+    has_gains: bool = False  # that adapter's
+    held: Packing | None = None
+    is_rounded: bool = False  # that is what --quantize asked for, and not what is stored
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     family: Family
@@ -114,6 +125,8 @@ class ModelSpec:
     out_norm_eps: float | None = None  # of the norms after blocks, if it differs
     per_layer_size: int = 0  # of a token's embedding for each layer
     spare: str = ""  # a pattern for the tensors that a checkpoint may hold, to no effect
+    # By the table's names. They change no value, so they are no part of the fingerprint.
+    packings: Mapping[str, Packed] = field(default_factory=dict, repr=False, compare=False)
 
     def weights(self, share: Share = WHOLE) -> dict[str, Weight]:
         """The one table of weights, keyed "embedding", "3.qkv", "3.mlp_in" and so on."""
@@ -144,7 +157,15 @@ class ModelSpec:
             table |= {f"{index}.{role}": weight for role, weight in own.items()}
         offset = self.family.norm_offset * self.family.offsets_final_norm
         table["final_norm"] = replace(body.norm(names.final_norm, hidden), offset=offset)
-        return table if self.tied_head else table | {"head": by_token(top, names.head)}
+        if not self.tied_head:
+            table["head"] = by_token(top, names.head)
+        for name, own in self.packings.items():
+            if own.held and name in table:
+                table[name] = replace(table[name], packing=own.held, lora_rank=own.lora_rank)
+        return table
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict(item for weight in self.weights().values() for item in weight.stored_shapes())
 
     def states(self, share: Share = WHOLE) -> StateLayout:
         mixers = (layer.mixer for layer in self.layers)

@@ -11,12 +11,16 @@ from torch.nn import functional as F
 from shardline_shard.base.tensor_parallel import Run, Share
 from shardline_shard.model.layout import Form, Weight
 from shardline_shard.model.spec import ModelSpec
+from shardline_shard.ops.codes import Codes
 from shardline_shard.ops.interface import Matrix, Norm, Ops, WideNorm
 
 
 class TensorSource(Protocol):
     def stretches(self, name: str, rows: slice, columns: slice) -> Iterator[Tensor]:
         """A part of the named tensor, a few rows at a time."""
+
+    def codes(self, name: str, outputs: slice) -> Iterator[Codes]:
+        """The same for whole rows of a packed matrix."""
 
 
 class Loader:
@@ -52,13 +56,15 @@ class Loader:
                 return WideNorm(values, store(heads, is_split=True), first.num_groups, eps)
             bias = None if bias is None else store(bias)
             return Norm(values, bias, eps, spec.family.layer_norm, spec.update_scale)
+        read = self._codes if first.packing else self._rows
         return self._ops.matrix(
-            (stretch for weight in parts for stretch in self._rows(weight)),
+            (stretch for weight in parts for stretch in read(weight)),
             (first.shape[0] * len(parts), first.shape[1]),
             bias,
             delicate=first.delicate,
             is_split=first.is_split,
             stacked=first.stacked,
+            packing=first.packing,
         )
 
     def bias(self, weight: Weight, rank: int) -> Tensor:
@@ -86,6 +92,15 @@ class Loader:
                 yield F.pad(rows, (0, columns.padding)) if columns.padding else rows
             if num_read < run.size:
                 yield torch.zeros(run.size - num_read, columns.size)
+
+    def _codes(self, weight: Weight) -> Iterator[Codes]:
+        assert weight.packing
+        columns = weight.columns or Run.whole(weight.shape[1])
+        for module, run in weight.rows:
+            for codes in self._source.codes(module + weight.suffix, run.stored):
+                yield codes.cut(columns, weight.packing)
+            if run.padding:
+                yield Codes.blank(run.padding, columns.size, weight.packing)
 
     def _vector(self, weight: Weight, suffix: str) -> Tensor:
         row = weight.stored_row if weight.form is Form.VECTOR else ()

@@ -17,17 +17,14 @@ if TYPE_CHECKING:
 
     from shardline_shard.base.plan import Span
     from shardline_shard.base.states import Paged
+    from shardline_shard.ops.codes import Codes
+    from shardline_shard.ops.packing import Packing
 
 Matrix: TypeAlias = Any
 Step: TypeAlias = Any
+Parts: TypeAlias = "Iterable[Tensor | Codes]"
 Vector: TypeAlias = "Tensor | None"  # from `Ops.vector`, if the layer has it
 Norms: TypeAlias = "Sequence[Norm] | None"  # of each head, for the first few of `Heads.counts`
-
-INT8_GROUP = 64  # inputs that share one float32 scale, as in the CPU kernels
-
-
-def num_groups(inputs: int) -> int:
-    return -(-inputs // INT8_GROUP)
 
 
 class Activation(Enum):
@@ -137,19 +134,21 @@ class Ops(Protocol):
 
     def matrix(
         self,
-        parts: Iterable[Tensor],
+        parts: Parts,
         shape: tuple[int, int],
         bias: Tensor | None,
         *,
         delicate: bool = False,
         is_split: bool = True,
         stacked: int = 0,
+        packing: Packing | None = None,
     ) -> Matrix:
         """Store a matrix of [outputs, inputs], given as stretches of its outputs.
 
-        A `delicate` one is not quantised. If it `is_split`, and this process drives several
-        devices, each one's outputs come in turn. If it is `stacked`, a device's outputs are those
-        of so many matrices in turn, for `grouped_linear`.
+        With a `packing` they are codes, and none spans two matrices of a stack. Otherwise they are
+        values, which ops that quantise round to int8, unless they are `delicate`. If it `is_split`,
+        and this process drives several devices, each one's outputs come in turn. If it is
+        `stacked`, a device's outputs are those of so many matrices in turn, for `grouped_linear`.
         """
 
     def paged(self, state: Paged, num_blocks: int) -> Any:

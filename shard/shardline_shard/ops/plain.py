@@ -4,7 +4,7 @@ Weights and KV are stored in the chosen dtype, but all arithmetic is float32: on
 16-bit products are several times slower.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +14,8 @@ from torch.nn import functional as F
 
 from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Paged
-from shardline_shard.ops import int8, plain_attention, plain_recurrent
+from shardline_shard.ops import plain_attention, plain_recurrent, rounding
+from shardline_shard.ops.codes import floats
 from shardline_shard.ops.interface import (
     KV,
     Activation,
@@ -22,12 +23,14 @@ from shardline_shard.ops.interface import (
     Heads,
     Norm,
     Norms,
+    Parts,
     Routing,
     Vector,
     WideNorm,
-    num_groups,
 )
+from shardline_shard.ops.packing import INT8, Packing
 from shardline_shard.ops.plain_attention import Cache, inverse_root, normalise
+from shardline_shard.ops.plain_matrix import Matrix
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
@@ -43,25 +46,6 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 OUT = -1e30  # the merit of an expert that cannot be chosen, or chosen again
 
 WIDENED_VALUES = 2**20  # how much of a matrix is held as float32 at a time
-
-
-@dataclass(frozen=True)
-class Matrix:
-    weight: Tensor  # [outputs, inputs]
-    scales: Tensor | None  # if the weight is int8
-    bias: Tensor | None
-    stacked: int = 0  # its outputs are those of so many matrices in turn
-
-    def entry(self, index: int) -> "Matrix":
-        own = self.weight, self.scales, self.bias
-        weight, scales, bias = (
-            t if t is None else t.unflatten(0, (self.stacked, -1))[index] for t in own
-        )
-        assert weight is not None
-        return Matrix(weight, scales, bias)
-
-    def rows(self, which: slice | Tensor) -> Tensor:
-        return int8.widen(self.weight[which], None if self.scales is None else self.scales[which])
 
 
 @dataclass(frozen=True)
@@ -87,29 +71,23 @@ class PlainOps:
 
     def matrix(
         self,
-        parts: Iterable[Tensor],
+        parts: Parts,
         shape: tuple[int, int],
         bias: Tensor | None,
         *,
         delicate: bool = False,
         is_split: bool = True,
         stacked: int = 0,
+        packing: Packing | None = None,
     ) -> Matrix:
-        is_int8 = self._quantise and not delicate
-        weight = torch.empty(
-            shape, dtype=torch.int8 if is_int8 else self._dtype, device=self._device
-        )
-        scales = (
-            torch.empty(shape[0], num_groups(shape[1]), device=self._device) if is_int8 else None
-        )
-        end = 0
-        for part in parts:
-            rows = slice(end, end := end + len(part))
-            if scales is None:
-                weight[rows] = part
-            else:
-                weight[rows], scales[rows] = int8.quantise(part.to(weight.device))
-        return Matrix(weight, scales, bias, stacked)
+        if self._quantise and not delicate and not packing:
+            parts, packing = (rounding.rounded(p.to(self._device)) for p in floats(parts)), INT8
+        if packing:
+            return Matrix.of_codes(parts, shape, bias, stacked, packing, self._device)
+        weight, end = torch.empty(shape, dtype=self._dtype, device=self._device), 0
+        for part in floats(parts):
+            weight[end : (end := end + len(part))] = part
+        return Matrix(weight, bias, stacked)
 
     def paged(self, state: Paged, num_blocks: int) -> Cache:
         size = 2 - state.is_latent, num_blocks * self.block_size, state.kv_heads, state.head_dim

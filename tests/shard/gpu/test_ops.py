@@ -8,6 +8,7 @@ from shardline_shard.ops.gpu import ops, steps
 from shardline_shard.ops.gpu.recurrent import RecurrentKernels
 from shardline_shard.ops.interface import DeltaHeads
 from tests.support import gpu_ops
+from tests.support.breadth import mostly_slow
 from tests.support.gpu_ops import (
     ATTENTIONS,
     BF16,
@@ -19,6 +20,7 @@ from tests.support.gpu_ops import (
     PRODUCTS,
     STACKS,
 )
+from tests.support.packed import PACKINGS
 
 
 @pytest.fixture(params=["triton", "torch"])
@@ -38,6 +40,12 @@ def make_ops(request, gpu, monkeypatch):
 @pytest.mark.parametrize("quantise", [True, False])
 def test_linear_and_embed(make_ops, gpu, case, quantise):
     gpu_ops.compare_product(make_ops(case[0], quantise=quantise), gpu, *case, is_int8=quantise)
+
+
+@pytest.mark.parametrize("packing", PACKINGS.values(), ids=PACKINGS)
+@pytest.mark.parametrize("dtype", mostly_slow([F16, BF16, F32], F16), ids=str)
+def test_codes(make_ops, gpu, dtype, packing):
+    gpu_ops.compare_codes(make_ops(dtype), gpu, dtype, packing)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)

@@ -26,3 +26,7 @@ static inline simde__m512 widen_16_halves(__m256i halves) {
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+#undef _mm512_extracti64x4_epi64
+#define _mm512_extracti64x4_epi64 simde_mm512_extracti64x4_epi64
+#define _mm512_castsi512_si256 simde_mm512_castsi512_si256
+#define _mm512_permutexvar_ps simde_mm512_permutexvar_ps

@@ -8,6 +8,7 @@ import torch
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.inspection import Checkpoint
+from shardline_shard.checkpoint.packings import BY_FLAG
 from shardline_shard.checkpoint.record import size_text
 from shardline_shard.executors.memory import ways_to_make_room
 from shardline_shard.model.spec import ModelSpec
@@ -43,6 +44,7 @@ class Memory:
             "stop the other processes that use it": free < weight_bytes < total * fraction,
             "use --dtype float16": checkpoint.dtype == "float32" and not config.int8,
             "use --quantize int8": is_ours and not config.int8,
+            "use --quantize int4": is_ours and config.int8 and config.quantize not in BY_FLAG,
             "split the model over more GPUs with --num-shard": is_ours,
             "use a GPU with more memory": not is_ours,
         }

@@ -30,9 +30,13 @@ class Correction:
 Changes = Mapping[str, Copy | Correction]  # by the table's names
 
 
+def untied(spec: ModelSpec) -> ModelSpec:
+    return replace(spec, tied_head=False, packings={})
+
+
 def untied_table(spec: ModelSpec, share: Share = WHOLE) -> dict[str, Weight]:
-    """An adapter may change just one end of a tied model."""
-    return replace(spec, tied_head=False).weights(share)
+    """An adapter may change just one end of a tied model, and no copy of its own is packed."""
+    return untied(spec).weights(share)
 
 
 def corrections(adapters: Mapping[str, Changes]) -> dict[str, dict[str, Correction]]:

@@ -1,7 +1,6 @@
 """Load a rank's part of the adapters, fused, padded and split as their base's weights are."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any, Protocol
 
@@ -12,7 +11,15 @@ from torch.nn import functional as F
 from shardline_shard.base.tensor_parallel import Run, Share
 from shardline_shard.model.layout import Weight
 from shardline_shard.model.lora.applying import Lora, Slots
-from shardline_shard.model.lora.changes import LOOKED_UP, Changes, Copy, corrections, untied_table
+from shardline_shard.model.lora.changes import (
+    LOOKED_UP,
+    Changes,
+    Copy,
+    corrections,
+    untied,
+    untied_table,
+)
+from shardline_shard.model.lora.merged import Corrected
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.model.weights import Loader, TensorSource
 from shardline_shard.ops.interface import Ops
@@ -26,6 +33,31 @@ class AdapterSource(TensorSource, Protocol):
     def factors(self, name: str) -> Factors:
         """Down, up and any gain, such that the matrix is (its base + up @ down) x gain."""
 
+    def is_merged(self, name: str) -> bool: ...
+
+
+def keep_apart(
+    spec: ModelSpec,
+    ops: Ops,
+    shares: Sequence[Share],
+    source: AdapterSource,
+    weights: dict[str, Any],
+) -> None:
+    """Give each packed matrix in `weights` the factors of the adapter that is merged into it."""
+    if not any(each.held and each.lora_rank for each in spec.packings.values()):
+        return
+    tables = [spec.weights(share) for share in shares]
+    for name, weight in ((n, w) for n, w in tables[0].items() if w.lora_rank):
+        factors: dict[str, Factors] = {}
+        for module in weight.modules:
+            if source.is_merged(key := f"{module}.weight"):
+                down, up, gain = source.factors(key)
+                factors[module] = down, up if gain is None else up * gain[:, None], None
+        parts = (table[name] for table in tables)
+        pairs = [_fuse(w, rows, factors, w.lora_rank) for w in parts for rows in w.entries]
+        sides = (_stack(ops, each, weight.stacked) for each in zip(*pairs, strict=True))
+        weights[name] = Corrected(weights[name], *sides)
+
 
 def load_lora(
     spec: ModelSpec,
@@ -37,7 +69,7 @@ def load_lora(
 ) -> Lora:
     """`changes` and `sources` are by the adapters' names."""
     (weights, base_source), lora = base, Lora()
-    spec, table = replace(spec, tied_head=False), untied_table(spec, share)
+    spec, table = untied(spec), untied_table(spec, share)
     base_loader = Loader(spec, ops, base_source, [share])
     loaders = {name: Loader(spec, ops, source, [share]) for name, source in sources.items()}
     for adapter, own in changes.items():
@@ -56,7 +88,9 @@ def load_lora(
             gains.append(_gain(weight, factors))
             biases = [each.bias(weight, share.rank) for each in (loaders[adapter], base_loader)]
             offsets.append(biases[0] - gains[-1] * biases[1])  # the outputs have the base's bias
-        down, up = (_stack(ops, each) if rank else None for each in zip(*pairs, strict=True))
+        down, up = (
+            _stack(ops, each, len(each)) if rank else None for each in zip(*pairs, strict=True)
+        )
         outputs, kinds = len(pairs[0][1]), by_adapter.values()
         lora.slots[id(weights[name])] = Slots(
             tuple(by_adapter),
@@ -98,9 +132,9 @@ def _part(matrix: Tensor, rows: Run, is_own: bool = True) -> Tensor:
     return F.pad(part, (0, 0, 0, rows.size - len(part)))
 
 
-def _stack(ops: Ops, matrices: Sequence[Tensor]) -> Any:
+def _stack(ops: Ops, matrices: Sequence[Tensor], stacked: int) -> Any:
     shape = len(matrices) * len(matrices[0]), matrices[0].shape[1]
-    return ops.matrix(matrices, shape, None, delicate=True, stacked=len(matrices))
+    return ops.matrix(matrices, shape, None, delicate=True, stacked=stacked)
 
 
 def _by_entry(ops: Ops, values: Sequence[Tensor], outputs: int, neutral: float) -> Tensor:

@@ -7,8 +7,9 @@ from importlib.util import find_spec
 
 import torch
 
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
-PACKED = 4  # how bfloat16 weights are held
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 5}
+CODED = {4: 3, 8: 4}  # by the bits of a code
+PACKED = 6  # how bfloat16 weights are held
 
 
 class Kernel(IntEnum):
@@ -60,9 +61,20 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+class CodingStruct(Structure):
+    _fields_ = (
+        fields(c_void_p, "zeros gains groups")
+        + fields(c_int64, "scale_type num_groups group_bits shift mask")
+        + fields(c_float, "unit middle")
+        + fields(c_float * 16, "table")
+    )
+
+
 class MatrixStruct(Structure):
-    _fields_ = fields(c_void_p, "panels scales bias kept kept_inputs kept_starts") + fields(
-        c_int64, "dtype depth columns entries"
+    _fields_ = (
+        fields(c_void_p, "panels scales bias kept kept_inputs kept_starts")
+        + fields(c_int64, "dtype depth columns entries")
+        + fields(CodingStruct, "coding")
     )
 
 

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shardline_shard.ops import int8
-from shardline_shard.ops.cpu.library import DTYPE_CODES, PACKED, MatrixStruct, address
+from shardline_shard.ops import rounding
+from shardline_shard.ops.codes import Codes, floats, placed
+from shardline_shard.ops.cpu.library import CODED, DTYPE_CODES, PACKED, MatrixStruct, address
 from shardline_shard.ops.cpu.memory import Arena
-from shardline_shard.ops.interface import num_groups
+from shardline_shard.ops.interface import Parts
+from shardline_shard.ops.packing import INT8, TABLES, Packing
 
 UNIT_ROWS = 4  # as in kernels/matrix.h
+# How kernels/coding.h reads a byte: its shift, mask, unit and middle.
+AS_FLOAT16 = {"int8": (0, 0x00FF, 2**24, 128), "e4m3": (7, 0xBF80, 2**8, 0)}
 
 Size = tuple[int, int, int]  # panels, the columns of each, and inputs
 Stretches = Iterator[tuple[slice, Tensor]]  # which panels, and their [panels, columns, inputs]
@@ -36,10 +40,10 @@ class Store:
 
     def matrix(
         self,
-        parts: Iterable[Tensor],
+        parts: Parts,
         shape: tuple[int, int],
         bias: Tensor | None,
-        dtype: torch.dtype,
+        form: torch.dtype | Packing,
         entries: int,
     ) -> Matrix:
         (outputs, left), inputs = divmod(shape[0], entries), shape[1]
@@ -49,14 +53,15 @@ class Store:
         padding = -outputs % width
         if bias is not None:
             bias = F.pad(bias.float().reshape(entries, outputs), (0, padding)).contiguous()
-        code = PACKED if dtype == torch.bfloat16 else DTYPE_CODES[dtype]
-        struct = MatrixStruct(0, 0, address(bias), 0, 0, 0, code, inputs, outputs, entries)
+        struct = MatrixStruct(0, 0, address(bias), 0, 0, 0, 0, inputs, outputs, entries)
         size = entries * (outputs + padding) // width, width, inputs
-        panels = _whole_panels(parts, shape, outputs, width)
-        if code == PACKED:
+        panels = _whole_panels(floats(parts), shape, outputs, width)
+        if isinstance(form, Packing):
+            memory = self._coded(struct, placed(parts, shape, form), size, form)
+        elif form == torch.bfloat16:
             memory = self._packed(struct, panels, size)
         else:
-            memory = self._unpacked(struct, panels, size, dtype)
+            memory = self._unpacked(struct, panels, size, form)
         rounded_width = self._library.rounded_width(ctypes.byref(struct))
         return Matrix(struct, (*memory, bias), outputs, inputs, rounded_width)
 
@@ -69,16 +74,61 @@ class Store:
         values = self._arena.zeros((count, (inputs + padding) // together, width, together), dtype)
         scales = None
         if is_int8:
-            scales = self._arena.zeros((count, num_groups(inputs), width), torch.float32)
+            scales = self._arena.zeros((count, INT8.num_groups(inputs), width), torch.float32)
         for own, panels in stretches:
             if scales is not None:
-                codes, own_scales = int8.quantise(panels.flatten(0, 1))
+                codes, own_scales, *_ = rounding.rounded(panels.flatten(0, 1))
                 scales[own] = own_scales.unflatten(0, (-1, width)).mT
                 panels = codes.unflatten(0, (-1, width))
             panels = F.pad(panels, (0, padding)) if padding else panels
             values[own] = panels.unflatten(2, (-1, together)).transpose(1, 2)
-        struct.panels, struct.scales = address(values), address(scales)
+        struct.dtype, struct.panels, struct.scales = (
+            DTYPE_CODES[dtype],
+            *map(address, (values, scales)),
+        )
         return values, scales
+
+    def _coded(
+        self,
+        struct: MatrixStruct,
+        parts: Iterator[tuple[slice, Codes]],
+        size: Size,
+        packing: Packing,
+    ) -> tuple[Tensor | None, ...]:
+        """As in kernels/coding.h. The codes, scales, zeros and gains each have panels."""
+        (count, width, inputs), own, is_int8 = size, struct.coding, packing.kind == "int8"
+
+        def in_units(values: Tensor) -> Tensor:
+            if packing.bits == 8:
+                return F.pad(values ^ -128 if is_int8 else values, (0, -inputs % UNIT_ROWS))
+            return F.pad(values, (0, values.shape[1] % 2)).contiguous().view(torch.int16)
+
+        like = Codes.blank(1, inputs, packing)
+        [(_, like)] = placed([like], (1, inputs), packing)
+        like = like._replace(values=in_units(like.values))
+        held = like.map(lambda each: self._arena.zeros((count, each.shape[1], width), each.dtype))
+        groups = torch.zeros(struct.entries, inputs, dtype=torch.int32) if packing.listed else None
+        for rows, part in parts:
+            entry, first = divmod(rows.start, struct.columns)
+            places = first + torch.arange(len(part.values))
+            panels, columns = entry * count // struct.entries + places // width, places % width
+            paired = columns % (width // 2) * 2 + columns // (width // 2)
+            for whole, each in zip(held[:4], (in_units(part.values), *part[1:4]), strict=True):
+                if whole is not None and each is not None:
+                    is_paired = whole.dtype in (torch.bfloat16, torch.int16)
+                    whole[panels, :, paired if is_paired else columns] = each.to(whole.dtype)
+            if groups is not None and part.groups is not None:
+                if not 0 <= part.groups.min() <= part.groups.max() < packing.listed:
+                    raise ValueError(f"An input is in none of the {packing.listed} groups.")
+                groups[entry] = part.groups
+
+        memory = *held[:4], groups
+        struct.dtype = CODED[packing.bits]
+        struct.panels, struct.scales, own.zeros, own.gains, own.groups = map(address, memory)
+        own.scale_type, own.num_groups = DTYPE_CODES[held.scales.dtype], held.scales.shape[1]
+        own.group_bits, own.table = packing.group.bit_length() - 1, TABLES.get(packing.kind, ())
+        own.shift, own.mask, own.unit, own.middle = AS_FLOAT16.get(packing.kind, (0, 0, 1, 0))
+        return memory
 
     def _packed(
         self, struct: MatrixStruct, stretches: Stretches, size: Size
@@ -87,8 +137,8 @@ class Store:
         count, width, inputs = size
         column_bytes = (inputs + -inputs % (2 * UNIT_ROWS)) * 3 // 2
         values = self._arena.zeros((count, width, column_bytes), torch.uint8)
-        scales = self._arena.zeros((count, width, num_groups(inputs)), torch.bfloat16)
-        struct.panels, struct.scales = address(values), address(scales)
+        scales = self._arena.zeros((count, width, INT8.num_groups(inputs)), torch.bfloat16)
+        struct.dtype, struct.panels, struct.scales = PACKED, address(values), address(scales)
         kept, kept_inputs, counts = [], [], [torch.zeros(1, dtype=torch.long)]
         for own, stretch in stretches:
             panels = stretch.bfloat16().contiguous()

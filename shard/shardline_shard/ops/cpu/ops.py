@@ -1,7 +1,7 @@
 """The ops, computed by the C kernels. kernels/panel.h explains how numbers are laid out."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -26,10 +26,12 @@ from shardline_shard.ops.interface import (
     Heads,
     Norm,
     Norms,
+    Parts,
     Routing,
     Vector,
     WideNorm,
 )
+from shardline_shard.ops.packing import Packing
 
 
 class CpuOps(RecurrentOps):
@@ -57,16 +59,17 @@ class CpuOps(RecurrentOps):
 
     def matrix(
         self,
-        parts: Iterable[Tensor],
+        parts: Parts,
         shape: tuple[int, int],
         bias: Tensor | None,
         *,
         delicate: bool = False,
         is_split: bool = True,
         stacked: int = 0,
+        packing: Packing | None = None,
     ) -> Matrix:
         dtype = torch.int8 if self._quantise and not delicate else self._dtype
-        return self._store.matrix(parts, shape, bias, dtype, stacked or 1)
+        return self._store.matrix(parts, shape, bias, packing or dtype, stacked or 1)
 
     def paged(self, state: Paged, num_blocks: int) -> Cache:
         row = state.kv_heads * num_blocks * self.block_size * self._dtype.itemsize

@@ -182,8 +182,12 @@ def rotate_and_store(
 @triton.jit(do_not_specialize=["num_rows", "rows_each", "repeats"])
 def linear(
     x,  # [rows / repeats, INPUTS]
-    weight,  # [entries, OUTPUTS, INPUTS]
-    scales,  # [entries, OUTPUTS, groups] if it is int8, or None
+    weight,  # [entries, OUTPUTS, INPUTS], or half as wide; it and the next five are a `Matrix`'s
+    scales,  # [entries, OUTPUTS, NUM_GROUPS], or None
+    zeros,
+    gains,
+    groups,  # [entries, INPUTS], or None if each GROUP inputs in turn are one
+    table,
     bias,  # [entries, OUTPUTS], or None
     chosen,  # [rows]: each one's entry, or None if there is only one
     order,  # the rows by entry, unless each program has one row
@@ -193,7 +197,11 @@ def linear(
     repeats,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    BITS: tl.constexpr,  # of a code, or 0
+    IS_E4M3: tl.constexpr,
     GROUP: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    DEPTH: tl.constexpr,  # it divides GROUP
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -213,17 +221,38 @@ def linear(
         is_own = (is_left & (entries == entry))[:, None]
         outputs, is_output = entry.to(tl.int64) * OUTPUTS + columns, columns < OUTPUTS
         total = tl.full([ROWS, COLUMNS], 0, tl.float32)
-        for group in range(tl.where(entry < 0, 0, (INPUTS + GROUP - 1) // GROUP)):
-            inputs = group * GROUP + tl.arange(0, GROUP)
+        for step in range(tl.where(entry < 0, 0, (INPUTS + DEPTH - 1) // DEPTH)):
+            inputs = step * DEPTH + tl.arange(0, DEPTH)
             a = tl.load(own_x + inputs[None, :], is_own & (inputs[None, :] < INPUTS), other=0.0)
             has_weight = is_output & (inputs[:, None] < INPUTS)
-            b = tl.load(weight + outputs * INPUTS + inputs[:, None], mask=has_weight, other=0)
-            if scales is None:
+            if BITS == 4:
+                pairs = weight + outputs * (INPUTS // 2) + inputs[:, None] // 2
+                b = tl.load(pairs, mask=has_weight, other=0).to(tl.int32)
+                b = (b >> (inputs[:, None] % 2 * 4)) & 15
+                b = b - 8 if table is None else tl.load(table + b)
+            else:
+                b = tl.load(weight + outputs * INPUTS + inputs[:, None], mask=has_weight, other=0)
+            if IS_E4M3:  # its bits, in a float16, are its value / 256; so any GPU reads it
+                b = ((b.to(tl.int32) << 7) & -0x4080).to(tl.int16).to(tl.float16, bitcast=True)
+                b = b.to(tl.float32) * 256
+            if BITS == 0:
                 total = tl.dot(a, b, total, input_precision="ieee")
-            else:  # codes are exact in any dtype, so the product is scaled afterwards, in float32
-                product = tl.dot(a, b.to(tl.float32).to(a.dtype), input_precision="ieee")
-                own_scales = scales + outputs * ((INPUTS + GROUP - 1) // GROUP) + group
-                total += product * tl.load(own_scales, mask=is_output, other=0.0)
+            else:
+                if groups is None:
+                    own, has_scale = outputs * NUM_GROUPS + step * DEPTH // GROUP, is_output
+                else:
+                    listed = groups + entry * INPUTS + inputs[:, None]
+                    own = outputs * NUM_GROUPS + tl.load(listed, inputs[:, None] < INPUTS, other=0)
+                    has_scale = has_weight
+                b, scale = b.to(tl.float32), tl.load(scales + own, has_scale, 0.0).to(tl.float32)
+                if zeros is not None:
+                    b -= tl.load(zeros + own, mask=has_scale, other=0.0).to(tl.float32)
+                if groups is None:  # most codes are exact in any dtype, so the scale comes last
+                    total += tl.dot(a, b.to(a.dtype), input_precision="ieee") * scale
+                else:
+                    total = tl.dot(a, (b * scale).to(a.dtype), total, input_precision="ieee")
+        if gains is not None:
+            total *= tl.load(gains + outputs, is_output & (entry >= 0), other=0.0)
         if bias is not None:
             total += tl.load(bias + outputs, is_output & (entry >= 0), other=0.0).to(tl.float32)
         places = rows.to(tl.int64)[:, None] * OUTPUTS + columns

@@ -8,14 +8,15 @@ from shardline_shard.ops.gpu import kernels
 from shardline_shard.ops.gpu.recurrent import RecurrentKernels
 from shardline_shard.ops.gpu.runtime import Gpu
 from shardline_shard.ops.gpu.steps import BLOCK_SIZE, Step
-from shardline_shard.ops.interface import INT8_GROUP, KV, Heads, Norm, Vector
-from shardline_shard.ops.plain import Matrix
+from shardline_shard.ops.interface import KV, Heads, Norm, Vector
+from shardline_shard.ops.plain_matrix import Matrix
 
 SMALLEST_DOT = 16  # along each side
 ROWWISE_VALUES = 2048  # for each program of a kernel that has no product
 # A tile of queries or of keys. Several at once must fit in a T4's 64 KiB of shared memory.
 ATTENTION_TILE_BYTES = 2**13
 MOST_PARTS = 16
+DEPTH = 64  # inputs that a product takes at a time, unless a group has fewer
 # By the fewest rows that each is used for. Few rows need narrow tiles to occupy the whole GPU.
 TILES = {1: (16, 32), 17: (64, 32), 129: (64, 128)}
 ENTRIES_EACH = 4  # about the most matrices of a stack that one tile should take in turn
@@ -31,20 +32,20 @@ class Kernels:
         self._expected: dict[object, Matrix] = {}  # one of each kind
         self._sorted: tuple[Tensor, Tensor] | None = None  # the latest choices, and their order
 
-    def suits_int8(self, num_rows: int) -> bool:
+    def suits_codes(self, num_rows: int) -> bool:
         return num_rows > 0 and (self._has_large_tiles or num_rows <= SMALLEST_DOT)
 
     def expect(self, matrix: Matrix) -> None:
-        if matrix.stacked or matrix.scales is not None:
-            weight = matrix.weight
-            self._expected[weight.shape, weight.dtype, matrix.stacked, matrix.bias is None] = matrix
+        if matrix.stacked or matrix.packing:
+            kind = matrix.weight.shape, matrix.packing, matrix.stacked, matrix.bias is None
+            self._expected[kind] = matrix
 
     def compile_products(self) -> None:
         """No few steps would give each expected matrix, or each adapter's, each size of tile."""
         for matrix in self._expected.values():
-            x = matrix.weight.new_zeros(1, matrix.weight.shape[1], dtype=self._dtype)
+            x = matrix.weight.new_zeros(1, matrix.inputs, dtype=self._dtype)
             chosen = x.new_zeros(1, 1, dtype=torch.int32) if matrix.stacked else None
-            for fewest in filter(self.suits_int8, TILES):
+            for fewest in filter(self.suits_codes, TILES):
                 self.linear(x, matrix, chosen, TILES[fewest])
 
     def linear(
@@ -56,7 +57,7 @@ class Kernels:
     ) -> Tensor:
         """`Ops.linear` or, with choices, `Ops.grouped_linear`."""
         count, entries = len(x) if chosen is None else chosen.numel(), matrix.stacked or 1
-        outputs, inputs = len(matrix.weight) // entries, matrix.weight.shape[1]
+        outputs, inputs = len(matrix.weight) // entries, matrix.inputs
         fills_tiles = self._has_large_tiles and count > SMALLEST_DOT * entries
         rows, columns = tile or TILES[max(n for n in TILES if n <= count) if fills_tiles else 1]
         columns, rows_each, order = min(columns, _padded(outputs)), rows, None
@@ -67,13 +68,19 @@ class Kernels:
             )
             order = self._order(chosen) if rows_each > 1 else x.new_empty(1, dtype=torch.int64)
             chosen = chosen.contiguous()
-        out = x.new_empty(count, outputs)
+        out, packing = x.new_empty(count, outputs), matrix.packing
+        group = packing.group if packing and not packing.listed else DEPTH
         kernels.linear[blocks_for(count, rows_each), blocks_for(outputs, columns)](
-            *(x.contiguous(), matrix.weight, matrix.scales, matrix.bias, chosen, order, out),
+            *(x.contiguous(), matrix.weight, matrix.scales, matrix.zeros, matrix.gains),
+            *(matrix.groups, matrix.table, matrix.bias, chosen, order, out),
             *(count, rows_each, count // len(x)),
             INPUTS=inputs,
             OUTPUTS=outputs,
-            GROUP=min(INT8_GROUP, _padded(inputs)),
+            BITS=packing.bits if packing else 0,
+            IS_E4M3=bool(packing and packing.kind == "e4m3"),
+            GROUP=group,
+            NUM_GROUPS=packing.num_groups(inputs) if packing else 0,
+            DEPTH=min(DEPTH, group, _padded(inputs)),
             ROWS=rows,
             COLUMNS=columns,
             num_warps=8 if columns > 64 else 4,

@@ -6,7 +6,7 @@ Products take and give the model's dtype. The residual stream, norms and slots a
 # The steps that these methods take are the ones that `step` makes, and not any plain one.
 # mypy: disable-error-code="override"
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,14 +24,18 @@ from shardline_shard.ops.interface import (
     Heads,
     Norm,
     Norms,
+    Parts,
     Vector,
 )
-from shardline_shard.ops.plain import Matrix, PlainOps
+from shardline_shard.ops.plain import PlainOps
+from shardline_shard.ops.plain_matrix import Matrix
 
 if TYPE_CHECKING:
     from shardline_shard.ops.gpu.launches import Kernels
 
-WIDENED_VALUES = 2**24  # how much of an int8 matrix is held as floats at a time, without its kernel
+WIDENED_VALUES = (
+    2**24
+)  # how much of a packed matrix is held as floats at a time, without its kernel
 
 
 class GpuOps(PlainOps):
@@ -56,7 +60,7 @@ class GpuOps(PlainOps):
         return values.to(self._device)
 
     def matrix(
-        self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None, **options: Any
+        self, parts: Parts, shape: tuple[int, int], bias: Tensor | None, **options: Any
     ) -> Matrix:
         bias = None if bias is None else bias.to(self._device, self._dtype)
         matrix = super().matrix(parts, shape, bias, **options)
@@ -75,9 +79,9 @@ class GpuOps(PlainOps):
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x = x.to(self._dtype)
-        if matrix.scales is None:
+        if not matrix.packing:
             return F.linear(x, matrix.weight, matrix.bias)
-        if self.kernels and self.kernels.suits_int8(len(x)):
+        if self.kernels and self.kernels.suits_codes(len(x)):
             return self.kernels.linear(x, matrix)
         count = max(1, WIDENED_VALUES // x.shape[1])
         stretches = (slice(at, at + count) for at in range(0, len(matrix.weight), count))

@@ -5,31 +5,32 @@ each of them, and so has all that is computed from one until it is summed. Nothi
 axis, so a compiler that shards it needs no collective but the sums.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from shardline_shard.base.kinds import STATIC_BLOCK_SIZE as BLOCK_SIZE
 from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Paged
 from shardline_shard.ops import plain, plain_attention
 from shardline_shard.ops.interface import (
-    INT8_GROUP,
     KV,
     Activation,
     DeltaHeads,
     Heads,
     Norm,
     Norms,
+    Parts,
     Routing,
     Step,
     Vector,
     WideNorm,
 )
+from shardline_shard.ops.packing import Packing
+from shardline_shard.ops.plain_matrix import Matrix
 from shardline_shard.ops.plain_recurrent import delta_terms
 from shardline_shard.ops.static import recurrent
 from shardline_shard.ops.static.step import Table
@@ -60,7 +61,7 @@ class StaticOps(plain.PlainOps):
         self._num_devices = num_devices
         self._least_pool_bytes = least_pool_bytes
         self._regions: list[Region] = []
-        self._unsummed: tuple[Tensor, Tensor, plain.Matrix] | None = None  # see `weighted_sum`
+        self._unsummed: tuple[Tensor, Tensor, Matrix] | None = None  # see `weighted_sum`
 
     def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
         if is_split and self._num_devices > 1:
@@ -69,24 +70,24 @@ class StaticOps(plain.PlainOps):
 
     def matrix(
         self,
-        parts: Iterable[Tensor],
+        parts: Parts,
         shape: tuple[int, int],
         bias: Tensor | None,
         *,
         delicate: bool = False,
         is_split: bool = True,
         stacked: int = 0,
-    ) -> plain.Matrix:
+        packing: Packing | None = None,
+    ) -> Matrix:
         def add(values: Tensor) -> Tensor:
             if stacked:
                 count = stacked * (self._num_devices if is_split else 1)
                 values = values.unflatten(0, (count, -1))
             return self.vector(values, is_split=is_split)
 
-        whole = super().matrix(parts, shape, bias, delicate=delicate)
-        scales = None if whole.scales is None else add(whole.scales)
-        bias = None if bias is None else add(bias[:, None])
-        return plain.Matrix(add(whole.weight), scales, bias, stacked)
+        bias = None if bias is None else bias[:, None]
+        whole = super().matrix(parts, shape, bias, delicate=delicate, packing=packing)
+        return replace(whole.map(add), stacked=stacked)
 
     def paged(self, state: Paged, num_blocks: int) -> Any:
         shape = num_blocks * BLOCK_SIZE, self._num_devices * state.kv_heads * state.head_dim
@@ -107,10 +108,10 @@ class StaticOps(plain.PlainOps):
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         raise TypeError("A graph gets its step as tensors.")
 
-    def embed(self, table: plain.Matrix, ids: Tensor) -> Tensor:
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return self._rows(table, lambda values: values.index_select(-2, ids)).float()
 
-    def linear(self, x: Tensor, matrix: plain.Matrix, select: Select = lambda all: all) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, select: Select = lambda all: all) -> Tensor:
         weight = self._rows(matrix, select)
         x = x.to(self._dtype).expand(*weight.shape[:-2], -1, -1)
         out = (x @ weight.transpose(-1, -2)).float()
@@ -118,7 +119,7 @@ class StaticOps(plain.PlainOps):
             return out
         return out + select(self._store[matrix.bias]).transpose(-1, -2)
 
-    def linear_by_head(self, x: Tensor, stack: plain.Matrix) -> Tensor:
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         rows = x.unflatten(-1, (stack.stacked, -1)).transpose(-3, -2)
         return self.linear(rows, stack).transpose(-3, -2).flatten(-2)
 
@@ -172,7 +173,7 @@ class StaticOps(plain.PlainOps):
             )
         return experts.expand_as(left).masked_fill(is_passed_over, -1).int(), weights
 
-    def grouped_linear(self, x: Tensor, stack: plain.Matrix, chosen: Tensor) -> Tensor:
+    def grouped_linear(self, x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
         rows = x.unflatten(-2, (len(chosen), -1))  # [..., tokens, 1 or k, inputs]
         is_dense, is_shared = chosen.shape[1] == stack.stacked, rows.shape[-2] == 1
         if not is_dense:
@@ -249,14 +250,9 @@ class StaticOps(plain.PlainOps):
     def _held(self, handle: Vector) -> Vector:
         return None if handle is None else self._store[handle]
 
-    def _rows(self, matrix: plain.Matrix, select: Select = lambda all: all) -> Tensor:
-        weight = select(self._store[matrix.weight])
-        if matrix.scales is None:
-            return weight
-        scales, inputs = select(self._store[matrix.scales]), weight.shape[-1]
-        groups = F.pad(weight, (0, -inputs % INT8_GROUP)).unflatten(-1, (-1, INT8_GROUP))
-        widened: Tensor = groups.float() * scales[..., None]
-        return widened.to(self._dtype).flatten(-2)[..., :inputs]
+    def _rows(self, matrix: Matrix, select: Select = lambda all: all) -> Tensor:
+        own = replace(matrix, bias=None).map(lambda handle: select(self._store[handle]))
+        return own.widen().to(self._dtype) if own.packing else own.weight
 
 
 def _attend(

@@ -13,6 +13,14 @@ typedef __m256i vec_raw;
 #define vec_min _mm256_min_ps
 #define vec_from_float16 _mm256_cvtph_ps
 #define vec_load_half(from) _mm_loadu_si128((const __m128i *)(from))
+#define vec_half(v, h) ((h) ? _mm256_extracti128_si256(v, 1) : _mm256_castsi256_si128(v))
+
+// One of 16 floats, by the low four bits of each lane.
+static inline vec vec_look_up(const float *table, vec_raw places) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), places),
+                            _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), places),
+                            (vec)_mm256_slli_epi32(places, 28));
+}
 
 #define bytes_to_shorts _mm256_cvtepi8_epi16
 #define bytes_repeat _mm256_broadcastsi128_si256

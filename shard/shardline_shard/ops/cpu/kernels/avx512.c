@@ -13,6 +13,8 @@ typedef __m512i vec_raw;
 #define vec_min _mm512_min_ps
 #define vec_from_float16 _mm512_cvtph_ps
 #define vec_load_half(from) _mm256_loadu_si256((const __m256i *)(from))
+#define vec_half(v, h) ((h) ? _mm512_extracti64x4_epi64(v, 1) : _mm512_castsi512_si256(v))
+#define vec_look_up(table, places) _mm512_permutexvar_ps(places, vec_load(table))
 
 #define bytes_to_shorts _mm512_cvtepi8_epi16
 #define bytes_repeat _mm512_broadcast_i32x4

@@ -7,8 +7,9 @@
 #define FEW_ROWS (LANES / 2)  // whose sums take half the registers
 #define STREAMS 9             // panels that a thread reads side by side
 
-// Short visits keep the memory busy, and longer ones put the sums away less often.
-#define VISIT_DEPTH(rows) ((rows) < 3 ? UNIT_ROWS : 4 * UNIT_ROWS)
+// Short visits keep the memory busy, and longer ones put the sums away less often. A visit to codes
+// lies within one group.
+#define VISIT_DEPTH(rows) (IS_CODED(dtype) ? LEAST_GROUP : (rows) < 3 ? UNIT_ROWS : 4 * UNIT_ROWS)
 
 // AMD's cores read fastest when they fetch far ahead into the second cache, and Intel's into the first.
 INLINE void fetch_ahead(const char *from, int64_t bytes) {
@@ -24,15 +25,19 @@ INLINE vec_ints multiply_add(int dtype, vec a, vec b, vec_ints sum) {
 }
 
 // Add the panel's rows from `k` up to `end`, which are whole units, to the sums of each row of x.
-INLINE void visit(int dtype, int rows, const char *stored, Input x, int64_t k, int64_t end,
+INLINE void visit(int dtype, int rows, const Matrix *w, int64_t panel, Input x, int64_t k, int64_t end,
                   vec kept[][2]) {
+    const char *stored = unit_at(dtype, w, panel, k);
+    const Coding *c = &w->coding;
+    Grid grid = IS_CODED(dtype) ? grid_of(c, w->scales, panel, k >> c->group_bits) : (Grid){0};
     vec_ints sums[FEW_ROWS][2];
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int h = 0; h < 2; h++)
         sums[r][h] = (vec_ints)kept[r][h];
     do {
         fetch_ahead(stored, unit_bytes(dtype));
         Unit unit;
-        read_unit(dtype, stored, unit);
+        if (!IS_CODED(dtype)) read_unit(dtype, stored, unit);
+        else UNROLLED for (int i = 0; i < UNIT_ROWS; i++) decode_row(dtype, c, &grid, stored, i, unit[i]);
         stored += unit_bytes(dtype);
         UNROLLED for (int i = 0; i < UNIT_ROWS; i++) UNROLLED for (int r = 0; r < rows; r++) {
             vec factor = vec_splat(x.values[r * x.stride + k + i]);
@@ -53,7 +58,7 @@ INLINE void stream(int dtype, int rows, const Matrix *w, Input x, float *const o
     for (int64_t k = 0, depth = panel_rows(dtype, w); k < depth; k += VISIT_DEPTH(rows)) {
         int64_t end = MIN(k + VISIT_DEPTH(rows), depth);
         for (int64_t p = 0; p < panels; p++) {
-            visit(dtype, rows, unit_at(dtype, w, first + p * spacing, k), x, k, end,
+            visit(dtype, rows, w, first + p * spacing, x, k, end,
                   (IS_WHOLE(dtype) ? group : totals) + p * rows);
             if (!IS_WHOLE(dtype) || (end % GROUP_ROWS && end < depth)) continue;
             vec scales[2];

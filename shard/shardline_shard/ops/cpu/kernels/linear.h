@@ -9,8 +9,9 @@
 INLINE void any_rows(int dtype, int64_t rows, const Matrix *w, Input x, float *const out[],
                      int64_t first, int64_t end) {
     int has_whole_units = IS_WHOLE(dtype) || w->depth % UNIT_ROWS == 0;  // a rounded x is padded
-    if (rows <= FEW_ROWS && has_whole_units) {
-        SPECIALISE_ROWS(few_rows, dtype, rows, FEW_ROWS, w, x, out, first, end);
+    const int most = IS_CODED(dtype) ? MIN(FEW_ROWS, 4) : FEW_ROWS;  // codes need registers too
+    if (rows <= most && has_whole_units && !w->coding.groups) {
+        SPECIALISE_ROWS(few_rows, dtype, rows, most, w, x, out, first, end);
     } else {
         many_rows(dtype, rows, w, x, out, first, end);
     }
@@ -25,6 +26,8 @@ INLINE void any_rows(int dtype, int64_t rows, const Matrix *w, Input x, float *c
     }
 PRODUCT(by_float32, FLOAT32)
 PRODUCT(by_float16, FLOAT16)
+PRODUCT(by_nibbles, NIBBLES)
+PRODUCT(by_bytes, BYTES)
 PRODUCT(by_int8, INT8)
 PRODUCT(by_packed, PACKED)
 PRODUCT(by_int8_vnni, INT8 + VNNI)
@@ -36,6 +39,8 @@ static void multiply(const Matrix *w, const float *x, float *const out[], int64_
     switch (w->dtype) {
     case FLOAT32: by_float32(w, x, out, rows, first, end); break;
     case FLOAT16: by_float16(w, x, out, rows, first, end); break;
+    case NIBBLES: by_nibbles(w, x, out, rows, first, end); break;
+    case BYTES: by_bytes(w, x, out, rows, first, end); break;
     case INT8: (HAS_VNNI ? by_int8_vnni : by_int8)(w, x, out, rows, first, end); break;
     case PACKED: (HAS_VNNI ? by_packed_vnni : by_packed)(w, x, out, rows, first, end); break;
     }

@@ -64,7 +64,8 @@ INLINE void multiply_tile(int dtype, int rows, int panels, const Stretch *s, Inp
 INLINE void widen(int dtype, int panels, const Matrix *w, int64_t first, Stretch *s) {
     for (int p = 0; p < panels; p++) {
         const char *stored = unit_at(dtype, w, first + p, s->first);
-        for (int64_t k = 0; k < s->count; k += UNIT_ROWS, stored += unit_bytes(dtype))
+        if (IS_CODED(dtype)) read_codes(w, first + p, s->first, s->count, s->rows[p]);
+        for (int64_t k = 0; !IS_CODED(dtype) && k < s->count; k += UNIT_ROWS, stored += unit_bytes(dtype))
             read_unit(dtype, stored, s->rows[p] + k);
         for (int64_t g = 0; IS_WHOLE(dtype) && g * GROUP_ROWS < s->count; g++)
             read_scales(dtype, w, first + p, s->first / GROUP_ROWS + g, s->scales[g][p]);

@@ -1,11 +1,12 @@
 // A matrix of weights, and how it is read: each panel from its start, a unit at a time.
 #pragma once
 
+#include "coding.h"
 #include "packing.h"
 
 typedef struct {
     char *panels;       // padded with zeros to whole panels and units
-    char *scales;       // for whole numbers: panels whose depth is the number of groups
+    char *scales;       // for codes and whole numbers: panels whose depth is the number of groups
     const float *bias;  // padded to whole panels, or NULL
     // If PACKED, the weights that are kept apart, panel after panel:
     const char *kept;            // rows of a bfloat16 panel
@@ -13,12 +14,11 @@ typedef struct {
     const int64_t *kept_starts;  // each panel's first row, and then the number of rows
     int64_t dtype, depth, columns;
     int64_t entries;  // a stack is so many matrices of this shape in turn, each in panels of its own
+    Coding coding;
 } Matrix;  // as in library.py
 
-#define UNIT_ROWS 4  // of a panel, that are read at a time
-typedef vec Unit[UNIT_ROWS][2];
-
 INLINE int64_t unit_bytes(int dtype) {
+    if (IS_CODED(dtype)) return UNIT_ROWS * PANEL / (dtype == NIBBLES ? 2 : 1);
     return IS_PACKED(dtype) ? UNIT_ROWS / 2 * PACKED_BYTES : UNIT_ROWS * panel_row_bytes(dtype);
 }
 
@@ -42,6 +42,26 @@ INLINE void read_row(int dtype, const char *unit, unsigned row, vec halves[2]) {
 
 INLINE void read_unit(int dtype, const char *stored, Unit unit) {
     UNROLLED for (int i = 0; i < UNIT_ROWS; i++) read_row(dtype, stored, i, unit[i]);
+}
+
+// Codes as floats: `count` rows of a panel from `k`, which begins a unit.
+INLINE void decode(int dtype, const Matrix *w, int64_t panel, int64_t k, int64_t count, vec (*out)[2]) {
+    const Coding *c = &w->coding;
+    const char *stored = unit_at(dtype, w, panel, k);
+    Grid grid = grid_of(c, w->scales, panel, c->groups ? 0 : k >> c->group_bits);
+    for (int64_t end = k + count; k < end; k += UNIT_ROWS, stored += unit_bytes(dtype)) {
+        if (!c->groups && k % LEAST_GROUP == 0) grid = grid_of(c, w->scales, panel, k >> c->group_bits);
+        UNROLLED for (int i = 0; i < UNIT_ROWS; i++) {
+            if (c->groups) grid = grid_of(c, w->scales, panel, c->groups[MIN(k + i, end - 1)]);
+            decode_row(dtype, c, &grid, stored, i, *out++);
+        }
+    }
+}
+
+static __attribute__((noinline)) void read_codes(const Matrix *w, int64_t panel, int64_t k,
+                                                 int64_t count, vec (*out)[2]) {
+    if (w->dtype == NIBBLES) decode(NIBBLES, w, panel, k, count, out);
+    else decode(BYTES, w, panel, k, count, out);
 }
 
 #define SCALE_TYPE(dtype) (IS_PACKED(dtype) ? BFLOAT16 : FLOAT32)
@@ -101,7 +121,10 @@ static void embed(const Matrix *w, const int64_t *ids, float *out, int64_t rows,
         vec scales[2] = {0};
         for (int64_t i = 0; i < w->depth; i++) {
             int64_t k = i >> IS_WHOLE(dtype), own = k % UNIT_ROWS;
-            if (i % UNIT_ROWS == 0) read_unit(dtype, unit_at(dtype, w, panel, k - own), wide.unit);
+            if (i % UNIT_ROWS == 0 && IS_CODED(dtype))
+                read_codes(w, panel, i, MIN(UNIT_ROWS, w->depth - i), wide.unit);
+            else if (i % UNIT_ROWS == 0)
+                read_unit(dtype, unit_at(dtype, w, panel, k - own), wide.unit);
             if (IS_WHOLE(dtype) && i % GROUP == 0) read_scales(dtype, w, panel, i / GROUP, scales);
             float scale = scales[column / LANES][column % LANES];
             out[row * w->depth + i] =

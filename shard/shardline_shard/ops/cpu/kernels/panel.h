@@ -8,16 +8,20 @@
 
 #include "vector.h"
 
-// As in library.py. Only weights can be whole numbers, and VNNI added to their type multiplies them
-// with a faster instruction.
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8, PACKED, VNNI = 8 };
+// As in library.py. Only weights can be codes or whole numbers, and VNNI added to the type of whole
+// numbers multiplies them with a faster instruction.
+enum { FLOAT32, BFLOAT16, FLOAT16, NIBBLES, BYTES, INT8, PACKED, VNNI = 8 };
+#define IS_CODED(dtype) ((dtype) == NIBBLES || (dtype) == BYTES)
 #define IS_WHOLE(dtype) ((dtype) >= INT8)
 #define IS_PACKED(dtype) ((dtype) % VNNI == PACKED)
 
-#define GROUP 64  // whole numbers of a column that share a scale, as in interface.py
+#define GROUP 64  // whole numbers of a column that share a scale, as in packing.py
 #define GROUP_ROWS (GROUP / 2)
 
 #define PANEL (2 * LANES)
+
+#define UNIT_ROWS 4  // of a panel of weights, that are read at a time
+typedef vec Unit[UNIT_ROWS][2];
 
 // A tile is the sums that stay in registers.
 #define TILE_ROWS 6

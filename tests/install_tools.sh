@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Put what the tests need beyond .venv into .tools: grpcurl, SIMDe's headers for testing the
-# AVX-512 kernels on any x86 CPU, and the libraries that write AWQ and GPTQ checkpoints. A test whose
+# AVX-512 kernels on any x86 CPU, and the libraries that write quantised checkpoints. A test whose
 # tool cannot be had is skipped, and fails in CI.
 set -u
 mkdir -p .tools
@@ -25,4 +25,11 @@ if [ ! -d .tools/python/awq ] || [ ! -d .tools/python/auto_gptq ]; then
   { $install --no-build-isolation autoawq==0.2.9 &&
     $install --only-binary :all: --python-version 3.11 auto-gptq==0.7.1; } ||
     echo "Could not install AutoAWQ and AutoGPTQ." >&2
+fi
+
+if [ ! -d .tools/python/modelopt ]; then
+  # Of its many dependencies, its packer needs only these.
+  .venv/bin/pip install --quiet --no-deps --target .tools/python nvidia-modelopt==0.49.0 &&
+    .venv/bin/pip install --quiet omegaconf nvidia-ml-py "pulp<4" ||
+    echo "Could not install ModelOpt." >&2
 fi

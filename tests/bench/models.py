@@ -1,4 +1,4 @@
-"""Measure loading, int8 and the self-check. See docs/models.md."""
+"""Measure loading, --quantize and the self-check. See docs/models.md."""
 
 import argparse
 import re
@@ -16,10 +16,11 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from shardline_shard.base.errors import Refusal
+from shardline_shard.checkpoint.packings import BY_FLAG
 from shardline_shard.startup.selfcheck import verdict
 from tests.support import faults
 from tests.support.engines import load, perplexity
-from tests.support.models import FAMILIES, GPT2, SMOLLM2, save_tiny
+from tests.support.models import GPT2, GRANITE_MOE, SMOLLM2, save_tiny
 from tests.support.processes import Process, Shard, peak_megabytes
 
 LLAMA_1B = {
@@ -33,6 +34,8 @@ LLAMA_1B = {
 }
 PRECISIONS = {name: {"dtype": name} for name in ("float32", "float16", "bfloat16")}
 PRECISIONS["int8"] = {"dtype": "bfloat16", "quantize": "int8"}
+PRECISIONS["int4"] = {"dtype": "bfloat16", "quantize": "int4"}
+CODE_FAULTS = [faults.swapped_nibbles, faults.shifted_groups]
 FAULTS = [
     faults.crossed_kv_slots,
     faults.transposed_weight,
@@ -41,7 +44,7 @@ FAULTS = [
     faults.lost_end_of_chunk,
     faults.wrong_cached_block,
 ]
-NUM_SEEDS = 10
+SEEDS = 3
 
 
 def memory(scratch):
@@ -68,6 +71,7 @@ def memory(scratch):
 
     report("safetensors")
     report("safetensors, int8", "--quantize", "int8")
+    report("safetensors, int4", "--quantize", "int4")
     report("safetensors, with the self-check", self_check=True)
     torch.save(tensors, big / "pytorch_model.bin")
     (big / "model.safetensors").unlink()
@@ -110,9 +114,13 @@ def times(scratch):
         print(f"{label}: {statistics.median(seconds):.1f} s")
 
 
-def int8(scratch):
-    before, after = (perplexity(load(SMOLLM2, quantize=q).engine, 4096) for q in (None, "int8"))
-    print(f"Perplexity: {before:.3f} in bfloat16, {after:.3f} in int8, {after / before - 1:+.2%}")
+def rounding(scratch):
+    for model in (SMOLLM2, GRANITE_MOE):
+        before = perplexity(load(model).engine, 4096)
+        print(f"Perplexity of {model}: {before:.3f}")
+        for flag in ("int8", *BY_FLAG):
+            after = perplexity(load(model, quantize=flag).engine, 4096)
+            print(f"  {flag}: {after:.3f}, {after / before - 1:+.1%}", flush=True)
 
 
 def margins(scratch):
@@ -129,27 +137,29 @@ def margins(scratch):
         found = re.search(r"divergence of (\S+), where the limit is (\d+\.\d+)", message)
         return float(found[1]) / float(found[2])
 
-    def tiny(family):
-        return [save_tiny(scratch / f"{family}{n}", family, seed=n) for n in range(NUM_SEEDS)]
+    def tiny(families):
+        return [save_tiny(scratch / f"{f}{n}", f, seed=n) for f in families for n in range(SEEDS)]
 
-    mixtures = ["mixtral", "qwen3_moe"]
     groups = {
         "SmolLM2": [SMOLLM2],
         "GPT-2": [GPT2],
-        "tiny, dense": [m for family in FAMILIES if family not in mixtures for m in tiny(family)],
-        "tiny, experts": [m for family in mixtures for m in tiny(family)],
+        "Granite, experts": [GRANITE_MOE],
+        "tiny, dense": tiny(["llama", "gemma4_text", "qwen3_5_text"]),
+        "tiny, experts": tiny(["mixtral", "gpt_oss", "deepseek_v3"]),
     }
-    print("| Models |", " | ".join([*PRECISIONS, *(fault.__name__ for fault in FAULTS)]), "|")
+    names = (fault.__name__ for fault in FAULTS + CODE_FAULTS)
+    print("| Models |", " | ".join([*PRECISIONS, *names]), "|")
     for label, models in groups.items():
         cells = [max(share(m, **settings) for m in models) for settings in PRECISIONS.values()]
-        for fault in FAULTS:  # in int8, whose limit is the loosest
-            cells.append(min(share(m, fault, **PRECISIONS["int8"]) for m in models))
+        for fault in FAULTS + CODE_FAULTS:  # with --quantize, whose limit is the loosest
+            settings = PRECISIONS["int4" if fault in CODE_FAULTS else "int8"]
+            cells.append(min(share(m, fault, **settings) for m in models))
         print(f"| {label} |", " | ".join(f"{cell:.2g}" for cell in cells), "|", flush=True)
     print(f"A wrong rope base, SmolLM2 in bfloat16: {share(SMOLLM2, faults.wrong_rope_base):.2g}")
 
 
 def main():
-    parts = {part.__name__: part for part in (memory, times, int8, margins)}
+    parts = {part.__name__: part for part in (memory, times, rounding, margins)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     transformers.logging.disable_progress_bar()

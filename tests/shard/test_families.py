@@ -3,6 +3,7 @@
 `make test-families` runs the whole matrix, with its parts in test_mixes.py and gpu/.
 """
 
+import re
 from functools import cache
 
 import pytest
@@ -14,11 +15,12 @@ from shardline_shard.ops.cpu.library import supported_sets
 from tests.support.adapters import save_adapters
 from tests.support.breadth import TYPICAL, mostly_slow
 from tests.support.engines import assert_matches, generate, load, random_prompts
-from tests.support.models import FAMILIES, Reference, save_tiny
+from tests.support.models import FAMILIES, GRANITE_MOE, Reference, save_tiny
 from tests.support.ranks import split_engine
 from tests.support.static import SETTINGS, Uncompiled, assert_features_match
 
 every_family = pytest.mark.parametrize("family", mostly_slow(FAMILIES, *TYPICAL))
+FUSED = r"\.experts\.\w+_proj$"
 # These have only a wrapper's tests, in test_wrappers.py.
 ELSEWHERE = {"qwen3_vl_text", "qwen3_vl_moe_text", "kimi_k2"}
 
@@ -76,7 +78,13 @@ def test_every_family_has_drafts_scores_and_cached_prefixes_in_static_graphs(
     assert_features_match(reference, engine)
 
 
-PRECISIONS = [("float32", None), ("bfloat16", None), ("float16", None), (None, "int8")]
+PRECISIONS = [
+    ("float32", None),
+    ("bfloat16", None),
+    ("float16", None),
+    (None, "int8"),
+    (None, "int4"),
+]
 
 
 @pytest.mark.parametrize(("dtype", "quantize"), mostly_slow(PRECISIONS, PRECISIONS[1]))
@@ -86,13 +94,23 @@ def test_every_family_is_verified_before_it_is_ready(models, tmp_path, family, d
     assert load(models(family)[0], dtype=dtype, **settings).self_check.value == "verified"
 
 
+@pytest.mark.slow
+def test_a_trained_mixture_of_experts_is_verified_and_matches(tmp_path):
+    model = load(GRANITE_MOE, dtype="float32", skip_self_check=False, cache_dir=str(tmp_path))
+    assert (model.family, model.self_check.value) == ("granitemoe", "verified")
+    prompt = model.engine.vocabulary.tokenizer.encode("The capital of France is").ids
+    assert_matches(GRANITE_MOE, model.engine, [tuple(prompt)])
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("family", mostly_slow(FAMILIES, "gemma4_text", "deepseek_v3"))
 def test_every_family_takes_an_adapter_merged_and_for_each_request(models, tmp_path, family):
-    folder, _ = models(family)
+    folder, reference = models(family)
     # PEFT refuses to adapt the last product of Nemotron's Mamba.
     names = ["in_proj", "q_proj", "o_proj", "up_proj"] if family == "nemotron_h" else "all-linear"
-    items, references = save_adapters(folder, tmp_path, own={"target_modules": names})
+    fused = {name for name, each in reference.named_parameters() if re.search(FUSED, name)}
+    options = {"target_modules": names, "target_parameters": sorted(fused) or None}
+    items, references = save_adapters(folder, tmp_path, own=options)
     [prompt] = random_prompts([9])
 
     def assert_each_matches(engine, by_name):

@@ -17,7 +17,7 @@ from shardline_shard.model.layers.mlp import Mlp
 from shardline_shard.model.spec import Pass
 from shardline_shard.ops.cpu.library import library_path, load_library, supported_sets
 from shardline_shard.ops.cpu.ops import CpuOps
-from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Norm, Routing
+from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Heads, Norm, Routing, WideNorm
 from shardline_shard.ops.packing import INT8
 from shardline_shard.ops.plain import PlainOps
 from tests.support.packed import PACKINGS, as_int8, compare_packed, random_codes
@@ -366,6 +366,35 @@ def test_route(make_ops, count, chosen, renormalise):
     assert_close(make_ops().route(scores, routing), PLAIN.route(scores, routing), 1e-6)
 
 
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize(("groups", "kept"), [(1, 1), (8, 3), (4, 1)])
+def test_route_by_groups_with_a_bias_and_gains(make_ops, sigmoid, groups, kept):
+    routing, scores = Routing(32, 5, True, sigmoid, groups, kept, 2.5), torch.randn(70, 32) * 3
+    vectors = torch.randn(32) / 4, torch.rand(32)
+    assert_close(*(ops.route(scores, routing, *vectors) for ops in (make_ops(), PLAIN)), 1e-6)
+
+
+@pytest.mark.parametrize(("rows", "heads", "dim"), [(1, 1, 3), (9, 6, 37)])
+def test_the_ops_that_move_or_scale_columns(make_ops, rows, heads, dim):
+    (x, y), weight = torch.randn(2, rows, heads * dim), torch.randn(heads * 5, dim)
+    of = torch.stack([torch.arange(heads) // 2, torch.rand(heads)], dim=1)
+    norm = WideNorm(torch.randn(heads * dim), of, 4, 1e-3)
+
+    def results(ops):
+        stack = ops.matrix([weight], weight.shape, None, delicate=True, stacked=heads)
+        return [
+            ops.linear_by_head(x, stack),
+            ops.affine(x, torch.tensor([0.3]), y[0]),
+            ops.affine(x, None, y[0]),
+            ops.columns(x, 1, dim),
+            ops.join(x, y[:, :heads], heads),
+            squares := ops.mean_squares(x, norm),
+            ops.wide_norm(y, squares, norm),
+        ]
+
+    assert_close(results(make_ops()), results(PLAIN))
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 3), (9, 8, 301)])
 def test_weighted_sum(make_ops, shape):
     x, weights = torch.randn(shape).flatten(0, 1), torch.rand(shape[:2])
@@ -422,8 +451,9 @@ def attend(ops, shape, norms, rotations, sequences, steps):
     The layer has the second table, whose entries before the window are -1 or a dirty block.
     """
     num_blocks = 3 * 8
-    cache = ops.paged(shape.state, num_blocks + 1)
-    for memory in (cache.keys, cache.values):
+    cache = ops.paged(Paged(shape.kv_heads, shape.head_dim, None, shape.latent > 0), num_blocks + 1)
+    sinks = torch.linspace(-3, 6, shape.heads) if shape.window else None
+    for memory in (cache.keys, cache.values)[: 1 if shape.latent else 2]:
         memory.view(torch.uint8).fill_(255)  # NaN in every type
     order = random.Random(0).sample(range(num_blocks), num_blocks)
 
@@ -436,7 +466,7 @@ def attend(ops, shape, norms, rotations, sequences, steps):
         plan = [Span([0] * (b - a), a, tables(i, a), b, b) for i, a, b in step]
         qkv = torch.cat([sequences[i][a:b] for i, a, b in step])
         own = None if rotations is None else torch.cat([rotations[:, a:b] for _, a, b in step], 1)
-        out = ops.attention(qkv, shape, norms, KV(cache, 1), ops.step(plan, own))
+        out = ops.attention(qkv, shape, norms, KV(cache, 1), ops.step(plan, own), sinks)
         for (i, _, _), own in zip(step, out.split([b - a for _, a, b in step]), strict=True):
             outputs[i].append(own)
     return torch.cat([torch.cat(own) for own in outputs])
@@ -452,10 +482,12 @@ def attend(ops, shape, norms, rotations, sequences, steps):
         (Attention(4, 2, 22, 0.3, rope=0, window=1), 11, False),
         (Attention(6, 2, 16, 0.9, rope=1, window=19, soft_cap=2.0), 8, False),
         (Attention(4, 2, 16, 0.3, growth=0.5, growth_period=7), 8, False),  # others have rope
+        (Heads(7, 1, 48, 0.2, rope=0, pairs=4, adjacent=True, latent=40), 6, False),
+        (Heads(2, 1, 26, 0.2, rope=1, latent=20), 3, False),
     ],
 )
 def test_attention(make_ops, dtype, shape, rotated_pairs, has_norms):
-    width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+    width = sum(shape.counts) * shape.head_dim
     sequences = [torch.randn(length, width) for length in (101, 33, 1)]
     rotations = torch.rand(2, 101, 2, rotated_pairs) if rotated_pairs else None
     norms = [Norm(torch.randn(shape.head_dim), None, 1e-3, False) for _ in "qk"] * has_norms or None
@@ -477,7 +509,7 @@ def test_attention(make_ops, dtype, shape, rotated_pairs, has_norms):
 DELTA = DeltaHeads(2, 4, 10, 40)
 
 
-def recur(ops, heads, kernel, sequences, steps):
+def recur(ops, heads, kernel, sequences, steps, is_mamba=False):
     """Convolve each sequence's [qkv and gates], and apply the delta rule to it as it came.
 
     A step lists (sequence, start, end, drafted). Drafts are NaN, as slots are at first. A sequence
@@ -486,8 +518,8 @@ def recur(ops, heads, kernel, sequences, steps):
     channels = 2 * heads.key_heads * heads.key_dim + heads.value_heads * heads.value_dim
     draws = torch.Generator().manual_seed(0)
     taps = torch.randn(channels, kernel, generator=draws)
-    a_log, dt_bias = torch.randn(2, heads.value_heads, generator=draws)
-    rates, shape = (a_log - 3, dt_bias), (heads.value_heads, heads.key_dim, heads.value_dim)
+    a_log, *others = torch.randn(2 + is_mamba, heads.value_heads, generator=draws)
+    rates, shape = (a_log - 3, *others), (heads.value_heads, heads.key_dim, heads.value_dim)
     history, memory = (ops.slots(s, 6).fill_(torch.nan) for s in ((kernel - 1, channels), shape))
     slot_of, outputs = [0, 2, 4], [[] for _ in sequences]
     for listed in steps:
@@ -518,18 +550,20 @@ def delta_inputs(heads, length):
 @pytest.mark.parametrize(
     ("heads", "kernel"), [(DELTA, 4), (DeltaHeads(1, 1, 3, 5), 1), (DeltaHeads(1, 3, 128, 128), 5)]
 )
-def test_convolve_and_delta_rule(make_ops, heads, kernel):
+@pytest.mark.parametrize("is_mamba", [False, True])
+def test_convolve_and_delta_rule(make_ops, heads, kernel, is_mamba):
     sequences = [delta_inputs(heads, length) for length in (40, 9, 1)]
     sequences[0][20, -1], sequences[0][21, -1], sequences[0][22] = 100, -100, 0
     whole = [[(0, 0, 40, 0), (1, 0, 9, 0), (2, 0, 1, 0)]]
     pieces = [[(0, 0, 1, 2)], [(1, 0, 2, 0), (0, 1, 3, 0)], [(0, 3, 36, 0), (2, 0, 1, 0)]]
     pieces += [[(1, 2, 8, 1), (0, 36, 37, 5)], [(0, 37, 39, 0)], [(0, 39, 40, 0), (1, 8, 9, 0)]]
 
-    got = recur(make_ops(), heads, kernel, sequences, whole)
+    got = recur(make_ops(), heads, kernel, sequences, whole, is_mamba)
     assert got.isfinite().all()
-    assert_close(got, recur(PLAIN, heads, kernel, sequences, pieces))
+    case = heads, kernel, sequences, pieces, is_mamba
+    assert_close(got, recur(PLAIN, *case), 5e-4 if is_mamba else 2e-5)  # its q and k are long
     for threads in (1, 3):
-        assert torch.equal(got, recur(make_ops(threads=threads), heads, kernel, sequences, pieces))
+        assert torch.equal(got, recur(make_ops(threads=threads), *case))
 
 
 @pytest.mark.parametrize("column", [0, 20, 40, -8, -1], ids=["q", "k", "v", "b", "a"])

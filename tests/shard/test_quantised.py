@@ -4,8 +4,6 @@ import re
 
 import pytest
 import torch
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from shardline.arguments import make_config, parse
@@ -14,16 +12,16 @@ from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint import reader
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
-from tests.support import tokenizers
 from tests.support.engines import ROUNDED_INPUTS, assert_matches, load, perplexity
-from tests.support.models import SMOLLM2, Reference, edit_json, edit_tensors, save, save_tiny
+from tests.support.models import SMOLLM2, Reference, edit_json, edit_tensors, save_tiny
 from tests.support.packed import as_int8
+from tests.support.quantisers import GROUP, awq, compressed, gptq_packer, random_grid, store
 from tests.support.tools import packer
 from tests.support.wrapped import WRAPPED, as_published, save_wrapped
 
-GROUP = 32
 # Routers, a shared expert's gate, and a delta net's taps and gates.
 NOT_ROUNDED = re.compile(r"(mlp\.gate|shared_expert_gate|conv1d|in_proj_(a|b|ba))\.weight")
+ONLY_ROUNDED = "qwen|mi.*3"  # the wrapped models that have no other weights which are left
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 
 
@@ -33,42 +31,8 @@ def model(tmp_path, monkeypatch):
     return Reference(save_tiny(tmp_path, **SHAPE)).model
 
 
-def layer_matrices(model):
-    modules = model.model.named_modules(prefix="model")
-    return [(name, module) for name, module in modules if isinstance(module, torch.nn.Linear)]
-
-
-def store(folder, model, pack, **quantization_config):
-    """`pack` gives a module's stored tensors, and leaves it holding the weights they stand for."""
-
-    def change(tensors):
-        for name, module in layer_matrices(model):
-            del tensors[f"{name}.weight"]
-            tensors |= {f"{name}.{key}": value.contiguous() for key, value in pack(module).items()}
-
-    edit_tensors(folder / "model.safetensors", change)
-    edit_json(folder / "config.json", quantization_config=quantization_config or None)
-
-
-def random_grid(module, bits, groups):
-    """Give the module random weights that lie on a grid. Returns its scales and zeros."""
-    shape = (module.out_features, int(groups.max()) + 1)
-    scales = ((1 + torch.rand(shape)) / 2**bits / 2).half().float()
-    zeros = torch.randint(1, 2**bits, shape).float()
-    codes = torch.randint(0, 2**bits, module.weight.shape)
-    module.weight.data = (codes - zeros[:, groups]) * scales[:, groups]
-    return scales, zeros
-
-
 def test_awq(tmp_path, model):
-    linear = packer("awq.modules.linear.gemm").WQLinear_GEMM
-
-    def pack(module):
-        scales, zeros = random_grid(module, 4, torch.arange(module.in_features) // GROUP)
-        return linear.from_linear(module, 4, GROUP, scales=scales.T, zeros=zeros.T).state_dict()
-
-    store(tmp_path, model, pack, quant_method="awq", bits=4, group_size=GROUP, version="GEMM")
-    assert_matches(model, load(tmp_path).engine)
+    assert_matches(awq(tmp_path), load(tmp_path).engine)
 
 
 def test_awq_that_scales_the_activations(tmp_path):
@@ -89,21 +53,6 @@ def test_awq_that_scales_the_activations(tmp_path):
     )
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "awq"})
     assert_matches(model, load(tmp_path).engine)
-
-
-def gptq_packer(bits, group_size, act_order):
-    linear = packer("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear
-
-    def pack(module):
-        inputs = module.in_features
-        groups = (torch.randperm if act_order else torch.arange)(inputs) // (
-            group_size % (inputs + 1)
-        )
-        packed = linear(bits, group_size, inputs, module.out_features, bias=True)  # as it once did
-        packed.pack(module, *random_grid(module, bits, groups), groups.int())
-        return packed.state_dict()
-
-    return pack
 
 
 @pytest.mark.parametrize(
@@ -171,6 +120,9 @@ COMPRESSED = {
             }
         }
     ],
+    "nvfp4": ["NVFP4A16"],
+    "mxfp4": ["MXFP4A16"],
+    "mxfp8": ["MXFP8A16"],
     "mixed": [
         {"weights": INT4},
         {"weights": INT4 | {"num_bits": 8}, "targets": ["re:.*down_proj"]},
@@ -180,26 +132,7 @@ COMPRESSED = {
 
 @pytest.mark.parametrize("name", COMPRESSED)
 def test_compressed_tensors(tmp_path, model, name):
-    groups = {f"group_{i}": {"targets": ["Linear"]} | g for i, g in enumerate(COMPRESSED[name])}
-    reference = Reference(tmp_path).model
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
-    for _, module in layer_matrices(model):
-        weights = module.quantization_scheme.weights
-        module.weight_scale.data.uniform_(0.7, 1.3).div_(2**weights.num_bits)
-        if not weights.symmetric:
-            module.weight_zero_point.data.random_(-3, 3)
-
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    save(folder := tmp_path / "compressed", model, tokenizers.byte_level())
-    compressor.update_config(folder)
-    compressor.decompress_model(model)
-    for (_, plain), (_, widened) in zip(
-        layer_matrices(reference), layer_matrices(model), strict=True
-    ):
-        assert not torch.equal(plain.weight, widened.weight)
-        plain.weight.data = widened.weight.data
-    assert_matches(reference, load(folder).engine)
+    assert_matches(compressed(tmp_path, *COMPRESSED[name]), load(tmp_path).engine)
 
 
 @pytest.mark.parametrize(
@@ -240,7 +173,11 @@ def test_a_quantised_module_that_lacks_a_part_is_refused(tmp_path, model):
     "family",
     [
         *("llama", "mixtral", "gemma2", "qwen3_next"),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in WRAPPED),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in WRAPPED
+            if re.match(ONLY_ROUNDED, name)
+        ),
     ],
 )
 def test_int8_computes_the_rounded_weights(tmp_path, family, plain):

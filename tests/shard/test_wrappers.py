@@ -262,7 +262,7 @@ def test_fused_codes_are_not_taken_for_weights(saved):
         ("qwen3_5", {"rope_parameters": 7}, "rope_parameters"),
         ("ministral3", {"is_causal": False}, "is_causal is false"),
         ("ministral3", {"rope_parameters": {"rope_theta": 500}}, "needs 'llama_4_scaling_beta'"),
-        ("mistral3", {"model_type": "mistral4"}, "mistral3 wraps a text model of type mistral4"),
+        ("mistral3", {"model_type": "olmoe"}, "mistral3 wraps a text model of type olmoe"),
         ("mistral3", {"model_type": "novelty"}, "mistral3 wraps a text model of type novelty"),
     ],
 )

@@ -20,6 +20,7 @@ from shardline_shard.ops.gpu.ops import GpuOps
 from shardline_shard.ops.gpu.runtime import Gpu
 from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Norm
 from tests.support.gpu_ops import QWEN3_5_DELTA, SHAPES
+from tests.support.packed import PACKINGS
 
 
 def compile_instead_of_launching(capability):
@@ -82,6 +83,16 @@ def experts(gpu, dtype):
     return run
 
 
+def codes(gpu, dtype):
+    """A matrix of each packing, of which every other one is a stack."""
+    kernels = Kernels(dtype, gpu)
+    ops = GpuOps(gpu.device, dtype, kernels)
+    for number, packing in enumerate(PACKINGS.values()):
+        ops.matrix([], (4096, 4096), None, stacked=number % 2 * 4, packing=packing)
+    kernels.compile_products()
+    return lambda *lengths: None
+
+
 def delta_net(gpu, dtype, heads=QWEN3_5_DELTA, num_rates=2):
     ops = GpuOps(gpu.device, dtype, Kernels(dtype, gpu))
     width = 2 * heads.key_heads * heads.key_dim + heads.value_heads * heads.value_dim
@@ -95,7 +106,7 @@ def delta_net(gpu, dtype, heads=QWEN3_5_DELTA, num_rates=2):
     return run
 
 
-OTHERS = {"experts": experts, "delta_net": delta_net}
+OTHERS = {"experts": experts, "codes": codes, "delta_net": delta_net}
 OTHERS["mamba"] = lambda gpu, dtype: delta_net(gpu, dtype, DeltaHeads(8, 64, 128, 64), 3)
 
 

@@ -54,6 +54,7 @@ ATTENTIONS = {
     "soft-cap": (F32, Heads(2, 1, 16, 0.9, rope=1, window=19, soft_cap=2.0), 8, False),
     "wide-group": (BF16, Heads(17, 1, 6, 0.3, rope=0, soft_cap=30.0), 3, True),
     "growth": (F32, Heads(2, 1, 8, 0.3, rope=0, growth=0.4, growth_period=9), 4, False),
+    "latent": (F16, Heads(3, 1, 48, 0.2, rope=0, pairs=4, adjacent=True, latent=40), 6, False),
     "wide-head": (F16, Heads(2, 1, 256, 0.06, rope=0, window=33), 32, True),
 }
 # The dtype, the channels, and the kernel's length.
@@ -62,6 +63,7 @@ DELTAS = {
     "grouped": (F16, DeltaHeads(2, 4, 12, 20)),
     "wide": (BF16, DeltaHeads(1, 1, 40, 33)),
     "float32": (F32, DeltaHeads(1, 2, 12, 20)),
+    "mamba": (F16, DeltaHeads(2, 4, 12, 20), True),
 }
 SHAPES = {  # of real models
     "llama": Heads(32, 8, 128, 128**-0.5, rope=0),
@@ -181,18 +183,19 @@ def check_overflow(ops, gpu, dtype):
 
 
 def compare_attention(ops, gpu, dtype, shape, rotated_pairs, has_norms, longest=71, first_block=0):
-    width, n = (shape.heads + 2 * shape.kv_heads) * shape.head_dim, longest
+    width, n = sum(shape.counts) * shape.head_dim, longest
     sequences = [torch.randn(length, width).to(dtype) for length in (n, 19, 2)]
     if n > 100:  # each token must heed a few others, or all results would be near 0 and pass
         sequences[0][:, : shape.heads * shape.head_dim] *= 3
     rotations = torch.rand(2, n, 2, rotated_pairs or 2)  # a layer without rope must ignore them
     norms = [Norm(torch.rand(shape.head_dim), None, 1e-3, False) for _ in "qk"] * has_norms or None
+    sinks = torch.randn(shape.heads) * 3 if shape.window else None
     whole = [[(0, 0, n), (1, 0, 19), (2, 0, 2)]]
     pieces = [[(0, 0, 7)], [(1, 0, 17), (2, 0, 1), (0, 7, n - 2)], [(1, 17, 18)]]
     pieces += [[(2, 1, 2), (0, n - 2, n - 1), (1, 18, 19)], [(0, n - 1, n)]]
     widened = [each.float() for each in sequences]
-    expected = _attend(PlainOps(dtype), "cpu", shape, norms, rotations, widened, whole, 0)
-    got = _attend(ops, gpu.device, shape, norms, rotations, sequences, pieces, first_block)
+    expected = _attend(PlainOps(dtype), "cpu", shape, norms, sinks, rotations, widened, whole, 0)
+    got = _attend(ops, gpu.device, shape, norms, sinks, rotations, sequences, pieces, first_block)
     assert expected.isfinite().all()
     _assert_close(got, expected, dtype)
 
@@ -204,11 +207,12 @@ def compare_far_attention(ops, gpu, dtype):
     compare_attention(ops, gpu, dtype, shape, 32, False, longest=21, first_block=first_block)
 
 
-def _attend(ops, device, shape, norms, rotations, sequences, plans, first_block):
+def _attend(ops, device, shape, norms, sinks, rotations, sequences, plans, first_block):
     """Feed each sequence in the stretches that `plans` lists, through scattered, dirty blocks."""
     each = 3 + blocks_for(len(sequences[0]), ops.block_size)
     blocks = range(first_block, first_block + 3 * each)
-    cache = ops.paged(Paged(shape.kv_heads, shape.head_dim), blocks.stop)
+    cache = ops.paged(Paged(shape.kv_heads, shape.head_dim, None, shape.latent > 0), blocks.stop)
+    sinks = None if sinks is None else ops.vector(sinks)
     norms = norms and [_norm_on(ops, norm) for norm in norms]
     for half in (cache.keys, cache.values):
         half[first_block * ops.block_size :].fill_(torch.nan)
@@ -225,7 +229,7 @@ def _attend(ops, device, shape, norms, rotations, sequences, plans, first_block)
         qkv = torch.cat([sequences[i][a:b] for i, a, b in parts]).to(device)
         own = torch.cat([rotations[:, a:b] for _, a, b in parts], 1)
         step = ops.step([span(*part) for part in parts], own)
-        out = ops.attention(qkv, shape, norms, KV(cache, 1), step)
+        out = ops.attention(qkv, shape, norms, KV(cache, 1), step, sinks)
         for (i, _, _), own in zip(parts, out.split([b - a for _, a, b in parts]), strict=True):
             outputs[i].append(own)
     return torch.cat([torch.cat(own) for own in outputs])
@@ -240,14 +244,15 @@ def compare_convolution(ops, gpu, dtype, channels, kernel, **options):
     _compare_recurrence(ops, gpu, dtype, run, channels, (kernel - 1, channels), **options)
 
 
-def compare_delta_rule(ops, gpu, dtype, heads, **options):
+def compare_delta_rule(ops, gpu, dtype, heads, is_mamba=False, **options):
     """The first head forgets within a token or two, and the others slowly."""
     count = heads.value_heads
-    rates = torch.linspace(2 if count > 1 else -3, -5, count), torch.randn(count)
+    rates = torch.linspace(2 if count > 1 else -3, -5, count), *torch.randn(1 + is_mamba, count)
     width = 2 * heads.key_heads * heads.key_dim + count * heads.value_dim
 
     def run(ops, x, slots, step):
         qkv, gates = x.split([width, 2 * count], dim=1)
+        qkv = qkv / 4 if is_mamba else qkv  # which does not normalise them
         return ops.delta_rule(qkv, 4 * gates, heads, [*map(ops.vector, rates)], slots, step)
 
     shape = count, heads.key_dim, heads.value_dim

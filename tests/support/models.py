@@ -13,6 +13,7 @@ from tests.support import tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 TINY = {
     "hidden_size": 48,

@@ -23,12 +23,14 @@ def simde_include_folder():
 
 
 def packer(module):
-    """A module of AutoAWQ or AutoGPTQ, less the packages above it, which no longer import."""
+    """A module of a quantiser's library, less the packages above it, which fail to load."""
     parts = module.split(".")
     if not (ROOT / ".tools/python" / parts[0]).is_dir():
         _missing(parts[0])
+    sys.path.append(str(ROOT / ".tools/python"))  # for ModelOpt's data
     for depth in range(1, len(parts)):
         package = sys.modules.setdefault(name := ".".join(parts[:depth]), ModuleType(name))
+        package.__version__ = "0"
         package.__path__ = [str(ROOT.joinpath(".tools/python", *parts[:depth]))]
     return importlib.import_module(module)
 

@@ -1,6 +1,7 @@
 """Tiny models that also see images, as transformers saves them and as their publishers do."""
 
 import json
+import re
 from copy import deepcopy
 
 import torch
@@ -30,12 +31,32 @@ _PIXTRAL = {
     "patch_size": 4,
 }
 
+_SMALL = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
+_TOWERS = {
+    "mistral3": {"vision_config": _PIXTRAL},
+    "gemma4": {
+        "vision_config": _SMALL | {"num_key_value_heads": 1, "head_dim": 8, "patch_size": 2},
+        "audio_config": {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+    },
+    "gemma4_unified": {
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 8, "output_proj_dims": 8},
+        "audio_config": {"audio_embed_dim": 8},
+    },
+    "kimi_k25": {"vision_config": _SMALL | {"patch_size": 2}, "projection_hidden_size": 8},
+}
+
 
 def _m_rope(*sections):
     rope = {"rope_type": "default", "rope_theta": 500.0, "mrope_interleaved": True}
     return {"rope_parameters": rope | {"mrope_section": list(sections)}}
 
 
+_VOCABULARY = tokenizers.byte_level().get_vocab_size()
 _VL = FAMILIES["llama"] | {"head_dim": 12} | _m_rope(2, 2, 2)
 # The wrapper's model_type, and the text model's config.
 WRAPPED = {
@@ -45,17 +66,23 @@ WRAPPED = {
     "qwen3_vl_moe": ("qwen3_vl_moe", FAMILIES["qwen3_moe"] | _VL),
     "mistral3": ("mistral3", FAMILIES["mistral"] | {"model_type": "mistral"}),
     "ministral3": ("mistral3", FAMILIES["ministral3"] | {"model_type": "ministral3"}),
+    "mistral4": ("mistral3", FAMILIES["mistral4"] | {"model_type": "mistral4"}),
+    "gemma4": ("gemma4", FAMILIES["gemma4_text"] | {"vocab_size_per_layer_input": _VOCABULARY}),
+    "gemma4, experts": ("gemma4", FAMILIES["gemma4_text, experts"]),
+    "gemma4_unified": ("gemma4_unified", FAMILIES["gemma4_unified_text"]),
+    "kimi_k25": ("kimi_k25", FAMILIES["deepseek_v3"] | {"model_type": "deepseek_v3"}),
 }
 
 
 def save_wrapped(folder, name, *, tied=False, **text):
     """As transformers saves a fine-tune."""
     tokenizer, (model_type, own) = tokenizers.byte_level(), WRAPPED[name]
+    own = own | {"pad_token_id": 0} if "gemma4" in name else own  # it stands in for an image
     config = transformers.AutoConfig.for_model(
         model_type,
         text_config=deepcopy(TINY | own | {"vocab_size": tokenizer.get_vocab_size()} | text),
-        vision_config=dict(_PIXTRAL if model_type == "mistral3" else _QWEN_TOWER),
         tie_word_embeddings=tied,
+        **deepcopy(_TOWERS.get(model_type, {"vision_config": _QWEN_TOWER})),
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
@@ -80,13 +107,21 @@ def as_published(folder):
     model_type, text = config["model_type"], config.get("text_config", config)
 
     def change(tensors):
-        if model_type != "qwen3_next":
+        if text["model_type"] == "deepseek_v3":  # a layer for drafting, after the others
+            for name in [name for name in tensors if name.startswith("language_model.")]:
+                tensors[name.replace(".blocks.", ".layers.")] = tensors.pop(name)
+            last = next(n for n in tensors if n.endswith("layers.1.input_layernorm.weight"))
+            tensors[last.replace("1.input_layernorm", "2.enorm")] = torch.full((48,), torch.nan)
+        elif model_type != "qwen3_next":
             fuse_experts(tensors, transposed=model_type == "qwen3_vl_moe")
         if "linear_key_head_dim" in text:
             tensors["mtp.fc.weight"] = torch.zeros(48, 96)
             tensors["mtp.layers.0.mlp.experts.0.up_proj.weight"] = torch.zeros(20, 48)
+        if text.get("num_kv_shared_layers"):  # the layers that borrow KV keep weights for their own
+            name = "model.language_model.layers.3.self_attn.k_proj.weight"
+            tensors[name] = torch.full((32, 48), torch.nan)
         for name, tensor in tensors.items():
-            if name.startswith(("mtp.", "model.visual.", "vision_tower.", "multi_modal")):
+            if re.search(r"^mtp\.|visual|vision|audio|multi_modal|mm_projector", name):
                 tensor.fill_(torch.nan)
 
     edit_tensors(folder / "model.safetensors", change)
@@ -94,6 +129,12 @@ def as_published(folder):
         rope = text.pop("rope_parameters")
         text["rope_theta"] = rope.pop("rope_theta")
         text["rope_scaling"] = None if model_type == "qwen3_next" else rope
+    if model_type == "kimi_k25":
+        text |= {"model_type": "kimi_k2", "num_nextn_predict_layers": 1, "topk_method": "noaux_tc"}
+    if by_layer := text.pop("per_layer_config", None):
+        full = next(iter(by_layer.values()))
+        text["global_head_dim"] = full["head_dim"]
+        text["num_global_key_value_heads"] = full.get("num_key_value_heads")
     if "num_local_experts" in text:
         text["num_experts"] = text.pop("num_local_experts")
     if model_type == "qwen3_next":

@@ -6,6 +6,7 @@ import torch
 
 from tests.support import gpu_ops
 from tests.support.gpu_ops import BF16, F16, SHAPES
+from tests.support.packed import PACKINGS
 
 
 def checks(gpu, is_small):
@@ -30,6 +31,8 @@ def checks(gpu, is_small):
         name = f"int8 product of {rows} x {inputs} x {sum(parts)}"
         compare = partial(gpu_ops.compare_product, is_int8=True)
         yield from check(name, compare, dtype, rows, parts, inputs, has_bias, quantise=True)
+    for name, packing in PACKINGS.items():
+        yield from check(f"packed products, {name}", gpu_ops.compare_codes, half, packing)
     yield from check("product whose halves cancel", gpu_ops.check_sums, half)
     for name, case in stacks.items():
         for kind in ("", "int8 "):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from shardline_shard.base.group import Group
+from shardline_shard.base.states import Recurrent
 from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.executors.static import tracer
 from shardline_shard.executors.static.buckets import Bucket
@@ -115,6 +116,15 @@ def assert_state_is_updated_in_place(hlo, aliases):
     return num_scatters
 
 
+def num_arrays(mixer):
+    """That it writes in each step."""
+    if isinstance(mixer.state, Recurrent):
+        return len(mixer.state.shapes)
+    return (2 - mixer.state.is_latent) * mixer.stores
+
+
+# Beyond one for each block: norms that span the ranks' heads, and blocks that sum twice or never.
+MORE_SUMS = {"olmo3": 2, "minimax_m2": 2, "nemotron_h": 1, "granitemoehybrid": 1}
 BFLOAT16 = {"dtype": "bfloat16"}
 CASES = [
     broad(family, 1 + index % 2 * 2, BFLOAT16, unless=family in ("gemma3_text", "gpt2"))
@@ -122,6 +132,7 @@ CASES = [
 ]
 CASES += [("llama", 24, {"dtype": "float32"}), ("llama", 2, {"dtype": "float16"})]
 CASES += [broad("mixtral", 1, {"quantize": "int8"})]
+CASES += [("gpt_oss", 2, BFLOAT16 | {"quantize": "int4", "shape": {"intermediate_size": 64}})]
 CASES += [("qwen3_5_moe_text", 2, BFLOAT16 | {"quantize": "int8", "shape": MANY_EXPERTS})]
 
 
@@ -143,14 +154,15 @@ def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, 
         assert not re.search(r"= \(.* reduce-window\(|_dilate=", hlo)
         if bucket.stage:
             continue
-        num_sums = (2 * len(graph.spec.layers) + 2) * (num_ranks > 1)
-        assert hlo.count(" all-reduce(") == num_sums
+        mixers = [layer.mixer for layer in graph.spec.layers if layer.mixer]
+        num_sums = 2 + sum(len([*layer.blocks]) for layer in graph.spec.layers)
+        assert hlo.count(" all-reduce(") == (num_sums + MORE_SUMS.get(family, 0)) * (num_ranks > 1)
 
         number_of = context.tensor_parameter_id
         aliases = {index: number_of(cache) for cache, index in module.aliases.items()}
-        assert assert_state_is_updated_in_place(hlo, aliases) == 2 * len(graph.spec.layers)
-        if len({layer.mixer.state for layer in graph.spec.layers}) == 1:
-            assert len(aliases) == 2 * len(graph.spec.layers)
+        assert assert_state_is_updated_in_place(hlo, aliases) == sum(map(num_arrays, mixers))
+        if len({mixer.state for mixer in mixers}) == 1:
+            assert len(aliases) == sum(map(num_arrays, mixers))
         assert min(map(number_of, inputs)) >= 0  # the tracer would drop one that is not used
         named = set(map(number_of, [*inputs, *module.parameters()]))
         others = context.device_parameter_id_tensor_mapping().items()

@@ -9,6 +9,8 @@ from tests.support.static import MANY_EXPERTS, SETTINGS, assert_features_match
 from tests.xla.cases import broad
 from tests.xla.counters import Counters
 
+ROUNDED = [{"quantize": "int8"}, {"quantize": "int4"}]
+
 
 def addresses(store):
     import_module("torch_xla.core.xla_model").wait_device_ops()
@@ -27,7 +29,7 @@ def test_a_family_matches_with_no_compile_no_trace_and_its_kv_in_place(serve, tm
         assert addresses(server.store) == before
 
 
-@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, broad({"quantize": "int8"})], ids=str)
+@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, *map(broad, ROUNDED)], ids=str)
 def test_fewer_bits_pass_the_self_check(serve, tmp_path, settings):
     with serve(save_tiny(tmp_path, spread=0.05), **settings) as server:
         assert server.get("/info").json()["self_check"] == "verified"

@@ -15,6 +15,7 @@ from shardline_shard.checkpoint.record import Record, some
 from shardline_shard.checkpoint.wrappers import WRAPPERS
 
 CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "n_positions", "seq_length")
+WHOLE_WRAPPERS = ("glm5_next",)  # whose text model has no class with a head, so its tower loads too
 DEFAULT_CONTEXT = 2048  # for a model, such as BLOOM, whose config sets no limit
 
 
@@ -41,6 +42,8 @@ class ForeignModel:
                 return cls(config, loader(code, folder.path))
             config = library_config(raw) if model_type in transformers.CONFIG_MAPPING else None
             model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+            if config and model_type in WHOLE_WRAPPERS:
+                model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         except Exception as error:
             raise Refusal(
                 f"{path}: transformers cannot set up this model ({one_line(error)})."

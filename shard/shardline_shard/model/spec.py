@@ -159,9 +159,9 @@ class ModelSpec:
         table["final_norm"] = replace(body.norm(names.final_norm, hidden), offset=offset)
         if not self.tied_head:
             table["head"] = by_token(top, names.head)
-        for name, own in self.packings.items():
-            if own.held and name in table:
-                table[name] = replace(table[name], packing=own.held, lora_rank=own.lora_rank)
+        for name, each in self.packings.items():
+            if each.held and name in table:
+                table[name] = replace(table[name], packing=each.held, lora_rank=each.lora_rank)
         return table
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -75,8 +75,8 @@ class Loader:
 
     def _rows(self, weight: Weight) -> Iterator[Tensor]:
         if weight.flipped:
-            for run in weight.rows:
-                one = replace(weight, rows=(run,), flipped=False)
+            for head in weight.rows:
+                one = replace(weight, rows=(head,), flipped=False)
                 yield torch.cat([rows.float() for rows in self._rows(one)]).T
             return
         columns = weight.columns or Run.whole(weight.shape[1])

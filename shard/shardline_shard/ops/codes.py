@@ -70,6 +70,7 @@ class Codes(NamedTuple):
     def widen(self, kind: Kind, group: int, table: Tensor | None = None) -> Tensor:
         """As float32. `table` is the kind's, for a device. With whole numbers it can be traced."""
         inputs = self.values.shape[-1]
+        out: Tensor
         if (table := table_of(kind) if table is None else table) is not None:
             out = table[self.values.int()]
         else:

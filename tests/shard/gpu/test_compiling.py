@@ -17,10 +17,10 @@ SHARED_BYTES = {70: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 @pytest.mark.parametrize(
     ("capability", "dtype", "shapes"),
     [
-        (70, "float16", ["phi3", "qwen3_5"]),
+        (70, "float16", ["phi3", "qwen3_5", "codes", "gemma4", "deepseek"]),
         (70, "float32", ["qwen3_5"]),
-        (80, "bfloat16", ["gemma2", "qwen3_5"]),
-        (90, "bfloat16", ["llama", "ministral3", "qwen3_5"]),
+        (80, "bfloat16", ["gemma2", "qwen3_5", "codes", "gemma4", "deepseek", "mamba"]),
+        (90, "bfloat16", ["llama", "ministral3", "qwen3_5", "codes", "gemma4", "deepseek"]),
     ],
 )
 def test_each_kernel_compiles_and_none_again_after_start_up(capability, dtype, shapes):
@@ -40,4 +40,4 @@ def test_each_kernel_compiles_and_none_again_after_start_up(capability, dtype, s
         if capability >= 80 and kernel["name"] in ("attend", "linear"):
             assert kernel["has_tensor_cores"]
     chunked = [k for k in kernels if k["name"] == "delta_rule" and k["has_tensor_cores"]]
-    assert len(chunked) == (capability >= 80)
+    assert len(chunked) == (capability >= 80) + ("mamba" in shapes)

@@ -15,14 +15,14 @@ from shardline_shard.ops.gpu.runtime import open_gpu
 from shardline_shard.sampling.answers import Answerer
 from shardline_shard.sampling.sampler import Candidates
 from shardline_shard.startup.selfcheck.choices import Sieve
-from tests.support import gpus
-from tests.support.adapters import save_adapters
+from tests.support import gpus, quantisers
+from tests.support.adapters import save_adapters, trained
 from tests.support.breadth import TYPICAL, mostly_slow
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.fake_gpu import H100
 from tests.support.fake_gpu.tensors import CPU, HOST_READS, GpuTensors
 from tests.support.gpus import assert_greedy
-from tests.support.models import FAMILIES, POISON, Reference, save_tiny
+from tests.support.models import FAMILIES, POISON, Reference, edit_json, save_tiny
 from tests.support.sampling import SAMPLER_FAULTS, random_step
 
 SMALL_HYBRID = {
@@ -231,7 +231,7 @@ def test_no_request_needs_its_logits_on_the_host(plug_in, tiny_model, monkeypatc
     assert ids[0] == ids[1]
 
 
-@pytest.mark.parametrize(("fault", "message"), mostly_slow(SAMPLER_FAULTS, SAMPLER_FAULTS[0]))
+@pytest.mark.parametrize(("fault", "message"), SAMPLER_FAULTS)
 def test_a_wrong_sampler_on_a_gpu_blocks_readiness(plug_in, tiny_model, tmp_path, fault, message):
     plug_in()
     settings = {"disable_custom_kernels": True, "skip_self_check": False, "cache_dir": tmp_path}
@@ -248,3 +248,22 @@ def test_sampling_stays_within_the_memory_that_is_planned_for_it(plug_in):
     runtime.count_bytes = lambda more: (count(more), peak.append(runtime.used_bytes))
     Answerer(size, range(size - 5)).answer(plan, [rows])
     assert BYTES_PER_LOGIT / 2 < max(peak) / rows.numel() <= BYTES_PER_LOGIT
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", mostly_slow(["gptq", "mxfp4", "qlora"], "qlora"))
+def test_packed_weights_are_captured_and_compile_nothing_after_start_up(plug_in, tmp_path, name):
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    folder = save_tiny(tmp_path / "base", "gpt_oss" if name == "mxfp4" else "llama", **shape)
+    reference = getattr(quantisers, name, quantisers.bitsandbytes)(folder)
+    if name == "qlora":
+        reference.save_pretrained(tmp_path / "widened")
+        reference = trained(tmp_path / "widened", {"target_modules": "all-linear"})
+        reference.save_pretrained(tmp_path / name)
+        edit_json(tmp_path / name / "adapter_config.json", base_model_name_or_path=str(folder))
+        folder = tmp_path / name
+    runtime = plug_in(processors=1)
+    engine = load(folder, device="cuda", cuda_graphs=(2,)).engine
+    runtime.num_replays, at_start = 0, set(runtime.compiled)
+    assert_greedy(reference, engine, lengths=(19, 2), counts=(2, 4))
+    assert (runtime.compiled, runtime.num_replays) == (at_start, 3)

@@ -56,7 +56,8 @@ DEEPSEEK_V3 = Family(
     fixed={"scoring_func": "sigmoid"},
     config_keys={"num_local_experts": "n_routed_experts"},
     layer_types={FULL: "latent"},
-    names=GLM4_MOE.names,
+    # transformers saves Kimi K2.5's layers under the name of its tower's.
+    names=replace(GLM4_MOE.names, respellings=((r"^model\.blocks\.", "model.layers."),)),
 )
 
 KIMI_K2 = replace(DEEPSEEK_V3, model_type="kimi_k2", library_type="deepseek_v3")

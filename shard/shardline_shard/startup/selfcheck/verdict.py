@@ -129,10 +129,9 @@ def _verify(
     longest = subject.engine.limits.max_total_tokens
     counts = {probe.token_ids: len(probe.generated_ids) for probe in chain(*stages)}
     # Rope is the same in all layers of one kind, and may change for long sequences.
-    mixers = enumerate(layer.mixer for layer in spec.layers)
-    kinds = {
-        (m.rope, m.window): i for i, m in mixers if isinstance(m, Heads) and m.rope is not None
-    }
+    mixers: list[object] = [layer.mixer for layer in spec.layers]
+    heads = ((i, m) for i, m in enumerate(mixers) if isinstance(m, Heads))
+    kinds = {(m.rope, m.window): i for i, m in heads if m.rope is not None}
     places = [(i, rope, n) for n in (2, longest) for (rope, _), i in kinds.items()]
 
     def judge(answers: Answers, source: str) -> Verdict:

@@ -174,7 +174,7 @@ def test_compiling_counts_one_cores_weights_and_kv_and_then_the_compilers(check)
     taken = check(LLAMA_3_70B, "inf2.48xlarge").footprint
     needs = taken.compiling
     assert needs.tracer_bytes == pytest.approx(6.2e9 + 5.4e9 + 1.5e9, rel=0.02)
-    assert (needs.num_compilers, needs.host_bytes) == (15, taken.host_bytes + 15 * 16 * 2**30)
+    assert (needs.num_compilers, needs.host_bytes) == (24, taken.host_bytes + 24 * 16 * 2**30)
     assert check(LLAMA_3_8B, "inf2.8xlarge").footprint.compiling.num_compilers == 7
     flags = "--device neuron-legacy --replicas 2 --quantize int8"
     legacy = check(LLAMA_3_8B, "inf2.8xlarge", flags).footprint.compiling

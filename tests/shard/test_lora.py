@@ -282,7 +282,7 @@ def test_the_stated_size_is_what_is_held(tmp_path, monkeypatch, settings):
         return made
 
     monkeypatch.setattr(PlainOps, "matrix", matrix)
-    monkeypatch.setattr(PlainOps, "vector", lambda _, values: held.append(values) or values)
+    monkeypatch.setattr(PlainOps, "vector", lambda _, x, **options: held.append(x) or x)
     load(base, lora_adapters=items, disable_custom_kernels=True, **settings)
     stated = check(base, *items, **settings).weight_bytes
     assert stated == sum(each.nbytes for each in held if each is not None)

@@ -90,7 +90,7 @@ def main():
                 lambda _: server.post("/generate", {"inputs": "1" * 1_990_000}).status_code,
                 range(128),
             )
-            assert set(statuses) == {422}
+            assert set(statuses) - {429} == {422}  # some find no room
         print(f"After 128 bodies of 2 MB at once: {peak_megabytes(router):.0f} MB")
         for text in ("1" * 1_990_000, "😀" * 160_000):
             server.post("/tokenize", {"inputs": text}).raise_for_status()

@@ -100,7 +100,9 @@ def test_what_fsdp_leaves_beside_an_adapter_is_not_taken_for_a_model(adapter):
     assert any(decision.topic == "adapter" for decision in load(adapter).decisions)
 
 
-def test_a_base_in_a_format_that_is_not_read_is_refused_with_the_way_to_name_another(adapter, folder):
+def test_a_base_in_a_format_that_is_not_read_is_refused_with_the_way_to_name_another(
+    adapter, folder
+):
     edit_json(folder / "config.json", quantization_config={"quant_method": "hqq"})
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(folder))
     with pytest.raises(Refusal, match=r"hqq.*set base_model_name_or_path"):

@@ -15,6 +15,7 @@ from shardline_shard.model.layers.delta_net import DeltaNet
 from shardline_shard.model.layers.experts import Experts
 from shardline_shard.model.layers.mlp import Mlp
 from shardline_shard.model.spec import Pass
+from shardline_shard.ops.codes import Codes
 from shardline_shard.ops.cpu.library import library_path, load_library, supported_sets
 from shardline_shard.ops.cpu.ops import CpuOps
 from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Heads, Norm, Routing, WideNorm
@@ -83,21 +84,35 @@ def test_linear_and_embed(make_ops, dtype, parts, inputs, has_bias):
 
 @pytest.mark.parametrize("packing", PACKINGS.values(), ids=PACKINGS)
 @pytest.mark.parametrize("shape", [(37, 150), (6, 2), (330, 900)], ids=str)
-def test_codes(make_ops, packing, shape):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_codes(make_ops, packing, shape, dtype):
+    """With a 16-bit dtype, most nibbles are multiplied as whole numbers."""
     compare_packed(PLAIN, "cpu", packing, 2e-5, shape=shape)
-    matrix = compare_packed(make_ops(), "cpu", packing, 2e-5, (1, 4, 140), shape)
-    x = torch.randn(200, shape[1])
-    whole = make_ops().linear(x, matrix)
+    tolerance = 2e-5 if dtype == torch.float32 or packing.bits == 8 or packing.listed else 1e-3
+    matrix = compare_packed(make_ops(dtype), "cpu", packing, tolerance, (1, 4, 140), shape)
+    x, _ = with_outliers("x", 1e4, 2, 200, inputs=shape[1])
+    x[::2] = torch.randn(100, shape[1])
+    whole, weight = make_ops().linear(x, matrix), make_ops().embed(matrix, torch.arange(shape[0]))
+    bias = make_ops().linear(0 * x, matrix)
+    assert_no_worse_than_bfloat16(whole - bias, x, weight)
     for rows in (*range(10), 49):
         other_threads = make_ops(threads=1 + rows % 3)
         assert torch.equal(other_threads.linear(x[9 : 9 + rows], matrix), whole[9 : 9 + rows])
 
 
 @pytest.mark.parametrize("packing", PACKINGS.values(), ids=PACKINGS)
-def test_codes_take_the_memory_that_is_stated(make_ops, packing):
+@dtypes
+def test_codes_take_the_memory_that_is_stated(make_ops, packing, dtype):
     codes, _ = random_codes(packing, 64, 256)
-    memory = make_ops().matrix([codes], (64, 256), None, packing=packing).memory
+    memory = make_ops(dtype).matrix([codes], (64, 256), None, packing=packing).memory
     assert sum(t.nbytes for t in memory if t is not None) == packing.num_bytes(64, 256)
+
+
+def test_the_largest_sum_of_nibbles_does_not_overflow(make_ops):
+    ops, codes = make_ops(torch.bfloat16), Codes(torch.full((2, 64), 15).char(), torch.ones(2, 1))
+    matrix = ops.matrix([codes], (2, 64), None, packing=PACKINGS["nf4"])
+    for rows in (1, 9):
+        assert_close(ops.linear(torch.ones(rows, 64), matrix), torch.full((rows, 2), 64.0), 2e-4)
 
 
 def packed(ops, weight):

@@ -155,8 +155,8 @@ def test_it_takes_what_check_says_and_at_most_15_percent_more_than_on_disk(
 def test_output_is_the_same_to_the_last_bit_in_any_company(stored, name):
     folder, _ = stored(name)
     requests = [Request(p, 8, ignore_eos=True) for p in random_prompts([1, 7, 33, 60, 5, 9])]
-    engine = load(folder, prefix_caching=False).engine
-    crowded = load(folder, max_batch_prefill_tokens=11).engine
+    engine = load(folder, dtype="float16", prefix_caching=False).engine
+    crowded = load(folder, dtype="float16", max_batch_prefill_tokens=11).engine
     assert generate(crowded, requests) == [generate(engine, [each])[0] for each in requests]
 
 

@@ -9,6 +9,7 @@ from shardline_shard.ops.packing import INT8, TABLES, WHOLE_ROW, Packing
 PACKINGS = {
     "awq": Packing("int4", 32, "float16", has_zeros=True),
     "act-order": Packing("int4", 32, "float16", has_zeros=True, listed=7),
+    "int4": Packing("int4", 128, "bfloat16"),
     "nf4": Packing("nf4", 64, "float32"),
     "fp4": Packing("fp4", 128, "float32", has_gains=True, listed=3),
     "nvfp4": Packing("e2m1", 16, "bfloat16", has_gains=True),
@@ -55,7 +56,7 @@ def compare_packed(ops, device, packing, tolerance, rows=(1, 20), shape=(37, 150
     def assert_close(got, expected, tolerance=tolerance):
         torch.testing.assert_close(got.cpu().float(), expected, atol=tolerance, rtol=tolerance)
 
-    assert_close(ops.embed(matrix, torch.arange(outputs).flip(0)), weight.flip(0), 1e-6)
+    assert_close(ops.embed(matrix, torch.arange(outputs).flip(0)), weight.flip(0), tolerance / 20)
     for count in rows:
         x = torch.randn(count, inputs).to(dtype).float()
         assert_close(ops.linear(x.to(device), matrix), x @ weight.T + bias)

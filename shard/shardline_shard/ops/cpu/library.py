@@ -1,7 +1,7 @@
 """Load the compiled kernels, and declare their structures and functions to ctypes."""
 
 import ctypes
-from ctypes import Structure, c_float, c_int64, c_void_p
+from ctypes import Structure, c_float, c_int64, c_uint8, c_void_p
 from enum import IntEnum
 from importlib.util import find_spec
 
@@ -10,6 +10,7 @@ import torch
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 5}
 CODED = {4: 3, 8: 4}  # by the bits of a code
 PACKED = 6  # how bfloat16 weights are held
+INT4 = 7  # nibbles that are multiplied as whole numbers
 
 
 class Kernel(IntEnum):
@@ -67,6 +68,7 @@ class CodingStruct(Structure):
         + fields(c_int64, "scale_type num_groups group_bits shift mask")
         + fields(c_float, "unit middle")
         + fields(c_float * 16, "table")
+        + fields(c_uint8 * 32, "wholes")
     )
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardline_shard.ops import rounding
-from shardline_shard.ops.codes import Codes, floats, placed
-from shardline_shard.ops.cpu.library import CODED, DTYPE_CODES, PACKED, MatrixStruct, address
+from shardline_shard.ops.codes import Codes, floats, from_nibbles, placed, to_nibbles
+from shardline_shard.ops.cpu.library import CODED, DTYPE_CODES, INT4, PACKED, MatrixStruct, address
 from shardline_shard.ops.cpu.memory import Arena
 from shardline_shard.ops.interface import Parts
 from shardline_shard.ops.packing import INT8, TABLES, Packing
@@ -18,6 +18,8 @@ from shardline_shard.ops.packing import INT8, TABLES, Packing
 UNIT_ROWS = 4  # as in kernels/matrix.h
 # How kernels/coding.h reads a byte: its shift, mask, unit and middle.
 AS_FLOAT16 = {"int8": (0, 0x00FF, 2**24, 128), "e4m3": (7, 0xBF80, 2**8, 0)}
+# A table's largest as a whole number. The FP4s' are then exact, and a group's sum fits in int32.
+TABLE_PEAK = 192 * 41
 
 Size = tuple[int, int, int]  # panels, the columns of each, and inputs
 Stretches = Iterator[tuple[slice, Tensor]]  # which panels, and their [panels, columns, inputs]
@@ -33,7 +35,8 @@ class Matrix:
 
 
 class Store:
-    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+    def __init__(self, library: ctypes.CDLL, threads: int, *, rounds_inputs: bool) -> None:
+        self._rounds_inputs = rounds_inputs
         self._library = library
         self._threads = threads
         self._arena = Arena()
@@ -97,8 +100,13 @@ class Store:
     ) -> tuple[Tensor | None, ...]:
         """As in kernels/coding.h. The codes, scales, zeros and gains each have panels."""
         (count, width, inputs), own, is_int8 = size, struct.coding, packing.kind == "int8"
+        is_whole = self._rounds_inputs and packing.bits == 4 and not packing.listed
 
         def in_units(values: Tensor) -> Tensor:
+            if is_whole:
+                codes = from_nibbles(F.pad(values, (0, -values.shape[1] % 4)))
+                evens_first = codes.unflatten(1, (-1, 4, 2)).mT.flatten(1)
+                return to_nibbles(evens_first).contiguous().view(torch.int32)
             if packing.bits == 8:
                 return F.pad(values ^ -128 if is_int8 else values, (0, -inputs % UNIT_ROWS))
             return F.pad(values, (0, values.shape[1] % 2)).contiguous().view(torch.int16)
@@ -128,6 +136,12 @@ class Store:
         own.scale_type, own.num_groups = DTYPE_CODES[held.scales.dtype], held.scales.shape[1]
         own.group_bits, own.table = packing.group.bit_length() - 1, TABLES.get(packing.kind, ())
         own.shift, own.mask, own.unit, own.middle = AS_FLOAT16.get(packing.kind, (0, 0, 1, 0))
+        if is_whole:
+            struct.dtype, own.middle = INT4, 8 * (packing.kind == "int4")
+        if is_whole and packing.kind != "int4":
+            own.unit = max(own.table) / TABLE_PEAK
+            wholes = [round(value / own.unit) for value in own.table]
+            own.wholes = tuple(each >> shift & 255 for shift in (0, 8) for each in wholes)
         return memory
 
     def _packed(

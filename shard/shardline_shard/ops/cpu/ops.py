@@ -52,7 +52,7 @@ class CpuOps(RecurrentOps):
         self._dtype = dtype
         self._quantise = quantise
         self._threads = threads
-        self._store = Store(library, threads)
+        self._store = Store(library, threads, rounds_inputs=dtype != torch.float32)
 
     def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
         return values

@@ -77,8 +77,8 @@ INLINE Matrix entry_of(const Matrix *stack, int64_t entry) {
     int64_t first = entry * CEIL_DIV(w.columns, PANEL);
     w.panels = unit_at(w.dtype, stack, first, 0);
     Coding *c = &w.coding;
-    if (IS_WHOLE(w.dtype)) w.scales = scales_at(w.dtype, stack, first, 0);
-    if (IS_CODED(w.dtype)) w.scales += first * c->num_groups * panel_row_bytes(c->scale_type);
+    if (c->num_groups) w.scales += first * c->num_groups * panel_row_bytes(c->scale_type);
+    else if (w.scales) w.scales = scales_at(w.dtype, stack, first, 0);
     if (c->zeros) c->zeros += first * c->num_groups * panel_row_bytes(BFLOAT16);
     if (c->gains) c->gains += first * PANEL;
     if (c->groups) c->groups += entry * w.depth;

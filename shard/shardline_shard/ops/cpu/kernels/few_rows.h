@@ -9,7 +9,11 @@
 
 // Short visits keep the memory busy, and longer ones put the sums away less often. A visit to codes
 // lies within one group.
-#define VISIT_DEPTH(rows) (IS_CODED(dtype) ? LEAST_GROUP : (rows) < 3 ? UNIT_ROWS : 4 * UNIT_ROWS)
+#define VISIT_DEPTH(rows)                       \
+    (IS_INT4(dtype)    ? group_rows(dtype, w)   \
+     : IS_CODED(dtype) ? LEAST_GROUP            \
+     : (rows) < 3      ? UNIT_ROWS              \
+                       : 4 * UNIT_ROWS)
 
 // AMD's cores read fastest when they fetch far ahead into the second cache, and Intel's into the first.
 INLINE void fetch_ahead(const char *from, int64_t bytes) {
@@ -30,13 +34,14 @@ INLINE void visit(int dtype, int rows, const Matrix *w, int64_t panel, Input x, 
     const char *stored = unit_at(dtype, w, panel, k);
     const Coding *c = &w->coding;
     Grid grid = IS_CODED(dtype) ? grid_of(c, w->scales, panel, k >> c->group_bits) : (Grid){0};
+    Middles middles = middles_at(dtype, w, panel, k);
     vec_ints sums[FEW_ROWS][2];
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int h = 0; h < 2; h++)
         sums[r][h] = (vec_ints)kept[r][h];
     do {
         fetch_ahead(stored, unit_bytes(dtype));
         Unit unit;
-        if (!IS_CODED(dtype)) read_unit(dtype, stored, unit);
+        if (!IS_CODED(dtype)) read_unit(dtype, w, &middles, stored, unit);
         else UNROLLED for (int i = 0; i < UNIT_ROWS; i++) decode_row(dtype, c, &grid, stored, i, unit[i]);
         stored += unit_bytes(dtype);
         UNROLLED for (int i = 0; i < UNIT_ROWS; i++) UNROLLED for (int r = 0; r < rows; r++) {
@@ -44,7 +49,7 @@ INLINE void visit(int dtype, int rows, const Matrix *w, int64_t panel, Input x, 
             sums[r][0] = multiply_add(dtype, factor, unit[i][0], sums[r][0]);
             sums[r][1] = multiply_add(dtype, factor, unit[i][1], sums[r][1]);
         }
-    } while (VISIT_DEPTH(rows) > UNIT_ROWS && (k += UNIT_ROWS) < end);
+    } while ((IS_INT4(dtype) || VISIT_DEPTH(rows) > UNIT_ROWS) && (k += UNIT_ROWS) < end);
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int h = 0; h < 2; h++)
         kept[r][h] = (vec)sums[r][h];
 }
@@ -60,9 +65,9 @@ INLINE void stream(int dtype, int rows, const Matrix *w, Input x, float *const o
         for (int64_t p = 0; p < panels; p++) {
             visit(dtype, rows, w, first + p * spacing, x, k, end,
                   (IS_WHOLE(dtype) ? group : totals) + p * rows);
-            if (!IS_WHOLE(dtype) || (end % GROUP_ROWS && end < depth)) continue;
+            if (!IS_WHOLE(dtype) || (!IS_INT4(dtype) && end % GROUP_ROWS && end < depth)) continue;
             vec scales[2];
-            read_scales(dtype, w, first + p * spacing, k / GROUP_ROWS, scales);
+            read_scales(dtype, w, first + p * spacing, k, scales);
             for (int64_t r = 0, own = p * rows; r < rows; r++, own++) {
                 float x_scale = x.scales[r * x.stride + k / GROUP_ROWS];
                 UNROLLED for (int h = 0; h < 2; h++) {

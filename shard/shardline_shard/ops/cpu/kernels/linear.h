@@ -30,6 +30,8 @@ PRODUCT(by_nibbles, NIBBLES)
 PRODUCT(by_bytes, BYTES)
 PRODUCT(by_int8, INT8)
 PRODUCT(by_packed, PACKED)
+PRODUCT(by_int4, INT4)
+PRODUCT(by_int4_vnni, INT4 + VNNI)
 PRODUCT(by_int8_vnni, INT8 + VNNI)
 PRODUCT(by_packed_vnni, PACKED + VNNI)
 
@@ -41,6 +43,7 @@ static void multiply(const Matrix *w, const float *x, float *const out[], int64_
     case FLOAT16: by_float16(w, x, out, rows, first, end); break;
     case NIBBLES: by_nibbles(w, x, out, rows, first, end); break;
     case BYTES: by_bytes(w, x, out, rows, first, end); break;
+    case INT4: (HAS_VNNI ? by_int4_vnni : by_int4)(w, x, out, rows, first, end); break;
     case INT8: (HAS_VNNI ? by_int8_vnni : by_int8)(w, x, out, rows, first, end); break;
     case PACKED: (HAS_VNNI ? by_packed_vnni : by_packed)(w, x, out, rows, first, end); break;
     }

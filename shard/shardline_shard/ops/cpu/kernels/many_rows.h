@@ -16,8 +16,8 @@ typedef vec Sums[TILE_PANELS][2];  // of one row
 // The same rows of neighbouring panels.
 typedef struct {
     vec rows[TILE_PANELS][LONG_STRETCH + 1][2];  // the odd one keeps panels in different cache sets
-    Sums scales[LONG_STRETCH / GROUP_ROWS];
-    int64_t first, count;
+    Sums scales[LONG_STRETCH / (LEAST_GROUP / 2)];
+    int64_t first, count, group_rows;
 } Stretch;
 
 static _Thread_local Stretch own_stretch;  // too large for some threads' stacks
@@ -48,8 +48,8 @@ INLINE void whole_tile(int dtype, int rows, int panels, const Stretch *s, Input 
             __builtin_prefetch(fetch.next + k * fetch.pace, 0, 2);
             EACH_SUM sums[r][p][h] = add_pairs(dtype, vec_splat(x.values[r * x.stride + s->first + k]),
                                                s->rows[p][k][h], sums[r][p][h]);
-        } while (++k % GROUP_ROWS);
-        const float *x_scales = x.scales + s->first / GROUP_ROWS + group;
+        } while (++k & ((IS_INT4(dtype) ? s->group_rows : GROUP_ROWS) - 1));
+        const float *x_scales = x.scales + (uint64_t)(s->first + k - 1) / GROUP_ROWS;
         EACH_SUM totals[r][p][h] = add_group(totals[r][p][h], sums[r][p][h], x_scales[r * x.stride],
                                              s->scales[group][p][h]);
     }
@@ -62,13 +62,19 @@ INLINE void multiply_tile(int dtype, int rows, int panels, const Stretch *s, Inp
 }
 
 INLINE void widen(int dtype, int panels, const Matrix *w, int64_t first, Stretch *s) {
+    int64_t step = s->group_rows = group_rows(dtype, w);
     for (int p = 0; p < panels; p++) {
+        if (IS_CODED(dtype)) {
+            read_codes(w, first + p, s->first, s->count, s->rows[p]);
+            continue;
+        }
         const char *stored = unit_at(dtype, w, first + p, s->first);
-        if (IS_CODED(dtype)) read_codes(w, first + p, s->first, s->count, s->rows[p]);
-        for (int64_t k = 0; !IS_CODED(dtype) && k < s->count; k += UNIT_ROWS, stored += unit_bytes(dtype))
-            read_unit(dtype, stored, s->rows[p] + k);
-        for (int64_t g = 0; IS_WHOLE(dtype) && g * GROUP_ROWS < s->count; g++)
-            read_scales(dtype, w, first + p, s->first / GROUP_ROWS + g, s->scales[g][p]);
+        for (int64_t g = 0, k = 0; k < s->count; g++) {
+            Middles middles = middles_at(dtype, w, first + p, s->first + k);
+            if (IS_WHOLE(dtype)) read_scales(dtype, w, first + p, s->first + k, s->scales[g][p]);
+            for (int64_t end = MIN(k + step, s->count); k < end; k += UNIT_ROWS, stored += unit_bytes(dtype))
+                read_unit(dtype, w, &middles, stored, s->rows[p] + k);
+        }
     }
 }
 

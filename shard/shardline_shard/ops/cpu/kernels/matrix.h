@@ -18,6 +18,7 @@ typedef struct {
 } Matrix;  // as in library.py
 
 INLINE int64_t unit_bytes(int dtype) {
+    if (IS_INT4(dtype)) return UNIT_ROWS * PANEL;
     if (IS_CODED(dtype)) return UNIT_ROWS * PANEL / (dtype == NIBBLES ? 2 : 1);
     return IS_PACKED(dtype) ? UNIT_ROWS / 2 * PACKED_BYTES : UNIT_ROWS * panel_row_bytes(dtype);
 }
@@ -35,13 +36,35 @@ INLINE char *unit_at(int dtype, const Matrix *w, int64_t panel, int64_t k) {
     return w->panels + panel * panel_bytes(dtype, w) + k * (unit_bytes(dtype) / UNIT_ROWS);
 }
 
+// Rows of a panel of whole numbers whose sum is exact, since they have one scale, as x's do.
+INLINE int64_t group_rows(int dtype, const Matrix *w) {
+    return IS_INT4(dtype) ? MIN(GROUP_ROWS, 1 << (w->coding.group_bits - 1)) : GROUP_ROWS;
+}
+
+// What reading the group of row `k` needs.
+INLINE Middles middles_at(int dtype, const Matrix *w, int64_t panel, int64_t k) {
+    return IS_INT4(dtype) ? middles_of(&w->coding, panel, 2 * k >> w->coding.group_bits) : (Middles){0};
+}
+
 INLINE void read_row(int dtype, const char *unit, unsigned row, vec halves[2]) {
     if (IS_PACKED(dtype)) unpack(unit + row / 2 * PACKED_BYTES, row % 2, halves);
     else panel_load(dtype, unit + row * panel_row_bytes(dtype), halves);
 }
 
-INLINE void read_unit(int dtype, const char *stored, Unit unit) {
-    UNROLLED for (int i = 0; i < UNIT_ROWS; i++) read_row(dtype, stored, i, unit[i]);
+INLINE void read_unit(int dtype, const Matrix *w, const Middles *middles, const char *stored, Unit unit) {
+    if (!IS_INT4(dtype)) {
+        UNROLLED for (int i = 0; i < UNIT_ROWS; i++) read_row(dtype, stored, i, unit[i]);
+    } else if (w->coding.middle) {
+        UNROLLED for (int i = 0; i < UNIT_ROWS; i++) widen_nibbles(&w->coding, 0, middles, stored, i, unit[i]);
+    } else {
+        UNROLLED for (int i = 0; i < UNIT_ROWS; i++) widen_nibbles(&w->coding, 1, middles, stored, i, unit[i]);
+    }
+}
+
+// The one that begins at row `k`.
+INLINE void read_unit_at(int dtype, const Matrix *w, int64_t panel, int64_t k, Unit unit) {
+    Middles middles = middles_at(dtype, w, panel, k);
+    read_unit(dtype, w, &middles, unit_at(dtype, w, panel, k), unit);
 }
 
 // Codes as floats: `count` rows of a panel from `k`, which begins a unit.
@@ -71,7 +94,14 @@ INLINE char *scales_at(int dtype, const Matrix *w, int64_t panel, int64_t group)
     return w->scales + row * panel_row_bytes(SCALE_TYPE(dtype));
 }
 
-INLINE void read_scales(int dtype, const Matrix *w, int64_t panel, int64_t group, vec scales[2]) {
+// Those of row `k`.
+INLINE void read_scales(int dtype, const Matrix *w, int64_t panel, uint64_t k, vec scales[2]) {
+    if (IS_INT4(dtype)) {
+        Grid grid = grid_of(&w->coding, w->scales, panel, 2 * k >> w->coding.group_bits);
+        scales[0] = grid.slopes[0], scales[1] = grid.slopes[1];
+        return;
+    }
+    int64_t group = k / GROUP_ROWS;
     for (int at = 0; at < panel_row_bytes(SCALE_TYPE(dtype)); at += 64)
         __builtin_prefetch(scales_at(dtype, w, panel, group + 1) + at);
     panel_load(SCALE_TYPE(dtype), scales_at(dtype, w, panel, group), scales);
@@ -124,8 +154,8 @@ static void embed(const Matrix *w, const int64_t *ids, float *out, int64_t rows,
             if (i % UNIT_ROWS == 0 && IS_CODED(dtype))
                 read_codes(w, panel, i, MIN(UNIT_ROWS, w->depth - i), wide.unit);
             else if (i % UNIT_ROWS == 0)
-                read_unit(dtype, unit_at(dtype, w, panel, k - own), wide.unit);
-            if (IS_WHOLE(dtype) && i % GROUP == 0) read_scales(dtype, w, panel, i / GROUP, scales);
+                read_unit_at(dtype, w, panel, k - own, wide.unit);
+            if (IS_WHOLE(dtype) && i % LEAST_GROUP == 0) read_scales(dtype, w, panel, k, scales);
             float scale = scales[column / LANES][column % LANES];
             out[row * w->depth + i] =
                 IS_WHOLE(dtype) ? wide.pairs[own][column][i % 2] * scale : wide.floats[own][column];

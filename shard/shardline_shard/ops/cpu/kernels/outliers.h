@@ -32,11 +32,13 @@ INLINE void add_x_outliers(int dtype, const Matrix *w, const Outliers *outliers,
     vec sums[2] = {totals[0], totals[1]};
     for (int n = 0; n < outliers->count; n++) {
         uint64_t group = outliers->of[n].group;
-        vec scales[2], pairs[2];
-        panel_load(SCALE_TYPE(dtype), scales_at(dtype, w, panel, group), scales);
         for (uint64_t left = outliers->of[n].bits; left; left &= left - 1) {
             uint64_t input = group * GROUP + __builtin_ctzll(left), own = input / 2 % UNIT_ROWS;
-            read_row(dtype, unit_at(dtype, w, panel, input / 2 - own), own, pairs);
+            Unit unit;
+            vec scales[2], *pairs = unit[IS_INT4(dtype) ? own : 0];
+            read_scales(dtype, w, panel, input / 2, scales);
+            if (IS_INT4(dtype)) read_unit_at(dtype, w, panel, input / 2 - own, unit);
+            else read_row(dtype, unit_at(dtype, w, panel, input / 2 - own), own, pairs);
             vec_ints choice = (vec_ints){0} + (1 << input % 2 * 16);  // of one from each pair
             UNROLLED for (int h = 0; h < 2; h++) {
                 vec_ints wholes = (vec_ints)shorts_dot((vec_raw)pairs[h], (vec_raw)choice);
@@ -56,6 +58,7 @@ static __attribute__((noinline)) void add_left_out(int rows, const Matrix *w, In
         const Outliers *own = outliers_of(x, top + r);
         if (!own->count) continue;
         if (w->dtype == INT8) add_x_outliers(INT8, w, own, panel, totals[r * spacing]);
+        else if (w->dtype == INT4) add_x_outliers(INT4, w, own, panel, totals[r * spacing]);
         else add_x_outliers(PACKED, w, own, panel, totals[r * spacing]);
     }
 }

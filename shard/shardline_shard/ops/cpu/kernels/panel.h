@@ -10,10 +10,11 @@
 
 // As in library.py. Only weights can be codes or whole numbers, and VNNI added to the type of whole
 // numbers multiplies them with a faster instruction.
-enum { FLOAT32, BFLOAT16, FLOAT16, NIBBLES, BYTES, INT8, PACKED, VNNI = 8 };
+enum { FLOAT32, BFLOAT16, FLOAT16, NIBBLES, BYTES, INT8, PACKED, INT4, VNNI = 8 };
 #define IS_CODED(dtype) ((dtype) == NIBBLES || (dtype) == BYTES)
 #define IS_WHOLE(dtype) ((dtype) >= INT8)
 #define IS_PACKED(dtype) ((dtype) % VNNI == PACKED)
+#define IS_INT4(dtype) ((dtype) % VNNI == INT4)
 
 #define GROUP 64  // whole numbers of a column that share a scale, as in packing.py
 #define GROUP_ROWS (GROUP / 2)

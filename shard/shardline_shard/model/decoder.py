@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,12 +73,16 @@ class Decoder:
     def forward(self, plan: Sequence[Span], rows: Sequence[int]) -> Tensor:
         """Compute the plan's tokens, packed end to end, and return the final states of `rows`."""
         step = self._ops.step(plan, rotations(self.spec.ropes, plan))
-        token_ids = torch.tensor([i for span in plan for i in span.token_ids])
-        positions = torch.tensor([p for span in plan for p in range(span.start, span.end)])
+        token_ids = [i for span in plan for i in span.token_ids]
+        positions = [p for span in plan for p in range(span.start, span.end)]
         share = self.group.share
         size = share.of(self.spec.vocab_size).size
         adapters = self.adapters_of(plan, range(len(token_ids)))
-        x = self.embed(token_ids % size, token_ids // size == share.rank, positions, adapters)
+        # In NumPy: once the weights have flushed the caches, each call to torch takes 40 µs.
+        ids = np.array(token_ids)
+        arrays = ids % size, ids // size == share.rank, np.array(positions)
+        table_rows, is_own, places = map(torch.from_numpy, arrays)
+        x = self.embed(table_rows, is_own, places, adapters)
         can_replay = (share == WHOLE or self.group.is_recordable) and not adapters
         if can_replay and len(rows) == len(token_ids):
             return self._ops.replay(self.run_layers, x, step)
@@ -103,7 +108,8 @@ class Decoder:
                 return rows
             return self.group.all_reduce(rows.masked_fill(~is_own.to(rows.device)[..., None], 0))
 
-        x = look_up("embedding") * spec.embedding_scale
+        x = look_up("embedding")
+        x = x if spec.embedding_scale == 1 else x * spec.embedding_scale
         if "positions" in weights:
             x = x + ops.embed(weights["positions"], positions)
         if "embedding_norm" in weights:
@@ -140,8 +146,8 @@ class Decoder:
 
     def logits(self, states: Tensor, adapters: Sequence[str] = ()) -> Tensor:
         """[rows, hidden] -> on rank 0, [rows, vocabulary] with no padding"""
-        ops = self._ops_for(adapters)
-        logits = ops.linear(states / self.spec.logit_divisor, self._weights["head"])
+        ops, divisor = self._ops_for(adapters), self.spec.logit_divisor
+        logits = ops.linear(states if divisor == 1 else states / divisor, self._weights["head"])
         if cap := self.spec.logit_cap:
             logits = ops.activate(logits / cap, Activation.TANH, gated=False) * cap
         return self.group.gather(logits)[:, : self.spec.vocab_size]

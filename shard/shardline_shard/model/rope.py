@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 from shardline_shard.base.plan import Span
 from shardline_shard.model.spec import Rope
@@ -18,10 +18,13 @@ def rotations(ropes: Sequence[Rope], plan: Sequence[Span]) -> Tensor | None:
     if not ropes:
         return None
     each, most = [rotation(rope, plan) for rope in ropes], max(rope.dim for rope in ropes) // 2
-    return torch.stack([F.pad(r, (0, most - r.shape[2])) if r.shape[2] < most else r for r in each])
+    turns = np.zeros((len(ropes), len(each[0]), 2, most), np.float32)
+    for row, own in zip(turns, each, strict=True):
+        row[..., : own.shape[2]] = own
+    return torch.from_numpy(turns)
 
 
-def rotation(rope: Rope, plan: Sequence[Span]) -> Tensor:
+def rotation(rope: Rope, plan: Sequence[Span]) -> NDArray[np.float64]:
     """[tokens, cosine and sine, dim / 2] for the plan's tokens."""
     positions: list[int] = []
     scaled_for: list[int] = []
@@ -34,8 +37,7 @@ def rotation(rope: Rope, plan: Sequence[Span]) -> Tensor:
     angles = np.array(positions, np.float32)[:, None] * np.array([by_length[n] for n in scaled_for])
     # In float64 and then rounded, because float32's last bit varies with the shape of the tensor.
     angles = angles.astype(np.float64)[:, None]
-    turns = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.amplitude
-    return torch.from_numpy(turns.astype(np.float32))
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.amplitude
 
 
 @lru_cache(maxsize=256)

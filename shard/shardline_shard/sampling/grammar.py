@@ -60,7 +60,7 @@ class Grammars:
 
 
 class Guide:
-    """Where one request stands in its grammar. It is rebuilt from ids, as all else is.
+    """Where one request stands in its grammar. It is found again from ids, as all else is.
 
     A cheap mask is computed in place. Any other is left to a thread, while the request sits out.
     """

@@ -23,11 +23,18 @@ def check(
     try:
         require_shard_libraries()
         from shardline.hardware.fitting import fit
+        from shardline_router.prompt.conversation import describe
+        from shardline_router.prompt.encoder import Encoder
+        from shardline_router.prompt.template import ChatTemplate
         from shardline_shard.checkpoint.inspection import inspect
 
         if instance is None:
             split(replace(config, sharded=None), None)  # for what is wrong on any host
-            weight_bytes = inspect(config, record, download=False).weight_bytes
+            checkpoint = inspect(config, record, download=False)
+            weight_bytes, text = checkpoint.weight_bytes, checkpoint.text
+            template = ChatTemplate(text.chat_template, text.special_tokens)
+            for note in describe(template, Encoder(text.tokenizer, eos_ids=text.eos_ids)):
+                record.note(**note)
         elif (found := fit(config, find_instance(instance), environment, record)).footprint:
             weight_bytes = found.footprint.weight_bytes
         else:

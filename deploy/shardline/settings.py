@@ -151,6 +151,7 @@ SETTINGS = (
     Setting("aip_health_route", values.route, "Where Vertex AI asks for health"),
     Setting("aip_predict_route", values.route, "Where Vertex AI posts"),
     Setting("disable_grammar_support", values.boolean, "Refuse grammars and tools"),
+    Setting("sampling_defaults", values.boolean, "On /v1, default to generation_config.json"),
     Setting("max_best_of", values.count(), "The most for best_of"),
     Setting("max_stop_sequences", values.count(0, 64), "Stop strings in one request"),
     Setting("max_top_n_tokens", values.count(0, 256), "The most for top_n_tokens and top_logprobs"),

@@ -219,6 +219,12 @@ class Request(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    MIN_NEW_TOKENS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BANNED_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Your name for the request, unique within its batch. Each Output repeats it."""
     text: _builtins.str
@@ -247,6 +253,12 @@ class Request(_message.Message):
     """One of `Model.adapters`. Empty means the base model."""
     traceparent: _builtins.str
     """A W3C `traceparent`, which makes the shard's span for this request a child of yours."""
+    min_new_tokens: _builtins.int
+    """Until so many tokens exist, no end token is chosen and no stop string is looked for."""
+    cache_salt: _builtins.str
+    """Only requests with the same salt share a cached prefix. At most 1,024 bytes."""
+    priority: _builtins.int
+    """A request with a lower number has its prompt computed sooner, and is preempted later."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -270,6 +282,24 @@ class Request(_message.Message):
         ends its request with ERROR_CODE_INVALID. It cannot be combined with `ignore_eos`.
         """
 
+    @_builtins.property
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """A shard without `Capabilities.takes_bans` passes over the fields below, and `Sampling.min_p`.
+
+        These end the request as the model's end tokens do, even with `ignore_eos`, and a grammar allows
+        them wherever it allows those. One's text is sent only with `keep_stop_text`. At most 1,024.
+        """
+
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If any are given, no other id is chosen."""
+
+    @_builtins.property
+    def banned(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenIds]:
+        """None of these is generated whole: its last id is ruled out after the others. At most 1,024 ids
+        in all.
+        """
+
     def __init__(
         self,
         *,
@@ -289,10 +319,16 @@ class Request(_message.Message):
         grammar: Global___Grammar | None = ...,
         adapter: _builtins.str = ...,
         traceparent: _builtins.str = ...,
+        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        min_new_tokens: _builtins.int = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        banned: _abc.Iterable[Global___TokenIds] | None = ...,
+        cache_salt: _builtins.str = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "add_special_tokens", b"add_special_tokens", "grammar", b"grammar", "max_new_tokens", b"max_new_tokens", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "generated_ids", b"generated_ids", "grammar", b"grammar", "id", b"id", "ignore_eos", b"ignore_eos", "keep_stop_text", b"keep_stop_text", "logprob_source", b"logprob_source", "max_new_tokens", b"max_new_tokens", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop", b"stop", "text", b"text", "top_n_tokens", b"top_n_tokens", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "banned", b"banned", "cache_salt", b"cache_salt", "generated_ids", b"generated_ids", "grammar", b"grammar", "id", b"id", "ignore_eos", b"ignore_eos", "keep_stop_text", b"keep_stop_text", "logprob_source", b"logprob_source", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "top_n_tokens", b"top_n_tokens", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -304,6 +340,26 @@ class Request(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_new_tokens) -> _WhichOneofReturnType__max_new_tokens | None: ...
 
 Global___Request: _TypeAlias = Request  # noqa: Y015
+
+@_typing.final
+class TokenIds(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
 
 @_typing.final
 class Grammar(_message.Message):
@@ -368,6 +424,7 @@ class Sampling(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
     TYPICAL_P_FIELD_NUMBER: _builtins.int
@@ -384,6 +441,8 @@ class Sampling(_message.Message):
     """0 takes the likeliest token, whatever the fields below say. Unset means 1 if any of those
     fields is set, and otherwise 0.
     """
+    min_p: _builtins.float
+    """0 to 1. Keeps the tokens that are at least this many times as likely as the best."""
     top_k: _builtins.int
     """At least 1. Keeps that many of the likeliest tokens, and any that tie with the last."""
     top_p: _builtins.float
@@ -410,17 +469,20 @@ class Sampling(_message.Message):
         presence_penalty: _builtins.float | None = ...,
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         temperature: _builtins.float | None = ...,
+        min_p: _builtins.float | None = ...,
         top_k: _builtins.int | None = ...,
         top_p: _builtins.float | None = ...,
         typical_p: _builtins.float | None = ...,
         seed: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__min_p: _TypeAlias = _typing.Literal["min_p"]  # noqa: Y015
+    _WhichOneofArgType__min_p: _TypeAlias = _typing.Literal["_min_p", b"_min_p"]  # noqa: Y015
     _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
     _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
@@ -437,6 +499,8 @@ class Sampling(_message.Message):
     _WhichOneofArgType__typical_p: _TypeAlias = _typing.Literal["_typical_p", b"_typical_p"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_p) -> _WhichOneofReturnType__min_p | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
     @_typing.overload
@@ -604,6 +668,7 @@ class Finish(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    STOP_TEXT_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     prompt_tokens: _builtins.int
     generated_tokens: _builtins.int
@@ -614,6 +679,8 @@ class Finish(_message.Message):
     """Set if tokens were drawn at random."""
     drafted_tokens: _builtins.int
     """How many tokens took no step of their own, because --speculate had drafted them rightly."""
+    stop_text: _builtins.str
+    """The stop string that ended it, if one did."""
     def __init__(
         self,
         *,
@@ -623,10 +690,11 @@ class Finish(_message.Message):
         cached_tokens: _builtins.int = ...,
         seed: _builtins.int | None = ...,
         drafted_tokens: _builtins.int = ...,
+        stop_text: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "seed", b"seed", "stop_text", b"stop_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -1168,6 +1236,7 @@ class Model(_message.Message):
     DECISIONS_FIELD_NUMBER: _builtins.int
     SELF_CHECK_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The Hub id or folder that the shard was given."""
     sha: _builtins.str
@@ -1178,7 +1247,7 @@ class Model(_message.Message):
     family: _builtins.str
     """The checkpoint's `model_type`, such as "llama"."""
     dtype: _builtins.str
-    """How KV is stored, and the weights unless they are int8: such as "bfloat16"."""
+    """How KV is stored, and the weights unless they are quantised: such as "bfloat16"."""
     device: _builtins.str
     """What computes the model, such as "cpu (avx2, 8 threads)"."""
     vocab_size: _builtins.int
@@ -1202,6 +1271,10 @@ class Model(_message.Message):
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the LoRA adapters that a request may choose."""
 
+    @_builtins.property
+    def sampling_defaults(self) -> Global___Sampling:
+        """What generation_config.json recommends. The shard itself never applies it."""
+
     def __init__(
         self,
         *,
@@ -1220,10 +1293,11 @@ class Model(_message.Message):
         decisions: _abc.Iterable[Global___Decision] | None = ...,
         self_check: Global___SelfCheck.ValueType = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
+        sampling_defaults: Global___Sampling | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "capabilities", b"capabilities", "chat_template", b"chat_template", "pipeline_tag", b"pipeline_tag", "sha", b"sha"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "capabilities", b"capabilities", "chat_template", b"chat_template", "pipeline_tag", b"pipeline_tag", "sampling_defaults", b"sampling_defaults", "sha", b"sha"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "adapters", b"adapters", "capabilities", b"capabilities", "chat_template", b"chat_template", "decisions", b"decisions", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "family", b"family", "fingerprint", b"fingerprint", "id", b"id", "pipeline_tag", b"pipeline_tag", "self_check", b"self_check", "sha", b"sha", "special_tokens", b"special_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "adapters", b"adapters", "capabilities", b"capabilities", "chat_template", b"chat_template", "decisions", b"decisions", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "family", b"family", "fingerprint", b"fingerprint", "id", b"id", "pipeline_tag", b"pipeline_tag", "sampling_defaults", b"sampling_defaults", "self_check", b"self_check", "sha", b"sha", "special_tokens", b"special_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
@@ -1276,22 +1350,26 @@ class Capabilities(_message.Message):
     CHUNKS_PROMPTS_FIELD_NUMBER: _builtins.int
     REUSES_PREFIXES_FIELD_NUMBER: _builtins.int
     BATCH_INVARIANT_FIELD_NUMBER: _builtins.int
+    TAKES_BANS_FIELD_NUMBER: _builtins.int
     chunks_prompts: _builtins.bool
     """A long prompt is computed over several steps, so that running requests keep moving."""
     reuses_prefixes: _builtins.bool
     """Requests that begin alike share the KV memory and the work of that beginning."""
     batch_invariant: _builtins.bool
     """A request's output is the same, bit for bit, whatever shares its steps."""
+    takes_bans: _builtins.bool
+    """It knows `Request.stop_token_ids` and the fields after it, and `Sampling.min_p`."""
     def __init__(
         self,
         *,
         chunks_prompts: _builtins.bool = ...,
         reuses_prefixes: _builtins.bool = ...,
         batch_invariant: _builtins.bool = ...,
+        takes_bans: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "chunks_prompts", b"chunks_prompts", "reuses_prefixes", b"reuses_prefixes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_invariant", b"batch_invariant", "chunks_prompts", b"chunks_prompts", "reuses_prefixes", b"reuses_prefixes", "takes_bans", b"takes_bans"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1318,8 +1396,8 @@ class Limits(_message.Message):
     max_batch_prefill_tokens: _builtins.int
     """Prompt tokens computed in one step."""
     max_batch_total_tokens: _builtins.int
-    """KV memory for all requests together, in tokens. When it runs out, the shard sets its newest
-    request aside and rebuilds it later. Its caller sees only a pause.
+    """KV memory for all requests together, in tokens. When it runs out, the shard preempts its newest
+    request and computes it again later. Its caller sees only a pause.
     """
     max_batch_size: _builtins.int
     """Requests that the shard holds at once."""
@@ -1373,7 +1451,7 @@ class Counters(_message.Message):
     steps: _builtins.int
     """Forward passes."""
     computed_tokens: _builtins.int
-    """Tokens that went through the model, prompts and rebuilds included."""
+    """Tokens that went through the model, prompts and recomputed ones included."""
     set_asides: _builtins.int
     """Times that a request gave up its KV memory to another."""
     def __init__(

@@ -30,7 +30,7 @@ def find_fault(source: str, cpu_s: float) -> str:
     limits = LLParserLimits(max_items_in_row=2**31, verbose_errors=False)
     if fault := LLMatcher.validate_grammar(source, limits=limits):
         return fault
-    source = re.sub(r"<\[\d+\]>", "<[256]>", source)  # it lacks the model's special tokens
+    source = re.sub(r"<\[[\d,-]+\]>", "<[256]>", source)  # it lacks the model's special tokens
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
     matcher.compute_bitmask()
     if fault := matcher.get_error():

@@ -26,11 +26,12 @@ class RouterConfig:
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
     max_best_of: int = 2
-    max_stop_sequences: int = 4
-    max_top_n_tokens: int = 5
-    max_client_batch_size: int = 4
+    max_stop_sequences: int = 64
+    max_top_n_tokens: int = 20
+    max_client_batch_size: int = 32
     validation_workers: int = 2
     disable_grammar_support: bool = False
+    sampling_defaults: bool = True
 
     log_level: str = "info"
     json_output: bool = False

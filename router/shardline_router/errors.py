@@ -40,6 +40,14 @@ class Invalid(RouterError):
     status, error_type, prefix = 422, "validation", "Input validation error: "
 
 
+class TooLong(Invalid):
+    """Agents shorten their history on this, once their library has recognised the words."""
+
+    def __init__(self, cause: str, length: int, limit: int) -> None:
+        super().__init__(cause)
+        self.length, self.limit = length, limit
+
+
 class TemplateFailed(RouterError):
     status, error_type, prefix = 422, "template_error", "Template error: "
 

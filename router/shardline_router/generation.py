@@ -16,11 +16,13 @@ SEED_STEP = 0x9E3779B97F4A7C15
 
 class TextPrompt(Struct, frozen=True):
     text: str
-    truncate: int | None = None  # keep only this many tokens, from the end
+    truncate: int | None = None  # keep only this many tokens, from the end; -1 for as many as fit
+    adds_special_tokens: bool = True
 
 
 class IdsPrompt(Struct, frozen=True):
     ids: Sequence[int]
+    truncate: int | None = None
 
 
 class Tool(Struct, frozen=True):
@@ -32,15 +34,25 @@ class Tool(Struct, frozen=True):
 class Tools(Struct, frozen=True):
     offered: Sequence[Tool]
     is_required: bool = False
-    named: str | None = None  # the only one that may be called
+    named: Sequence[str] | None = None  # the only ones that may be called
     is_parallel: bool = True
     instruction: str | None = None
+
+    @property
+    def callable(self) -> list[Tool]:
+        return [tool for tool in self.offered if self.named is None or tool.name in self.named]
 
 
 class ChatPrompt(Struct, frozen=True):
     messages: Sequence[Message]
     tools: Tools | None = None
     variables: Mapping[str, Any] = {}  # for the template
+    # If this is set, a final message of the assistant's is whole, and is not continued.
+    opens_turn: bool | None = None
+    may_think: bool = True
+    most_thought: int | None = None  # in tokens
+    truncate: int | None = None
+    adds_special_tokens: bool = False  # the template has written BOS
 
 
 Prompt = TextPrompt | IdsPrompt | ChatPrompt
@@ -50,6 +62,7 @@ class Sampling(Struct, frozen=True):
     """The fields of shard.proto's `Sampling`."""
 
     temperature: float
+    min_p: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     typical_p: float | None = None
@@ -77,6 +90,14 @@ class Parameters(Struct, frozen=True):
     grammar: Grammar | None = None
     adapter: str = ""
     num_choices: int = 1  # for each prompt
+    stop_token_ids: Sequence[int] = ()
+    min_new_tokens: int = 0
+    allowed_token_ids: Sequence[int] = ()
+    bad_words: Sequence[str] = ()
+    banned: Sequence[Sequence[int]] = ()  # the tokens of those words, once it is prepared
+    cache_salt: str = ""
+    priority: int = 0
+    shows_special_tokens: bool = False  # in the text
 
 
 class Request(Struct, frozen=True):
@@ -132,6 +153,22 @@ class Finish(Struct, frozen=True):
     cached_tokens: int
     seed: int | None
     drafted_tokens: int = 0
+    stop_text: str | None = None
+
+
+class CallPart(Struct):
+    index: int
+    id: str | None = None  # a call's first part has its id and its name
+    name: str | None = None
+    arguments: str = ""
+
+
+class Parts(Struct):
+    """Of a chat's reply."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: list[CallPart] = []  # at most one part of each call
 
 
 class Event(Struct, frozen=True, gc=False):
@@ -140,6 +177,7 @@ class Event(Struct, frozen=True, gc=False):
     prompt_tokens: Sequence[Candidate] = ()
     token: Token | None = None
     finish: Finish | None = None
+    parts: Parts | None = None  # what the token adds to a chat; if None, its text is content
 
 
 class Completion(Struct, frozen=True):
@@ -148,6 +186,7 @@ class Completion(Struct, frozen=True):
     prompt_tokens: Sequence[Candidate]
     tokens: Sequence[Token]
     finish: Finish
+    parts: Parts | None = None
 
     @property
     def text(self) -> str:

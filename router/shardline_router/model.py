@@ -1,6 +1,7 @@
 """What the router knows about the model. All of it comes from a shard."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from shardline_router.prompt.encoder import Encoder
 from shardline_router.prompt.template import ChatTemplate
@@ -20,5 +21,7 @@ class ServedModel:
     self_check: str
     decisions: list[dict[str, str]]
     adapters: list[str]
+    sampling_defaults: dict[str, Any]  # for OpenAI's and Anthropic's routes
+    takes_bans: bool  # as in shard.proto
     encoder: Encoder
     template: ChatTemplate

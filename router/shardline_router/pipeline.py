@@ -2,15 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial
 
 from msgspec.structs import replace
 
 from shardline_router.config import RouterConfig
-from shardline_router.errors import GenerationFailed, Overloaded, RouterError, Unavailable
-from shardline_router.generation import Completion, Event, Parameters, Prompt, Request
+from shardline_router.errors import GenerationFailed, Overloaded, Unavailable
+from shardline_router.following import Generation
+from shardline_router.generation import Parameters, Prompt
 from shardline_router.model import ServedModel
 from shardline_router.pacing import Pacer
 from shardline_router.prompt.preparer import Preparer
@@ -20,60 +20,6 @@ from shardline_router.telemetry.calls import CALL, Call
 
 LAST_WORDS_S = 1  # for handlers to tell their clients that the drain's deadline has passed
 BUSY_S = 1  # after a request, since its caller may be about to send the next
-
-Listener = Callable[[int, Event], None]  # is given the index of the event's prompt
-
-
-class Generation:
-    """The running requests of one HTTP call, one for each of its prompts."""
-
-    def __init__(self, requests: Sequence[Request], dispatcher: Dispatcher, began: float) -> None:
-        self.received_at = began
-        self.validated_at = time.monotonic()
-        self._early: list[tuple[int, Event]] = []
-        self._listener: Listener = lambda *news: self._early.append(news)
-        self._error: Exception | None = None
-        self._has_ended = asyncio.Event()
-        self._num_unfinished = len(requests)
-        self.jobs = [
-            dispatcher.submit(r, partial(self._receive, i), began) for i, r in enumerate(requests)
-        ]
-
-    async def follow(self, listener: Listener) -> None:
-        """Show each event to `listener` as it arrives, until the last. Raises RouterError.
-
-        It is a callback because waking a task for each token costs more than all else done for it.
-        """
-        for news in self._early:
-            listener(*news)
-        self._listener = listener
-        await self._has_ended.wait()
-        if self._error:
-            raise self._error
-
-    async def completions(self) -> list[Completion]:
-        histories: list[list[Event]] = [[] for _ in self.jobs]
-        await self.follow(lambda index, event: histories[index].append(event))
-        return [_completion(history) for history in histories]
-
-    def _receive(self, index: int, event: Event | RouterError) -> None:
-        if self._error:
-            return
-        try:
-            if isinstance(event, RouterError):
-                raise event
-            self._listener(index, event)
-            self._num_unfinished -= event.finish is not None
-        except Exception as error:  # it is this call's alone, and must not reach the shard's loop
-            self._error, self.jobs[index].error_type = error, type(error)
-        if self._error or not self._num_unfinished:
-            self._has_ended.set()
-
-
-def _completion(events: Sequence[Event]) -> Completion:
-    assert events[-1].finish is not None
-    prompt_tokens = [token for event in events for token in event.prompt_tokens]
-    return Completion(prompt_tokens, [e.token for e in events if e.token], events[-1].finish)
 
 
 class Pipeline:

@@ -4,28 +4,18 @@ import asyncio
 import json
 import random
 from functools import cache
-from types import SimpleNamespace
 
-import msgspec
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardline_proto import shard_pb2 as pb
-from shardline_router.api.openai import ChatBody
 from shardline_router.generation import Grammar, Token
 from shardline_router.prompt import formats
-from shardline_router.prompt.conversation import write_chat
-from shardline_router.prompt.encoder import Encoder
 from shardline_router.prompt.grammar import check_grammar
-from shardline_router.prompt.lark import reply_grammar
-from shardline_router.prompt.reader import ReplyReader
 from shardline_router.prompt.template import ChatTemplate
-from shardline_shard.sampling.detokenizer import Detokenizer, Vocabulary
-from shardline_shard.sampling.grammar import Grammars
-from tests.support import tokenizers
+from tests.support import reciting
 from tests.support.chats import CLOCK, TEMPLATES, WEATHER
+from tests.support.reciting import read
 
 ASK = {"role": "user", "content": "Rain?"}
 MARKERS = (
@@ -53,73 +43,13 @@ def _start_no_process_for_each_grammar(monkeypatch):
 
 
 @cache
-def vocabulary(kind):
-    """Markers are special tokens (on SentencePiece), ordinary added tokens, or only text."""
-    tokenizer = tokenizers.sentencepiece() if kind == "special" else tokenizers.byte_level()
-    if kind != "text":
-        (tokenizer.add_special_tokens if kind == "special" else tokenizer.add_tokens)(MARKERS)
-    masks = Grammars(tokenizer.to_str(), tokenizer.get_vocab_size(), [tokenizers.EOS])
-    return Vocabulary(tokenizer, [tokenizers.EOS]), masks
-
-
-@cache
 def template(source):
     return ChatTemplate(source + "{# </think> #}", {})
 
 
-class Chat:
-    def __init__(self, source, kind="added", content=None, **fields):
-        self.words, self._masks = vocabulary(kind)
-        body = {"messages": [ASK], "tools": [WEATHER, CLOCK]} | fields
-        prompt = msgspec.convert(body, ChatBody).prompt()
-        model = SimpleNamespace(template=template(source), encoder=Encoder(self.words.tokenizer))
-        self.text, self.layout = write_chat(model, prompt)
-        self.grammar = reply_grammar(self.layout, prompt.tools, content)
-
-    def generate(self, choose):
-        """`choose` is given the allowed ids and the text so far, and returns an id or None."""
-        guide = self._masks.guide(pb.Grammar(**{self.grammar.kind: self.grammar.text}), ())
-        ids, tokens, stream = [], [], Detokenizer(self.words, [100])
-        while ids[-1:] != [tokenizers.EOS]:
-            if (token_id := choose(np.flatnonzero(guide.allowed(ids, 0)).tolist())) is None:
-                return None
-            piece, special = self.words.piece(token_id), token_id in self.words.special_ids
-            tokens.append(Token(token_id, len(ids), stream.push(token_id), piece, 0, special, ()))
-            ids.append(token_id)
-        return read(self.layout, [[token] for token in tokens])
-
-    def recite(self, reply):
-        """What is read from this reply, or None if the grammar forbids it."""
-        rest, words = reply.encode(), self.words
-        spellings = self._masks._tokenizer.result()
-
-        def spelled(token_id):
-            is_marker = spellings.is_special_token(token_id)
-            return (
-                words.piece(token_id).encode() if is_marker else spellings.decode_bytes([token_id])
-            )
-
-        def choose(allowed):
-            nonlocal rest
-            if not rest:
-                return tokenizers.EOS if tokenizers.EOS in allowed else None
-            fitting = [(len(own), i) for i in allowed if rest.startswith(own := spelled(i))]
-            length, token_id = max(fitting, default=(0, None))
-            rest = rest[length:]
-            return token_id
-
-        return self.generate(choose)
-
-
-def read(layout, groups):
-    reader, reasoning, content, calls = ReplyReader(layout), "", "", []
-    for index, group in enumerate(groups):
-        parts = reader.read(group, is_last=index == len(groups) - 1)
-        reasoning, content = reasoning + parts.reasoning, content + parts.content
-        for part in parts.calls:
-            calls += [(part.name, "")] * bool(part.id)
-            calls[part.index] = (calls[part.index][0], calls[part.index][1] + part.arguments)
-    return reasoning, content, calls
+def Chat(source, kind="added", content=None, **fields):
+    body = {"messages": [ASK], "tools": [WEATHER, CLOCK]} | fields
+    return reciting.Chat(template(source), reciting.vocabulary(kind, *MARKERS), content, **body)
 
 
 @every_format

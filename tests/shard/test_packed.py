@@ -323,3 +323,40 @@ def test_a_device_that_cannot_hold_a_flags_weights_refuses_it(tiny_model, device
 def test_int4_raises_smollm2s_perplexity_by_under_a_third():
     before, after = (perplexity(load(SMOLLM2, quantize=q).engine) for q in (None, "int4"))
     assert before < after < before * 4 / 3 < 100
+
+
+def test_quantize_leaves_the_time_steps_that_share_a_tensor_with_what_it_rounds(tmp_path):
+    save_tiny(tmp_path, "nemotron_h")
+    plain, rounded = (inspected(tmp_path, quantize=flag)[0].tensors for flag in (None, "int4"))
+    name = next(name for name in plain if name.endswith("in_proj.weight"))
+    rows = (
+        reader.Reader(each, torch.float32).whole(name, torch.float32) for each in (plain, rounded)
+    )
+    is_same = torch.eq(*rows).all(dim=1).tolist()
+    assert is_same == [False] * (len(is_same) - 6) + [True] * 6
+    assert rounded[name].base == plain[name]
+
+
+def test_scales_for_attentions_own_numbers_are_passed_over(stored, tmp_path):
+    folder = shutil.copytree(stored("fp8")[0], tmp_path / "own")
+    names = (f"model.layers.0.self_attn.{a}_{b}" for a in "qkv" for b in ("scale", "zero_point"))
+    edit_tensors(folder / "model.safetensors", lambda t: t | {n: torch.ones(1) for n in names})
+    assert load(folder).fingerprint == load(stored("fp8")[0]).fingerprint
+
+
+def test_transformers_runs_experts_that_bitsandbytes_stored_one_by_one(tmp_path):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    save_tiny(tmp_path, "olmoe", **SHAPE, num_experts=4, num_experts_per_tok=2)
+    widened, packed = load_file(tmp_path / "model.safetensors"), {}
+    for name in [name for name in widened if ".experts." in name]:
+        packed[name], state = quantize_4bit(widened[name], blocksize=64, quant_type="nf4")
+        packed |= {f"{name}.{key}": own.clone() for key, own in state.as_dict(packed=True).items()}
+        widened[name] = dequantize_4bit(packed[name], state)
+    edit_tensors(
+        tmp_path / "model.safetensors", lambda _: {n: t.clone() for n, t in widened.items()}
+    )
+    reference = Reference(tmp_path).model
+    edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors | packed)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    assert_matches(reference, load(tmp_path).engine, PROMPT)

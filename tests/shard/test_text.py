@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardline_proto.stops import StopMatcher
 from shardline_shard.sampling.detokenizer import MAX_WAITING_IDS, Detokenizer, Vocabulary
-from shardline_shard.sampling.stops import StopMatcher
 from tests.support import tokenizers
 
 BYTE_LEVEL = Vocabulary(tokenizers.byte_level(), [])

@@ -58,7 +58,7 @@ THINK = {"cue": " lazy"}
 
 
 @contextmanager
-def serve_agent(folder):
+def serve_agent(folder, *flags):
     """It begins a call, which the grammar then completes, and goes on from a tool's result."""
     tokenizer = tokenizers.byte_level()
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
@@ -76,5 +76,5 @@ def serve_agent(folder):
     named = {"default": _template("", _CUE), "tool_use": _template(_HERMES_CALL, _CUE) + "\n"}
     listed = [{"name": name, "template": source} for name, source in named.items()]
     models.edit_json(folder / "tokenizer_config.json", chat_template=listed)
-    with Http("serve", "--model-id", folder) as server:
+    with Http("serve", "--model-id", folder, *flags) as server:
         yield server.ready()

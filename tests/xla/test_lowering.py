@@ -120,7 +120,7 @@ def num_arrays(mixer):
     """That it writes in each step."""
     if isinstance(mixer.state, Recurrent):
         return len(mixer.state.shapes)
-    return (2 - mixer.state.is_latent) * mixer.stores
+    return 2 - mixer.state.is_latent if mixer.stores else 0
 
 
 # Beyond one for each block: norms that span the ranks' heads, and blocks that sum twice or never.

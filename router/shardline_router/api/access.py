@@ -11,7 +11,7 @@ from shardline_router.errors import Unauthorized
 
 # Probes, scrapers and browsers send no key, and TGI asks them for none.
 OPEN_TO_GET = (
-    *"/ /health /live /ping /info /metrics /v1/models".split(),
+    *"/ /health /live /ping /info /metrics /v1/models /v1/models/{id}".split(),
     *"/docs /docs/ /docs/{file} /api-doc/openapi.json".split(),
 )
 
@@ -34,9 +34,12 @@ def require_key(app: web.Application, config: RouterConfig) -> None:
     async def check_key(request: web.Request, handler: Handler) -> web.StreamResponse:
         if needs_key(config, request.match_info.route):
             scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-            if scheme.lower() != "bearer":
+            keys = [key] * (scheme.lower() == "bearer") + request.headers.getall("x-api-key", [])[
+                :1
+            ]
+            if not keys:
                 raise Unauthorized("Send this server's API key, as `Authorization: Bearer KEY`.")
-            if not hmac.compare_digest(_digest(key.strip()), expected):
+            if not any(hmac.compare_digest(_digest(each.strip()), expected) for each in keys):
                 raise Unauthorized("The API key is wrong.")
         return await handler(request)
 

@@ -15,9 +15,9 @@ from shardline_router.api.http import PIPELINE
 from shardline_router.api.json_text import PIECE_BYTES, Census, decode, find_long_list, to_utf8
 from shardline_router.config import RouterConfig
 from shardline_router.errors import BadBody, BodyTooLarge, BodyTooSlow, Invalid, TooManyPrompts
+from shardline_router.following import Generation
 from shardline_router.generation import Parameters, Prompt
 from shardline_router.pacing import PACE, Pace
-from shardline_router.pipeline import Generation
 
 T = TypeVar("T")
 

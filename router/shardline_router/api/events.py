@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -30,14 +31,17 @@ async def stream_events(
     produce: Callable[[Send], Awaitable[None]],
     error_event: Callable[[RouterError], object],
     closing: bytes = b"",
+    *,
+    is_named: bool = False,
 ) -> web.StreamResponse:
     """Send what `produce` gives its argument, as JSON, and then `closing` however it ends.
 
     This does not wait for the client to read, so that a slow one gives up its request's place.
+    If it `is_named`, each event is a dictionary whose `type` is its name too.
     """
     response = web.StreamResponse(headers={**HEADERS, **headers})
     await response.prepare(request)
-    stream = _Stream(request, response)
+    stream = _Stream(request, response, is_named)
     pinger = asyncio.create_task(stream.keep_alive())
     try:
         await produce(stream.send)
@@ -60,19 +64,21 @@ class _Stream:
     What a slow client has not read waits there. That is bounded by the request's length.
     """
 
-    def __init__(self, request: web.Request, response: web.StreamResponse) -> None:
+    def __init__(self, request: web.Request, response: web.StreamResponse, is_named: bool) -> None:
+        self._is_named = is_named
         if request.transport is None:
             raise ConnectionResetError
         self._transport = request.transport
         self._is_chunked = "Transfer-Encoding" in response.headers  # not under HTTP/1.0
         self._written_at = time.monotonic()
 
-    def send(self, event: object) -> None:
+    def send(self, event: Any) -> None:
         data = msgspec.json.encode(event)
         if not data.isascii():
             for raw, escaped in _LINE_BREAKS:
                 data = data.replace(raw, escaped)
-        self.write(b"data: %b\n\n" % data)
+        name = b"event: %b\n" % event["type"].encode() if self._is_named else b""
+        self.write(b"%bdata: %b\n\n" % (name, data))
 
     async def keep_alive(self) -> None:
         while True:

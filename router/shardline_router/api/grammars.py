@@ -1,11 +1,14 @@
-"""Read a grammar in TGI's spellings and OpenAI's, which every route takes alike."""
+"""Read a grammar in TGI's spellings, OpenAI's and vLLM's."""
 
-from typing import Any, Literal
+import re
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from llguidance.gbnf_to_lark import any_to_lark
+from msgspec import Meta, Struct
 
 from shardline_proto.grammars import MAX_GRAMMAR_BYTES
+from shardline_router.api.fields import refuse_unsupported
 from shardline_router.errors import Invalid
 from shardline_router.generation import Grammar
 
@@ -42,6 +45,47 @@ class GrammarField(Struct):
         except RecursionError:
             raise Invalid("the schema is nested too deeply.") from None
         return _limited(Grammar("json_schema", text))
+
+
+class StructuredOutputs(Struct):
+    """vLLM's."""
+
+    json: Schema | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+    structural_tag: Any = None
+    whitespace_pattern: Any = None
+    disable_any_whitespace: Any = None
+
+    def translate(self) -> list[Grammar | None]:
+        refuse_unsupported(
+            structural_tag=self.structural_tag,
+            whitespace_pattern=self.whitespace_pattern,
+            disable_any_whitespace=self.disable_any_whitespace,
+        )
+        choices = self.choice and "|".join(
+            re.sub(r"[ -/:-@\[-^`{-~]", _hex, c) for c in self.choice
+        )
+        fields = [GrammarField("regex", each) for each in (self.regex, choices) if each is not None]
+        fields += [GrammarField("json", self.json)] * (self.json is not None)
+        fields += [GrammarField("json_object")] * bool(self.json_object)
+        own = [] if self.grammar is None else [_from_ebnf(self.grammar)]
+        return [*(field.translate() for field in fields), *own]
+
+
+def _hex(found: re.Match[str]) -> str:
+    return f"\\x{ord(found[0]):02x}"
+
+
+def _from_ebnf(text: str) -> Grammar:
+    """llama.cpp's GBNF, or Lark."""
+    _limited(Grammar("lark", text))
+    try:
+        return Grammar("lark", any_to_lark(text))
+    except Exception as error:  # it raises just that
+        raise Invalid(f"the grammar is neither GBNF nor Lark: {error}") from None
 
 
 def _limited(grammar: Grammar) -> Grammar:

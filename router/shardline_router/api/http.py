@@ -9,11 +9,12 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from shardline_router.api import openai_errors
+from shardline_router.api import anthropic_errors, openai_errors
 from shardline_router.errors import Incomplete, RouterError
+from shardline_router.following import Generation
 from shardline_router.generation import Completion
 from shardline_router.pacing import PACE
-from shardline_router.pipeline import Generation, Pipeline
+from shardline_router.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ def error_body(error: RouterError) -> dict[str, str]:
 @web.middleware
 async def report_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     shape = openai_errors.error_body if request.path.startswith("/v1/") else error_body
+    if is_anthropics := request.path.startswith(anthropic_errors.ROUTE):
+        shape = anthropic_errors.error_body
     try:
         return await handler(request)
     except RouterError as error:
@@ -54,7 +57,8 @@ async def report_errors(request: web.Request, handler: Handler) -> web.StreamRes
             raise ConnectionAbortedError from None  # only hanging up can tell of it
         if error.status == 424:
             log.warning("%s", error)
-        return json_reply(shape(error), status=error.status)
+        status = anthropic_errors.status_of(error) if is_anthropics else error.status
+        return json_reply(shape(error), status=status)
     except web.HTTPClientError as error:  # no such route, or not with this method
         own = RouterError(error.reason)
         own.status, own.error_type = error.status, error.reason.lower().replace(" ", "_")

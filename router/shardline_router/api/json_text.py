@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from shardline_router.api.undeclared import Accounted
 from shardline_router.errors import BadBody, Invalid
 
 T = TypeVar("T")
@@ -121,7 +122,10 @@ def _beginnings(*limits: tuple[str, int]) -> type[msgspec.Struct]:
 
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(data, type=kind)
+        body = msgspec.json.decode(data, type=kind)
+        if isinstance(body, Accounted):
+            body.account_for(data)
+        return body
     except msgspec.ValidationError as error:
         raise Invalid(str(error)) from None
     except ValueError as error:

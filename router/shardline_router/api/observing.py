@@ -68,7 +68,7 @@ async def _follow_call(request: web.Request, handler: Handler) -> web.StreamResp
         status = request.get(STATUS, CLIENT_LEFT)
         raise
     finally:
-        generates = is_work and not route.endswith("tokenize")
+        generates = is_work and not route.endswith(("tokenize", "count_tokens"))
         if generates and not call.num_requests and status in _REFUSALS:
             call.refuse(_REFUSALS[status])
         _report(request, call, route, status, logging.INFO if is_work else logging.DEBUG)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardline_router.errors import RouterError
+from shardline_router.errors import RouterError, TooLong
 
 
 class UnknownModel(RouterError):
@@ -20,4 +20,8 @@ def error_body(error: RouterError) -> dict[str, Any]:
         "code": "model_not_found" if isinstance(error, UnknownModel) else error.error_type,
         "http_status_code": error.status,
     }
+    if isinstance(error, TooLong):  # LiteLLM looks for the first words, and LangChain the second
+        known = f"This model's maximum context length is {error.limit} tokens"
+        details["message"] = f"{error} {known}, and the request exceeds the context window."
+        details["code"] = "context_length_exceeded"
     return {"error": details, "error_type": error.error_type}

@@ -21,9 +21,9 @@ from shardline_router.api.located import send_located
 from shardline_router.api.tgi_bodies import GenerateBody
 from shardline_router.api.tgi_replies import GenerateReply, stream_event, whole_reply
 from shardline_router.errors import Invalid
+from shardline_router.following import Generation
 from shardline_router.generation import Completion, Event, TextPrompt
 from shardline_router.model import ServedModel
-from shardline_router.pipeline import Generation
 
 routes = web.RouteTableDef()
 

@@ -1,82 +1,125 @@
 """Write a conversation and its tools as the model knows them, and foresee its reply's layout."""
 
-import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
-from shardline_router.errors import TemplateFailed
+from msgspec.structs import replace
+
+from shardline_router.errors import Invalid
 from shardline_router.generation import ChatPrompt, Message, Tool, Tools
 from shardline_router.model import ServedModel
-from shardline_router.prompt.formats import (
-    OWN_FORMATS,
-    PLAIN,
-    THINKING,
-    CallFormat,
-    Layout,
-    Thinking,
-)
-from shardline_router.prompt.template import ChatTemplate, is_continued
+from shardline_router.prompt.encoder import Encoder
+from shardline_router.prompt.formats import PLAIN, CallFormat, Frame, Kinds, Layout, Thinking
+from shardline_router.prompt.habits import Habits, described, habits_of
+from shardline_router.prompt.history import respelled
+from shardline_router.prompt.literals import as_json
+from shardline_router.prompt.patterns import joined, written
+from shardline_router.prompt.schemas import kinds_of, members_of
+from shardline_router.prompt.template import ChatTemplate
 
-HOW_TO_CALL = (
-    'To call a tool, reply with only {"name": <its name>, "arguments": <a JSON object>}, '
-    "one line for each call."
-)
+HOW_TO_CALL = "To call a tool, reply with only {}, one line for each call."
 MAY_CALL = "If you need no tool, or already have its result, answer in ordinary words."
 MUST_CALL = "You must call one now."
 
 
 def write_chat(model: ServedModel, prompt: ChatPrompt) -> tuple[str, Layout]:
-    template, tools, messages = model.template, prompt.tools, prompt.messages
-    if not template.mentions("developer"):  # OpenAI's newer name
-        messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
-    form = _call_format(template, with_tools=tools is not None)
-    if tools and (note := _plain_note(tools) if form is PLAIN else tools.instruction):
+    tools, messages = prompt.tools, prompt.messages
+    habits = habits_of(model.template, tools is not None)
+    if tools and (
+        note := tools.instruction if habits.shows_tools else _listed(tools, habits.calls)
+    ):
         messages = _with_note(messages, note)
-    messages = _as_prose(messages) if form is PLAIN else _in_format(messages, form)
-    offered = [_described(tool) for tool in tools.offered] if tools and form is not PLAIN else None
-    text = template.render(messages, offered, prompt.variables)
+    messages = respelled(messages, habits)
+    offered = [described(tool) for tool in tools.offered] if tools and habits.shows_tools else None
+    text = model.template.render(messages, offered, prompt.variables, opens_turn=prompt.opens_turn)
 
-    begun = messages[-1]["content"] if is_continued(messages) else ""
-    thinking = _thinking(model, text, begun)
-    markers = [*form.markers.values()] if tools else []
-    markers += [thinking.opener, thinking.closer] if thinking else []
-    known = model.encoder.marker_ids
-    ids = {marker: known[marker] for marker in markers if marker in known}
-    return text, Layout(thinking, form if tools else None, ids)
+    layout = _usual_layout(habits, model.encoder)
+    if own := layout.thinking:
+        is_continued = prompt.opens_turn is None and messages[-1]["role"] == "assistant"
+        begun = messages[-1]["content"].strip() if is_continued else ""
+        thinking = _left_open(own, text.rstrip(), begun)
+        if (
+            thinking
+            and not prompt.may_think
+            and not begun
+            and (own.frame.glue or not thinking.opener)
+        ):
+            text += "".join(map(written, (thinking.opener, own.closer, own.frame.glue)))
+            thinking = None
+        is_inside = is_continued and not thinking
+        frame = replace(own.frame, opens="") if is_inside else own.frame
+        layout = replace(layout, thinking=thinking, frame=frame)
+    if tools:
+        layout = replace(layout, tools={t.name: _kinds_by_key(t, layout) for t in tools.callable})
+    return text, layout
 
 
-@lru_cache(maxsize=4)
-def _call_format(template: ChatTemplate, with_tools: bool) -> CallFormat:
-    """Have the template write a call. A fine-tune's name and family say nothing of its format."""
-    argument = {"type": "string", "description": "Any."}
-    schema = {"type": "object", "properties": {"key": argument}, "required": ["key"]}
-    tools = [_described(Tool("probe", "PURPOSE", schema))] if with_tools else None
-    function = {"name": "probe", "arguments": {"key": "value"}}
-    call = {"id": "a1b2c3d4e", "type": "function", "function": function}
-    messages: list[Message] = [
-        {"role": "user", "content": "Go."},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "OUTCOME", "name": "probe", "tool_call_id": call["id"]},
-    ]
+def describe(template: ChatTemplate, encoder: Encoder) -> list[dict[str, str]]:
+    """Decisions like a shard's, for the log, /info and `shardline check`."""
+    if not habits_of(template, False).prints("user"):
+        return []
+    layout = _usual_layout(habits_of(template, True), encoder)
+    assert layout.calls
+    notes = [("tool calls", f"in the {layout.calls.name} format")]
+    if layout.calls is PLAIN:
+        told = "tools are explained in the prompt, in words that the model was not trained on"
+        notes.append(("warning", f"the template writes no calls that are known, so {told}"))
+    if own := layout.thinking:
+        notes.append(("reasoning", f"between {own.opener.strip()} and {own.closer}"))
+    for end in *map(encoder.spelling, layout.end_ids), *layout.end_texts:
+        notes.append(("repair", f"{end} ends a chat's reply, though it is no end token"))
+    return [{"topic": t, "value": value, "source": "the chat template"} for t, value in notes]
+
+
+@lru_cache(maxsize=8)
+def _usual_layout(habits: Habits, encoder: Encoder) -> Layout:
+    known, thinking = encoder.marker_ids, habits.thinking(encoder.marker_ids.__contains__)
+    form = habits.calls if habits.tools else None
+    patterns = "\0".join(
+        [*(form.patterns if form else ()), *(thinking.patterns if thinking else ())]
+    )
+    ids = {marker: known[marker] for marker in known if marker.strip() and marker in patterns}
+    end_ids, end_texts = [], []
+    for ending in habits.endings:
+        found = sorted((ending.find(m), -len(m), m) for m in known if m in ending and m not in ids)
+        if found:
+            end_ids.append(known[found[0][2]])
+        elif (tag := re.match(r"\s*(<[^<>\s]+>)", ending)) and tag[1] not in patterns:
+            end_texts.append(tag[1])
+    ends = tuple(sorted({*end_ids} - {*encoder.eos_ids}))
+    words = tuple(sorted(encoder.word_ids - {*ids.values(), *ends, *encoder.eos_ids}))
+    frame = thinking.frame if thinking else Frame()
+    return Layout(thinking, form, ids, frame, None, words, ends, tuple(dict.fromkeys(end_texts)))
+
+
+def _left_open(own: Thinking, text: str, begun: str) -> Thinking | None:
+    """What remains of a thought after the prompt. `begun` is the message that is continued."""
+    opener, inside = own.opener.strip(), replace(own, opener="")
+    if begun:
+        return inside if begun.startswith(opener) and own.closer not in begun else None
+    if text.endswith(opener):
+        return inside
+    is_closed = text.endswith(written(own.frame.opens).strip() or own.closer)
+    return None if is_closed or (text.endswith(own.closer) and not own.frame.glue) else own
+
+
+def _kinds_by_key(tool: Tool, layout: Layout) -> dict[str, Kinds]:
+    if not (layout.calls and layout.calls.value_end):
+        return {}
     try:
-        text = template.render(messages, tools)
-    except TemplateFailed:
-        return PLAIN
-    if "OUTCOME" not in text or (with_tools and "PURPOSE" not in text):
-        return PLAIN
-    return next((form for form in OWN_FORMATS if re.search(form.sign, text)), PLAIN)
+        listed, _ = members_of(tool.parameters)
+        return {key: kinds_of(schema, tool.parameters) for key, schema in listed.items()}
+    except ValueError as error:
+        raise Invalid(f"the schema of {tool.name!r} cannot be used: {error}") from None
 
 
-def _described(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
-
-
-def _plain_note(tools: Tools) -> str:
-    listed = "\n".join(_json(_described(tool)["function"]) for tool in tools.offered)
-    own = f"{HOW_TO_CALL} {MUST_CALL if tools.is_required else MAY_CALL}"
+def _listed(tools: Tools, form: CallFormat) -> str:
+    listed = "\n".join(as_json(described(tool)["function"]) for tool in tools.offered)
+    arguments = "<its arguments>" if form.parameter else "<a JSON object>"
+    call = written(joined(form.opener, form.head, arguments, form.tail, form.closer), "<its name>")
+    call = call.replace('"<its name>"', "<its name>")
+    own = f"{HOW_TO_CALL.format(call)} {MUST_CALL if tools.is_required else MAY_CALL}"
     return f"You have these tools:\n{listed}\n{tools.instruction or own}"
 
 
@@ -85,74 +128,3 @@ def _with_note(messages: Sequence[Message], note: str) -> list[Message]:
     at = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
     noted = {**messages[at], "content": f"{messages[at]['content']}\n\n{note}"}
     return [*messages[:at], noted, *messages[at + 1 :]]
-
-
-def _in_format(messages: Sequence[Message], form: CallFormat) -> list[Message]:
-    written = []
-    for message in _one_call_a_turn(messages) if form.has_one_call_a_turn else messages:
-        own = dict(message)
-        if "tool_calls" in own:
-            own["tool_calls"] = [{**c, "id": form.written_id(c["id"])} for c in own["tool_calls"]]
-        if own["role"] == "tool":
-            own["tool_call_id"] = form.written_id(own.get("tool_call_id", ""))
-        written.append(own)
-    return [*written]
-
-
-def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
-    """Parallel calls become a turn each, followed by its result."""
-    unanswered: dict[object, Message] = {}
-    for message in messages:
-        if message["role"] != "tool":
-            yield from unanswered.values()
-            unanswered = {}
-        elif turn := unanswered.pop(message.get("tool_call_id"), None):
-            yield turn
-        calls = message.get("tool_calls", ())
-        if len(calls) < 2:
-            yield message
-            continue
-        for index, call in enumerate(calls):
-            content = "" if unanswered else message["content"]
-            key = index if call["id"] in unanswered else call["id"]  # some clients repeat ids
-            unanswered[key] = {**message, "content": content, "tool_calls": [call]}
-    yield from unanswered.values()
-
-
-def _as_prose(messages: Sequence[Message]) -> list[Message]:
-    """For a template that knows nothing of tools, and may insist that two roles take turns."""
-    turns: list[list[Message]] = []
-    follows_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            named = " ".join(message[key] for key in ("name", "tool_call_id") if key in message)
-            message = {"role": "user", "content": f"Result of {named}: {message['content']}"}
-        elif calls := message.get("tool_calls"):
-            lines = [message["content"], *(_json(call["function"]) for call in calls)]
-            message = {"role": message["role"], "content": "\n".join(filter(None, lines))}
-        if follows_result and message["role"] == "user":
-            turns[-1].append(message)
-        else:
-            turns.append([message])
-        follows_result = is_result
-    return [{**turn[-1], "content": "\n".join(m["content"] for m in turn)} for turn in turns]
-
-
-def _thinking(model: ServedModel, text: str, begun: str) -> Thinking | None:
-    """`begun` is the message that the reply continues."""
-    for marks in THINKING:
-        is_mentioned = any(map(model.template.mentions, (marks.opener, marks.closer)))
-        if is_mentioned or marks.closer in model.encoder.marker_ids:
-            inside = Thinking("", marks.closer)
-            if begun.strip():
-                is_open = begun.lstrip().startswith(marks.opener) and marks.closer not in begun
-                return inside if is_open else None
-            if text.rstrip().endswith(marks.opener):
-                return inside
-            return None if text.rstrip().endswith(marks.closer) else marks
-    return None
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -37,7 +37,10 @@ class Stretch:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, window: int = WINDOW_CHARACTERS) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, window: int = WINDOW_CHARACTERS, eos_ids: Sequence[int] = ()
+    ) -> None:
+        self.eos_ids = tuple(eos_ids)
         self._tokenizer = tokenizer
         self._window = window
         # The special tokens that the tokenizer puts around a raw prompt, such as BOS.
@@ -52,11 +55,16 @@ class Encoder:
             for token_id, token in tokenizer.get_added_tokens_decoder().items()
             if token.special or (token.content.startswith("<") and token.content.endswith(">"))
         }
+        added = tokenizer.get_added_tokens_decoder()
+        self.word_ids = {i for i in self.marker_ids.values() if not added[i].special}
 
     def decode(self, token_ids: Sequence[int]) -> str:
         # The batch form releases the GIL.
         [text] = self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens=False)
         return str(text)
+
+    def encode(self, text: str) -> list[int]:
+        return [each for stretch in self.stretches(text) for each in stretch.ids]
 
     def spelling(self, token_id: int) -> str:
         return self._tokenizer.id_to_token(token_id) or ""

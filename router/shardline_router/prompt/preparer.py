@@ -7,13 +7,21 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import compress
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from shardline_router.config import RouterConfig
-from shardline_router.errors import Invalid
-from shardline_router.generation import ChatPrompt, IdsPrompt, Parameters, Prompt, Request
+from shardline_router.errors import Invalid, TooLong
+from shardline_router.generation import (
+    ChatPrompt,
+    IdsPrompt,
+    Parameters,
+    Prompt,
+    Request,
+    TextPrompt,
+)
 from shardline_router.model import ServedModel
 from shardline_router.pacing import PACE
 from shardline_router.prompt.conversation import write_chat
@@ -29,6 +37,10 @@ T = TypeVar("T")
 # TGI checks only this much of max_new_tokens against the context, and its clients rely on that to
 # ask for "as many as fit" with a large number.
 CHECKED_NEW_TOKENS = 1024
+MAX_BANNED_IDS = 1024  # as in shard.proto
+NEWER_FIELDS = (
+    "stop_token_ids min_new_tokens allowed_token_ids bad_words cache_salt priority".split()
+)
 
 
 class Preparer:
@@ -43,25 +55,33 @@ class Preparer:
         layout = Layout()
         if isinstance(prompt, ChatPrompt):
             text, layout = await self.in_worker(write_chat, model, prompt)
-            if prompt.tools or parameters.grammar:
-                whole = await self.in_worker(
-                    reply_grammar, layout, prompt.tools, parameters.grammar
-                )
+            if prompt.tools or parameters.grammar or prompt.most_thought:
+                asked = prompt.tools, parameters.grammar, prompt.most_thought
+                whole = await self.in_worker(reply_grammar, layout, *asked)
                 parameters = replace(parameters, grammar=whole)
         self._check_parameters(model, parameters)
+        if parameters.bad_words:
+            banned = await self.in_worker(_spellings, model, parameters.bad_words)
+            parameters = replace(parameters, banned=banned)
+        if not parameters.ignore_eos and (layout.end_ids or layout.end_texts):
+            parameters = replace(
+                parameters,
+                stop_token_ids=[*parameters.stop_token_ids, *layout.end_ids][:MAX_BANNED_IDS],
+                stop=[*parameters.stop, *layout.end_texts],
+            )
 
         ids: Sequence[int]
-        if isinstance(prompt, ChatPrompt):
-            ids = await self._encode(model, text, [], [], None)  # the template has written BOS
-        elif isinstance(prompt, IdsPrompt):
-            if len(ids := prompt.ids) > model.max_input_tokens:
-                raise Invalid(
-                    f"the prompt must have at most {model.max_input_tokens} tokens, but has "
-                    f"{len(ids)}. Shorten it."
-                )
+        limit = model.max_input_tokens
+        if (truncate := prompt.truncate) == -1:
+            truncate = max(1, min(limit, model.max_total_tokens - (parameters.max_new_tokens or 1)))
+        if truncate is not None and truncate > limit:
+            raise Invalid(f"`truncate` is {truncate}, but must be <= {limit}.")
+        if isinstance(prompt, IdsPrompt):
+            if len(ids := prompt.ids[-truncate:] if truncate else prompt.ids) > limit:
+                raise _too_long(len(ids), limit)
         else:
-            specials = model.encoder.leading_ids, model.encoder.trailing_ids
-            ids = await self._encode(model, prompt.text, *specials, prompt.truncate)
+            text = prompt.text if isinstance(prompt, TextPrompt) else text
+            ids = await self._encode(model, text, prompt.adds_special_tokens, truncate)
 
         if not ids:
             raise Invalid("the prompt holds no tokens.")
@@ -73,11 +93,15 @@ class Preparer:
         room = model.max_total_tokens - len(ids)
         wanted = parameters.max_new_tokens or room
         if min(wanted, CHECKED_NEW_TOKENS) > room:
-            raise Invalid(
+            raise TooLong(
                 f"the prompt ({len(ids)} tokens) plus `max_new_tokens` or `max_tokens` ({wanted}) "
                 f"must be <= {model.max_total_tokens}. Shorten the prompt, or ask for {room} "
-                "tokens or fewer."
+                "tokens or fewer.",
+                len(ids) + wanted,
+                model.max_total_tokens,
             )
+        if parameters.min_new_tokens > min(wanted, room):
+            raise Invalid(f"`min_tokens` must be <= {min(wanted, room)}, the most that may follow.")
         if parameters.grammar:
             await check_grammar(parameters.grammar, call.client if (call := CALL.get(None)) else "")
         # Chosen here, so that any shard can resume the request.
@@ -106,24 +130,16 @@ class Preparer:
                 run = pace.in_thread
 
     async def _encode(
-        self,
-        model: ServedModel,
-        text: str,
-        leading: list[int],
-        trailing: list[int],
-        truncate: int | None,
+        self, model: ServedModel, text: str, adds_special_tokens: bool, truncate: int | None
     ) -> list[int]:
+        leading = model.encoder.leading_ids * adds_special_tokens
+        trailing = model.encoder.trailing_ids * adds_special_tokens
         limit, num_added = model.max_input_tokens, len(leading) + len(trailing)
-        if truncate is not None and truncate > limit:
-            raise Invalid(f"`truncate` is {truncate}, but must be <= {limit}.")
         ids: deque[int] = deque(maxlen=truncate and max(1, truncate - num_added))
         async for stretch in self.stretches(model, text):
             ids += stretch.ids
             if truncate is None and len(ids) + num_added > limit:
-                raise Invalid(
-                    f"the prompt must have at most {limit} tokens, but has "
-                    f"{len(ids) + num_added} or more. Shorten it."
-                )
+                raise _too_long(len(ids) + num_added, limit, " or more")
         return [*leading, *ids, *trailing][-(truncate or limit) :]
 
     def _check_parameters(self, model: ServedModel, parameters: Parameters) -> None:
@@ -137,10 +153,19 @@ class Preparer:
             raise Invalid("grammars and tools are switched off, by --disable-grammar-support.")
         if parameters.grammar and parameters.ignore_eos:
             raise Invalid("`ignore_eos` cannot go with a grammar or tools, which decide the end.")
-        if (largest := max(parameters.sampling.logit_bias or [0])) >= model.vocab_size:
-            raise Invalid(
-                f"`logit_bias` has the id {largest}, but ids must be < {model.vocab_size}."
-            )
+        for name, ids in (
+            ("logit_bias", parameters.sampling.logit_bias),
+            ("stop_token_ids", parameters.stop_token_ids),
+            ("allowed_token_ids", parameters.allowed_token_ids),
+        ):
+            if (largest := max(ids or [0])) >= model.vocab_size:
+                raise Invalid(
+                    f"`{name}` has the id {largest}, but ids must be < {model.vocab_size}."
+                )
+        if not model.takes_bans:  # and would pass over them
+            own = parameters.sampling.min_p, *(getattr(parameters, name) for name in NEWER_FIELDS)
+            for name in compress(("min_p", *NEWER_FIELDS), own):
+                raise Invalid(f"`{name}` needs newer shards than this server has. Leave it out.")
         if len(parameters.stop) > config.max_stop_sequences:
             raise Invalid(
                 f"`stop` has {len(parameters.stop)} sequences, but can have at most "
@@ -151,3 +176,17 @@ class Preparer:
                 f"`top_n_tokens`, `top_logprobs` or `logprobs` is {parameters.top_n_tokens}, but "
                 f"must be <= {config.max_top_n_tokens}."
             )
+
+
+def _too_long(length: int, limit: int, or_more: str = "") -> TooLong:
+    cause = f"the prompt must have at most {limit} tokens, but has {length}{or_more}. Shorten it."
+    return TooLong(cause, length, limit)
+
+
+def _spellings(model: ServedModel, words: Sequence[str]) -> list[tuple[int, ...]]:
+    """Of each word at the start of a text, and after a space."""
+    texts = (space + word.lstrip() for word in words for space in ("", " "))
+    found = [*dict.fromkeys(tuple(model.encoder.encode(text)) for text in texts)]
+    if (count := sum(map(len, found))) > MAX_BANNED_IDS:
+        raise Invalid(f"`bad_words` make {count} tokens, and the limit is {MAX_BANNED_IDS}.")
+    return found

@@ -40,10 +40,6 @@ _FUNCTIONS: dict[str, Callable[[str], str]] = {
 }
 
 
-def is_continued(messages: Sequence[Message]) -> bool:
-    return bool(messages[-1]["role"] == "assistant")
-
-
 def _with_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
@@ -61,11 +57,16 @@ class ChatTemplate:
         messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
+        *,
+        opens_turn: bool | None = None,
     ) -> str:
-        """The prompt for the assistant's next message, or for the rest of a final one."""
+        """The prompt for the assistant's next message, or for the rest of a final one.
+
+        With `opens_turn` the messages are all whole, and it says whether another begins.
+        """
         given = {"documents": None, **self._special_tokens, **(variables or {}), "tools": tools}
-        if not is_continued(messages):
-            return self._render(given, messages=messages, add_generation_prompt=True)
+        if opens_turn is not None or messages[-1]["role"] != "assistant":
+            return self._render(given, messages, add_generation_prompt=opens_turn is not False)
         *earlier, last = messages
         # Mark where the message ends, and cut off whatever the template closes it with.
         mark = secrets.token_hex(16)

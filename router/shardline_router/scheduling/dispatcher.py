@@ -1,4 +1,4 @@
-"""Queue and place requests in order of arrival, and take back those of a shard that is lost."""
+"""Queue and place requests by priority and arrival, and take back those of a lost shard."""
 
 import asyncio
 import itertools
@@ -25,7 +25,7 @@ class Dispatcher:
         self._deadline: asyncio.TimerHandle | None = None  # while jobs wait for a ready shard
         self.metrics = Metrics()
         self.lanes: list[Lane] = []
-        self._queue: dict[int, Job] = {}  # oldest first
+        self._queue: dict[int, Job] = {}  # in the order that they will leave it
         self._ids = itertools.count()
 
     @property
@@ -49,8 +49,9 @@ class Dispatcher:
     ) -> Job:
         """`report` is told of each event. The last is one with `finish`, or an error."""
         job = Job(next(self._ids), request, report, received_at or time.monotonic())
+        last = next(reversed(self._queue.values()), job)
         self._queue[job.id] = job
-        self._place([])
+        self._place([job] if job.place_in_line < last.place_in_line else [])
         return job
 
     def cancel(self, job: Job) -> None:
@@ -95,7 +96,8 @@ class Dispatcher:
             if not job.has_output:
                 job.started_at = None
         if returned:
-            self._queue = dict(sorted((self._queue | {job.id: job for job in returned}).items()))
+            jobs = sorted([*self._queue.values(), *returned], key=lambda job: job.place_in_line)
+            self._queue = {job.id: job for job in jobs}
         while self._queue:
             job = next(iter(self._queue.values()))
             if (lane := choose(self.lanes, job)) is None:

@@ -35,7 +35,16 @@ class Job:
     _num_to_skip: int = 0  # of those, how many the present shard has yet to repeat
 
     def __post_init__(self) -> None:
-        self.prefixes = prefixes_of(self.request.prompt_ids, self.request.parameters.adapter)
+        self.prefixes = prefixes_of(self.request.prompt_ids, self._realm)
+
+    @property
+    def _realm(self) -> str:
+        """Prefixes are shared only within one."""
+        return self.request.parameters.adapter + self.request.parameters.cache_salt
+
+    @property
+    def place_in_line(self) -> tuple[int, int]:
+        return self.request.parameters.priority, self.id
 
     @property
     def has_output(self) -> bool:
@@ -49,16 +58,17 @@ class Job:
     def chain(self) -> list[int]:
         """Worked out only once a shard is short of room."""
         if self._chain is None:
-            self._chain = chain_of(self.request.prompt_ids, self.request.parameters.adapter)
+            self._chain = chain_of(self.request.prompt_ids, self._realm)
         return self._chain
 
     @property
     def num_bytes(self) -> int:
         """At least what it takes in a Prefill."""
         own = self.request.parameters
-        texts = (*own.stop, own.adapter, own.grammar.text if own.grammar else "")
-        num_biased = len(own.sampling.logit_bias or ())
-        return 256 + 4 * (self.num_tokens + sum(len(s) + 1 for s in texts) + 4 * num_biased)
+        texts = (*own.stop, own.adapter, own.cache_salt, own.grammar.text if own.grammar else "")
+        listed = own.sampling.logit_bias or (), own.stop_token_ids, *own.banned
+        num_ids = self.num_tokens + len(own.allowed_token_ids) + 4 * sum(map(len, listed))
+        return 256 + 4 * (num_ids + sum(len(s) + 1 for s in texts))
 
     def resume(self) -> Request:
         """The request with which a shard goes on from wherever the last one stopped."""

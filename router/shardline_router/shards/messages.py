@@ -20,7 +20,8 @@ def request_message(request_id: int, request: Request) -> pb.Request:
         generated_ids=request.generated_ids,
         max_new_tokens=request.max_new_tokens,
         sampling=pb.Sampling(**asdict(parameters.sampling)),
-        stop=parameters.stop,
+        # Only the router can tell content from reasoning and calls.
+        stop=parameters.stop if request.layout.is_plain else (),
         keep_stop_text=parameters.keep_stop_text,
         ignore_eos=parameters.ignore_eos,
         top_n_tokens=parameters.top_n_tokens,
@@ -30,6 +31,12 @@ def request_message(request_id: int, request: Request) -> pb.Request:
         ),
         adapter=parameters.adapter,
         traceparent=request.traceparent,
+        stop_token_ids=parameters.stop_token_ids,
+        min_new_tokens=parameters.min_new_tokens,
+        allowed_token_ids=parameters.allowed_token_ids,
+        banned=[pb.TokenIds(ids=ids) for ids in parameters.banned],
+        cache_salt=parameters.cache_salt,
+        priority=parameters.priority,
     )
     if grammar := parameters.grammar:
         setattr(message.grammar, grammar.kind, grammar.text)
@@ -70,5 +77,6 @@ def _finish(finish: pb.Finish) -> Finish:
         generated_tokens=finish.generated_tokens,
         cached_tokens=finish.cached_tokens,
         drafted_tokens=finish.drafted_tokens,
+        stop_text=finish.stop_text or None,
         seed=finish.seed if finish.HasField("seed") else None,
     )

@@ -32,6 +32,7 @@ class Sampling:
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     temperature: float = 0.0
+    min_p: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
     typical_p: float = 1.0
@@ -49,6 +50,15 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Bans:
+    """What rules tokens out, beside a grammar."""
+
+    allowed_ids: tuple[int, ...] = ()
+    sequences: tuple[tuple[int, ...], ...] = ()
+    min_new_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     prompt_ids: tuple[int, ...]
     max_new_tokens: int
@@ -62,6 +72,10 @@ class Request:
     sampler_logprobs: bool = False
     guide: Guide | None = None
     adapter: str = ""
+    stop_ids: tuple[int, ...] = ()
+    bans: Bans = Bans()
+    cache_salt: str = ""
+    priority: int = 0
     # Shown the logits behind each generated token, whichever sampler chose it. For the self-check.
     on_logits: Callable[[Any], None] | None = None
 
@@ -105,6 +119,7 @@ class Finish:
     cached_tokens: int
     seed: int | None
     drafted_tokens: int = 0
+    stop_text: str | None = None
 
 
 class Output(Struct, frozen=True):

@@ -120,6 +120,7 @@ class Rounded(_Changed):
     """A matrix as --quantize makes it, so that the self-check's reference has the same weights."""
 
     packing: Packing
+    spared: tuple[range, ...] = ()  # rows that a delicate weight reads
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shardline_shard.base.errors import Refusal
-from shardline_shard.checkpoint.entries import Entry
+from shardline_shard.checkpoint.entries import Entry, Stored
 from shardline_shard.checkpoint.folder import Folder
+from shardline_shard.checkpoint.fused_experts import as_module, split
 from shardline_shard.checkpoint.library import library_config, one_line, quiet_transformers
 from shardline_shard.checkpoint.matching import check_tensor
 from shardline_shard.checkpoint.record import Record, some
@@ -77,7 +79,9 @@ class ForeignModel:
 
         with torch.device("meta"):
             state = self.model_class(self.config).state_dict()
-        return {name: tuple(tensor.shape) for name, tensor in state.items()}
+        # Experts that transformers fuses may be stored one by one.
+        own = {as_module(n): Stored(Path(), n, tuple(t.shape), "") for n, t in state.items()}
+        return {name: entry.shape for name, entry in split(own).items()}
 
     def follow_embedding(self, tensors: Mapping[str, Entry]) -> None:
         """An adapter may have grown the vocabulary, which the base's config does not know."""

@@ -45,7 +45,11 @@ def plan(
     spec: ModelSpec, tensors: Tensors, config: ShardConfig, record: Record
 ) -> tuple[ModelSpec, Tensors]:
     """The spec with its packings, and the tensors with whatever --quantize rounds to 4 bits."""
-    table, tensors = spec.weights(), dict(tensors)
+    table, rounded = spec.weights(), {}
+    spared: dict[str, tuple[range, ...]] = {}
+    for weight in (weight for weight in table.values() if weight.delicate):
+        for module, run in weight.rows:
+            spared[module] = (*spared.get(module, ()), range(run.start, run.stop))
     spec = held_on(config, replace(spec, packings=_as_stored(table, tensors)))
     counts: Counter[str] = Counter()
     widened = []
@@ -54,7 +58,8 @@ def plan(
         *_, held, is_rounded = spec.packings.get(name, Packed())
         if is_rounded:
             packing = BY_FLAG[config.quantize or ""]
-            tensors |= {key: _rounded(tensors[key], packing, weight) for key in names}
+            for module, key in zip(weight.modules, names, strict=True):
+                rounded[key] = _rounded(tensors[key], packing, weight, spared.get(module, ()))
         if held:
             counts[held.kind] += len(names)
         else:
@@ -65,7 +70,7 @@ def plan(
     if widened:
         value = f"these are widened as they load: {some(widened)}"
         record.note("quantisation", value, f"what --device {config.device} holds packed")
-    return spec, tensors
+    return spec, tensors | rounded
 
 
 def held_on(config: ShardConfig, spec: ModelSpec) -> ModelSpec:
@@ -141,10 +146,10 @@ def _quantised(entry: Entry) -> Quantised | None:
     return entry if isinstance(entry, Quantised) else None
 
 
-def _rounded(entry: Entry, packing: Packing, weight: Weight) -> Entry:
+def _rounded(entry: Entry, packing: Packing, weight: Weight, spared: tuple[range, ...]) -> Entry:
     """An adapter's change is far finer than 4 bits, so it goes on top of them."""
     if isinstance(entry, Merged):
-        return replace(entry, base=_rounded(entry.base, packing, weight))
+        return replace(entry, base=_rounded(entry.base, packing, weight, spared))
     if weight.transposed:
         return Transposed(Rounded(Transposed(entry), packing))
-    return Rounded(entry, packing)
+    return Rounded(entry, packing, spared)

@@ -25,7 +25,7 @@ COMPANIONS = (
     "qweight qzeros scales g_idx weight_packed weight_shape weight_scale weight_scale_inv "
     "weight_zero_point weight_g_idx input_scale input_scale_ub input_zero_point output_scale "
     "activation_scale k_scale v_scale kv_scale blocks weight_scale_2 weight_global_scale "
-    "input_global_scale"
+    "input_global_scale q_scale q_zero_point k_zero_point v_zero_point"
 ).split()
 
 AFTER_ACTIVATION = ("dense_4h_to_h", "down_proj", "fc_out", "c_proj")

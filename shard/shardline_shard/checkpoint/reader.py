@@ -173,7 +173,11 @@ class Reader:
             case Transposed():
                 return self._rows(entry.base, 0, entry.shape[1]).T[start:end]
             case Rounded():
-                return self._codes(entry, start, end).widen(entry.packing.kind, entry.packing.group)
+                rows = self._codes(entry, start, end).widen(entry.packing.kind, entry.packing.group)
+                for own in entry.spared:
+                    if (first := max(start, own.start)) < (last := min(end, own.stop)):
+                        rows[first - start : last - start] = self._rows(entry.base, first, last)
+                return rows
             case Quantised(shape=(_, outputs, inputs)):  # experts that transformers will run
                 one = replace(entry, shape=(outputs, inputs))
                 each = (Expert(one, i, False, range(outputs), one.shape) for i in range(start, end))

@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 from shardline_shard.base.errors import Refusal
 from shardline_shard.checkpoint.fields import convert, stated
 from shardline_shard.checkpoint.folder import Folder, user_path
+from shardline_shard.checkpoint.generation import read_defaults
 from shardline_shard.checkpoint.library import one_line, quiet_transformers
 from shardline_shard.checkpoint.record import Record, blaming, some
 
@@ -63,6 +64,7 @@ class TextFormat:
     eos_ids: tuple[int, ...]
     special_tokens: dict[str, str]
     chat_template: str | None
+    sampling_defaults: dict[str, float]
 
 
 def read_text_format(
@@ -104,7 +106,7 @@ def read_text_format(
             given_files, given_tokens = _read_given_settings(settings_path, record)
         template_files, special_tokens = given_files + template_files, special_tokens | given_tokens
     template = _read_chat_template(template_files, record)
-    return TextFormat(tokenizer, eos_ids, special_tokens, template)
+    return TextFormat(tokenizer, eos_ids, special_tokens, template, read_defaults(folders, record))
 
 
 def own_text_parts(folder: Folder, text: TextFormat) -> list[str]:

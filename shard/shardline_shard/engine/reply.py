@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from shardline_proto.stops import StopMatcher
 from shardline_shard.base.errors import ErrorCode, RequestError
 from shardline_shard.base.plan import Choice, Chunk, ChunkResult
 from shardline_shard.base.request import Candidate, Finish, FinishReason, Output, Token
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.sampling.detokenizer import Detokenizer, Vocabulary
-from shardline_shard.sampling.stops import StopMatcher
 
 
 class Reply:
@@ -16,6 +16,7 @@ class Reply:
         self.sequence = sequence
         self._vocabulary = vocabulary
         self._eos_ids = frozenset() if request.ignore_eos else vocabulary.eos_ids
+        self._eos_ids = self._eos_ids.union(request.stop_ids)
         self._text = Detokenizer(vocabulary, request.prompt_ids)
         self._stops = StopMatcher(request.stop, keep=request.keep_stop_text)
         self._position = len(request.generated_ids)
@@ -65,19 +66,23 @@ class Reply:
         if reason is None:
             return token, None
         counts = len(request.prompt_ids), position + 1, sequence.num_cached or 0
-        return token, Finish(reason, *counts, request.seed, self._num_drafted)
+        return token, Finish(reason, *counts, request.seed, self._num_drafted, self._stops.found)
 
     def _read(self, token_id: int, position: int) -> tuple[str, FinishReason | None]:
         """The text that a token releases, and the reason if it is the last."""
-        text, reason = "", None
+        text, reason, request = "", None, self.sequence.request
         if token_id in self._eos_ids:
             reason = FinishReason.EOS_TOKEN
+            if request.keep_stop_text and token_id in request.stop_ids:
+                text = self._text.push(token_id)
         else:
             text = self._text.push(token_id)
-            if position + 1 >= self.sequence.request.max_new_tokens:
+            if position + 1 >= request.max_new_tokens:
                 reason = FinishReason.LENGTH
         if reason is not None:
             text += self._text.flush()
+        if position < request.bans.min_new_tokens:
+            return text, reason
         text, stopped = self._stops.push(text, is_last=reason is not None)
         return text, FinishReason.STOP_SEQUENCE if stopped else reason
 

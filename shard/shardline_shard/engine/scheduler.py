@@ -1,8 +1,8 @@
 """Choose which tokens run in the next step, and who is preempted when KV runs out.
 
-Sequences are served oldest first. One that is decoding always gets its token; the others share the
-step's budget of prompt tokens. A sequence that needs blocks takes them from any whose caller has
-stopped collecting, and then from the newest, so the oldest always advances.
+Sequences are served by priority, and then oldest first. One that is decoding always gets its token;
+the others share the step's budget of prompt tokens. A sequence that needs blocks takes them from
+any whose caller has stopped collecting, and then from the last in line, so the first advances.
 """
 
 from dataclasses import replace
@@ -20,7 +20,7 @@ class Scheduler:
         self._limits = limits
         self._capabilities = capabilities
         self.states = StateManager(limits, capabilities.reuses_prefixes)
-        self.sequences: dict[Sequence, None] = {}  # an ordered set, oldest first
+        self.sequences: dict[Sequence, None] = {}  # an ordered set: the line
         self.num_preemptions = 0
 
     @property
@@ -49,7 +49,9 @@ class Scheduler:
         sequence.num_shared_blocks, leader = self._count_shared(sequence)
         if self._own_blocks(sequence) > self.num_spare_blocks:
             raise RequestError(ErrorCode.BUSY, "The shard has no KV room for this prompt now.")
-        self.sequences[sequence] = None
+        last, self.sequences[sequence] = next(reversed(self.sequences), sequence), None
+        if sequence.request.priority < last.request.priority:
+            self.sequences = dict.fromkeys(sorted(self.sequences, key=lambda s: s.request.priority))
         if leader and self.states.keeps_copies:
             leader.copy_points.add(sequence.num_shared_blocks * self._limits.block_size)
             sequence.leader = leader

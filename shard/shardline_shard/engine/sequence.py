@@ -58,8 +58,9 @@ class Sequence:
         self.variant, self.keys = variant, []
 
     def _root_key(self) -> bytes:
-        """KV is shared only within one variant and one adapter."""
-        return block_key(self.request.adapter.encode(), [self.variant])
+        """KV is shared only within one variant, one adapter and one salt."""
+        names = repr((self.request.adapter, self.request.cache_salt)).encode()
+        return block_key(names, [self.variant])
 
     def key(self, index: int, block_size: int) -> bytes:
         """The prefix key of full block number `index`."""

@@ -70,9 +70,12 @@ Choose = Callable[[Tensor, list[Row]], tuple[Tensor, Tensor]]  # gives what `sam
 
 
 class Answerer:
-    def __init__(self, vocab_size: int, spelled_ids: Collection[int]) -> None:
+    def __init__(
+        self, vocab_size: int, spelled_ids: Collection[int], eos_ids: Iterable[int] = ()
+    ) -> None:
         """`spelled_ids` are the ids that have a token. No other is ever chosen or listed."""
         self.vocab_size = vocab_size
+        self._eos_ids = [each for each in eos_ids if each < vocab_size]
         self._is_spelled = np.zeros(vocab_size, np.bool_)
         self._is_spelled[[i for i in spelled_ids if i < vocab_size]] = True
         self._unspelled = torch.from_numpy(np.flatnonzero(~self._is_spelled))
@@ -121,7 +124,7 @@ class Answerer:
         for index, place in enumerate(places):
             if place and (answer := place[0]).is_ready_for(place[1]):
                 try:
-                    ready[index] = row_at(answer.chunk, place[1], self._is_spelled)
+                    ready[index] = row_at(answer.chunk, place[1], self._is_spelled, self._eos_ids)
                 except Exception as error:
                     answer.fail(error)
         return ready

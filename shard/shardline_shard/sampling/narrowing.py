@@ -48,6 +48,9 @@ class Narrowing(Candidates):
         places = (keys <= tied[0]).nonzero()[0]
         self._keep(places if near is None else near.take(places))
 
+    def keep_within(self, distances: Tensor, limit: Column) -> None:
+        self._keep(np.flatnonzero(distances.numpy()[0] <= np.float32(limit)))
+
     def best(self) -> Column:
         return self._id_at(self.scores.numpy().argmax())
 

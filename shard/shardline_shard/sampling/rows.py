@@ -1,19 +1,25 @@
 """What a step's rows of logits ask of the sampler, as the few numbers that go to their device."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline_shard.base.errors import ErrorCode, RequestError
 from shardline_shard.base.plan import Chunk
+from shardline_shard.base.request import Bans
 from shardline_shard.sampling.sampler import HUGE, LOWEST, Settings, uniform
+
+NO_BANS = Bans()
 
 
 class Row(NamedTuple):
     settings: Settings = Settings()
     penalties: NDArray[np.float64] | None = None  # [3, ids]: id, repetition penalty, bias
-    mask: NDArray[np.uint8] | None = None  # a grammar's, packed
+    mask: NDArray[np.uint8] | None = None  # of a grammar and any bans, packed
     num_top: int = 0
 
 
@@ -37,10 +43,13 @@ def settings_at(chunk: Chunk, position: int) -> Settings:
         top_k=own.top_k or HUGE,
         top_p=max(own.top_p, 1 / HUGE) if own.top_p < 1 else HUGE,
         typical_p=max(own.typical_p, 1 / HUGE) if own.typical_p < 1 else HUGE,
+        most_gap=-math.log(own.min_p) if own.min_p else HUGE,
     )
 
 
-def row_at(chunk: Chunk, position: int, is_spelled: NDArray[np.bool_]) -> Row:
+def row_at(
+    chunk: Chunk, position: int, is_spelled: NDArray[np.bool_], eos_ids: Sequence[int]
+) -> Row:
     """This advances a grammar for good. Raises, so that a bad request reaches no other's row."""
     request, penalties, mask = chunk.request, None, None
     is_choice = position + 1 not in chunk.scored
@@ -48,12 +57,35 @@ def row_at(chunk: Chunk, position: int, is_spelled: NDArray[np.bool_]) -> Row:
         penalties = _penalties(chunk, position)
         if not ((penalties[0] >= 0) & (penalties[0] < len(is_spelled))).all():
             raise IndexError("a penalised or biased id is outside the vocabulary")
-    if is_choice and request.guide:
-        allowed = request.guide.allowed(chunk.token_ids[: position + 1], len(request.prompt_ids))
-        mask = np.packbits(allowed[: len(is_spelled)] & is_spelled, bitorder="little")
-        if not mask.any():
-            raise ValueError("the grammar allows no id that has a token")
+    if is_choice and (request.guide or request.bans != NO_BANS):
+        mask = np.packbits(_allowed(chunk, position, is_spelled, eos_ids), bitorder="little")
     return Row(settings_at(chunk, position), penalties, mask, request.top_n_tokens)
+
+
+def _allowed(
+    chunk: Chunk, position: int, is_spelled: NDArray[np.bool_], eos_ids: Sequence[int]
+) -> NDArray[np.bool_]:
+    request, allowed, end = chunk.request, is_spelled.copy(), position + 1
+    bans, num_generated = request.bans, end - len(request.prompt_ids)
+    if request.guide:
+        own = request.guide.allowed(chunk.token_ids[:end], len(request.prompt_ids))[: len(allowed)]
+        own[[*request.stop_ids]] |= own[[*eos_ids]].any()
+        allowed &= own
+        if not allowed.any():
+            raise ValueError("the grammar allows no id that has a token")
+    if bans.allowed_ids:
+        allowed &= np.bincount(bans.allowed_ids, minlength=len(allowed)) > 0
+    for *before, last in bans.sequences:
+        if len(before) <= num_generated and chunk.token_ids[end - len(before) : end] == before:
+            allowed[last] = False
+    if not allowed.any():
+        raise RequestError(
+            ErrorCode.INVALID, "The allowed ids, the banned ones and any grammar leave no token."
+        )
+    if num_generated < bans.min_new_tokens:
+        (unended := allowed.copy())[[*request.stop_ids, *eos_ids]] = False
+        return unended if unended.any() else allowed  # as when a grammar is complete
+    return allowed
 
 
 def _penalties(chunk: Chunk, position: int) -> NDArray[np.float64]:

@@ -1,7 +1,7 @@
 """Choose a token for each row of logits, on the device that holds them.
 
-Penalties, bias, grammar, temperature, top-k, top-p and typical-p apply in that order. The token
-drawn is the first, in order of id, at which the remaining probabilities add up to more than
+Penalties, bias, grammar, temperature, min-p, top-k, top-p and typical-p apply in that order. The
+token drawn is the first, in order of id, at which the remaining probabilities add up to more than
 `uniform(seed, position)`. No state is kept, so a resumed request needs only its ids.
 
 This is also traced into static graphs. So it has no sort and no 64-bit number, ids are float32, and
@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     top_k: Column = HUGE
     top_p: Column = HUGE
     typical_p: Column = HUGE
+    most_gap: Column = HUGE  # below the best score: minus the logarithm of min-p
 
 
 def uniform(seed: int, position: int) -> float:
@@ -84,6 +85,9 @@ class Candidates:
         power = limit
         for bit in range(1, 24):
             limit = raised(limit, limit + power * 0.5**bit)
+        self.keep_within(distances, limit)
+
+    def keep_within(self, distances: Tensor, limit: Column) -> None:
         self.scores = self.scores.masked_fill(distances > limit, LOWEST)
 
     def best(self) -> Column:
@@ -134,6 +138,8 @@ def _either(is_first: Tensor | bool, a: Callable[[], Any], b: Callable[[], Any])
 
 def _filter(kept: Candidates, rows: Settings) -> None:
     kept.temper(rows.floor, rows.scale)
+    if _may_hold(rows.most_gap < HUGE):
+        kept.keep_within(kept.scores.abs(), rows.most_gap)
     if _may_hold(rows.top_k < HUGE):
         kept.keep_nearest(kept.scores.abs(), torch.ones_like(kept.scores), rows.top_k)
     if _may_hold(rows.top_p < HUGE):

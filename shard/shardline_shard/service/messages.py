@@ -44,7 +44,7 @@ def model_message(model: LoadedModel) -> pb.Model:
         pb.Model,
         model,
         eos_token_ids=sorted(model.engine.vocabulary.eos_ids),
-        capabilities=filled(pb.Capabilities, model.engine.capabilities),
+        capabilities=filled(pb.Capabilities, model.engine.capabilities, takes_bans=True),
         decisions=[filled(pb.Decision, decision) for decision in model.decisions],
         self_check=f"SELF_CHECK_{model.self_check.name}",
     )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.base.errors import ErrorCode, RequestError
-from shardline_shard.base.request import Request, Sampling
+from shardline_shard.base.request import Bans, Request, Sampling
 from shardline_shard.engine.reply import Reply
 from shardline_shard.service.callers import Caller
 from shardline_shard.service.lifecycle import Serving
@@ -23,7 +23,8 @@ DEFAULT_NEW_TOKENS = 128
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_N_TOKENS = 256
-MAX_BIASED_IDS = 1024
+MAX_LISTED_IDS = 1024
+MAX_SALT_BYTES = 1024
 SLICE_CHARACTERS = 16384
 MAX_IDS_ON_LOOP = 2048
 
@@ -47,7 +48,8 @@ async def read_request(message: pb.Request, serving: Serving, caller: Caller) ->
         call.add_done_callback(
             lambda _: (reply and reply.sequence in serving.batches.routes) or compiled.cancel()
         )
-    if message.text or message.generated_ids or len(message.prompt_ids) > MAX_IDS_ON_LOOP:
+    num_ids = len(message.prompt_ids) + len(message.allowed_token_ids)
+    if message.text or message.generated_ids or message.banned or num_ids > MAX_IDS_ON_LOOP:
         return (reply := await caller.in_thread(_read, message, model, guide))
     return (reply := _read(message, model, guide))
 
@@ -57,9 +59,17 @@ def _read(message: pb.Request, model: LoadedModel, guide: "Guide | None") -> Rep
         raise invalid("Give either text or prompt_ids, not empty.")
     if not (prompt_ids := tuple(message.prompt_ids) or _encode(message, model)):
         raise invalid("The text holds no tokens.")
-    if len(message.sampling.logit_bias) > MAX_BIASED_IDS:
-        raise invalid(f"sampling.logit_bias takes at most {MAX_BIASED_IDS} ids.")
-    largest = max(*prompt_ids, *message.generated_ids, *message.sampling.logit_bias, 0)
+    banned = [each for sequence in message.banned[: MAX_LISTED_IDS + 1] for each in sequence.ids]
+    for name, count, most in (
+        ("sampling.logit_bias", len(message.sampling.logit_bias), MAX_LISTED_IDS),
+        ("stop_token_ids", len(message.stop_token_ids), MAX_LISTED_IDS),
+        ("banned", max(len(banned), len(message.banned)), MAX_LISTED_IDS),
+        ("allowed_token_ids", len(message.allowed_token_ids), model.vocab_size),
+    ):
+        if count > most:
+            raise invalid(f"{name} takes at most {most} ids.")
+    listed = *message.sampling.logit_bias, *message.stop_token_ids, *message.allowed_token_ids
+    largest = max(*prompt_ids, *message.generated_ids, *listed, *banned, 0)
     if largest >= (size := model.vocab_size):
         raise invalid(f"The token id {largest} is outside the model's vocabulary of {size}.")
 
@@ -68,6 +78,10 @@ def _read(message: pb.Request, model: LoadedModel, guide: "Guide | None") -> Rep
     max_new_tokens = message.max_new_tokens if stated else max(1, min(DEFAULT_NEW_TOKENS, room))
     if max_new_tokens < 1:
         raise invalid("max_new_tokens must be at least 1.")
+    if message.min_new_tokens > max_new_tokens:
+        raise invalid("min_new_tokens cannot be more than max_new_tokens.")
+    if len(message.cache_salt.encode()) > MAX_SALT_BYTES:
+        raise invalid(f"cache_salt can have {MAX_SALT_BYTES} bytes at most.")
     stops, longest = message.stop, MAX_STOP_CHARACTERS
     if len(stops) > MAX_STOPS or not all(0 < len(stop) <= longest for stop in stops):
         raise invalid(f"stop takes at most {MAX_STOPS} strings, of 1 to {longest} characters each.")
@@ -94,6 +108,14 @@ def _read(message: pb.Request, model: LoadedModel, guide: "Guide | None") -> Rep
         sampler_logprobs=message.logprob_source == pb.LOGPROB_SOURCE_SAMPLER,
         adapter=message.adapter,
         guide=guide,
+        stop_ids=tuple(message.stop_token_ids),
+        bans=Bans(
+            tuple(message.allowed_token_ids),
+            tuple(tuple(each.ids) for each in message.banned if each.ids),
+            message.min_new_tokens,
+        ),
+        cache_salt=message.cache_salt,
+        priority=message.priority,
     )
     return model.engine.prepare(request)
 
@@ -118,7 +140,7 @@ def _encode(message: pb.Request, model: LoadedModel) -> tuple[int, ...]:
 def _read_sampling(message: pb.Sampling) -> Sampling:
     stated = {field.name: value for field, value in message.ListFields()}
     stated["logit_bias"] = tuple(message.logit_bias.items())
-    implied = 1.0 if stated.keys() & {"top_k", "top_p", "typical_p", "seed"} else 0.0
+    implied = 1.0 if stated.keys() & {"min_p", "top_k", "top_p", "typical_p", "seed"} else 0.0
     s = replace(Sampling(temperature=implied, seed=secrets.randbits(64)), **stated)
     # Each test is one that NaN fails.
     for name, is_valid, rule in (
@@ -127,6 +149,7 @@ def _read_sampling(message: pb.Sampling) -> Sampling:
         ("presence_penalty", -2 <= s.presence_penalty <= 2, "from -2 to 2"),
         ("logit_bias", all(-100 <= b <= 100 for _, b in s.logit_bias), "from -100 to 100"),
         ("temperature", 0 <= s.temperature < math.inf, "0 or more"),
+        ("min_p", 0 <= s.min_p <= 1, "from 0 to 1"),
         ("top_k", s.top_k != 0, "at least 1"),
         ("top_p", 0 <= s.top_p <= 1, "from 0 to 1"),
         ("typical_p", 0 < s.typical_p <= 1, "above 0 and at most 1"),

@@ -87,6 +87,7 @@ def load_model(
         decisions=record,
         self_check=verdict.level,
         grammars=grammars,
+        sampling_defaults=text.sampling_defaults,
         adapters=[adapter.name for adapter in checkpoint.adapters],
     )
 
@@ -136,7 +137,8 @@ def _load_device(
     is_ours = isinstance(checkpoint.model, ModelSpec)
     module = config.kind.module if is_ours else "foreign"
     load: Callable[[Loading], Device] = import_module(f"shardline_shard.executors.{module}").load
-    answerer = Answerer(checkpoint.vocab_size, checkpoint.text.tokenizer.get_vocab().values())
+    text = checkpoint.text
+    answerer = Answerer(checkpoint.vocab_size, text.tokenizer.get_vocab().values(), text.eos_ids)
     return load(Loading(config, checkpoint, reader, group, answerer, enter))
 
 
@@ -144,7 +146,7 @@ def _fingerprint(config: ShardConfig, checkpoint: Checkpoint, weights_digest: li
     model, text = checkpoint.model, checkpoint.text
     shape = model if isinstance(model, ModelSpec) else checkpoint.config
     adapters = sorted((each.name, each.options) for each in checkpoint.adapters)
-    chat = text.chat_template, sorted(text.special_tokens.items())
+    chat = text.chat_template, sorted(text.special_tokens.items()), text.sampling_defaults
     settings = (shape, checkpoint.dtype, config.int8, text.eos_ids, chat, adapters)
     content = repr((settings, weights_digest)) + text.tokenizer.to_str()
     return hashlib.sha256(content.encode()).hexdigest()[:32]

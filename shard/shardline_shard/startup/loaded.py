@@ -31,4 +31,5 @@ class LoadedModel:
     decisions: Sequence[Decision]
     self_check: SelfCheck
     grammars: "Grammars"
+    sampling_defaults: Mapping[str, float]
     adapters: Sequence[str] = ()

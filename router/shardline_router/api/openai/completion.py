@@ -11,9 +11,23 @@ from shardline_router.api.bodies import generating
 from shardline_router.api.fields import CountOrZero, Text
 from shardline_router.api.http import PIPELINE
 from shardline_router.api.openai.body import CommonBody
-from shardline_router.api.openai.reply import check_size, finish_reason, new_envelope, send_reply
+from shardline_router.api.openai.reply import (
+    check_size,
+    finish_reason,
+    new_envelope,
+    prompt_logprobs,
+    send_reply,
+)
 from shardline_router.errors import Invalid, SuffixNotSupported
-from shardline_router.generation import Candidate, Finish, IdsPrompt, Parameters, TextPrompt, Token
+from shardline_router.generation import (
+    Candidate,
+    Finish,
+    IdsPrompt,
+    Parameters,
+    Parts,
+    TextPrompt,
+    Token,
+)
 from shardline_router.model import ServedModel
 from shardline_router.pacing import PACE
 
@@ -31,10 +45,11 @@ class CompletionBody(CommonBody):
     def translate(self, model: ServedModel) -> Parameters:
         if self.suffix:
             raise SuffixNotSupported("`suffix` is not supported. Leave it out.")
+        own = super().translate(model)
         return replace(
-            super().translate(model),
-            top_n_tokens=int(self.logprobs or 0),
-            prompt_logprobs=bool(self.echo) and self.has_logprobs,
+            own,
+            top_n_tokens=max(own.top_n_tokens, int(self.logprobs or 0)),
+            prompt_logprobs=own.prompt_logprobs or (bool(self.echo) and self.has_logprobs),
         )
 
     def entries(self) -> list[str | list[int]]:
@@ -47,20 +62,27 @@ class CompletionBody(CommonBody):
         return cast(list[str | list[int]], given)
 
 
-class TextChoice(Struct, gc=False):
+class TextChoice(Struct, omit_defaults=True, gc=False):
     index: int
     text: str
     logprobs: dict[str, Any] | None
     finish_reason: str | None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[Any] | None = None
 
 
 async def answer_completion(request: web.Request, body: CompletionBody) -> web.StreamResponse:
     # Decoded ids take much room, so a burst of them must not all wait for a turn here.
     pipeline, entries = request.app[PIPELINE], PACE.get().at_once(body.entries)
     model = pipeline.model()
-    parameters = body.translate(model)
+    parameters = await PACE.get().run(body.translate, model)
     check_size(pipeline, len(entries), parameters.num_choices)
-    prompts = [IdsPrompt(e) if isinstance(e, list) else TextPrompt(e) for e in entries]
+    truncate, adds = body.truncate, body.add_special_tokens is not False
+    prompts = [
+        IdsPrompt(e, truncate) if isinstance(e, list) else TextPrompt(e, truncate, adds)
+        for e in entries
+    ]
 
     async def echo_of(prompt: TextPrompt | IdsPrompt) -> str:
         if isinstance(prompt, TextPrompt):
@@ -70,8 +92,8 @@ async def answer_completion(request: web.Request, body: CompletionBody) -> web.S
     async with generating(request, prompts, parameters) as generation:
         echoes = [await echo_of(prompt) if body.echo else "" for prompt in prompts]
         writers = [
-            TextWriter(index, echoes[index // parameters.num_choices], body.has_logprobs)
-            for index in range(len(generation.jobs))
+            TextWriter(index, echoes[index // parameters.num_choices], body, job.request.prompt_ids)
+            for index, job in enumerate(generation.jobs)
         ]
         envelope = new_envelope("text_completion", "cmpl", parameters.adapter or model.id)
         num_characters = sum(len(p.text) for p in prompts if isinstance(p, TextPrompt))
@@ -81,25 +103,42 @@ async def answer_completion(request: web.Request, body: CompletionBody) -> web.S
 
 
 class TextWriter:
-    def __init__(self, index: int, echo: str, has_logprobs: bool) -> None:
-        self._index, self._echo, self.has_logprobs = index, echo, has_logprobs
+    def __init__(self, index: int, echo: str, body: CompletionBody, prompt: Sequence[int]) -> None:
+        self._index, self._echo, self._body, self.has_logprobs = (
+            index,
+            echo,
+            body,
+            body.has_logprobs,
+        )
+        self._prompt_ids = [*prompt] if body.return_token_ids else None
         self._offset = self._num_sent = len(echo)
 
     def write(
-        self, scored: Sequence[Candidate], tokens: Sequence[Token], finish: Finish | None
+        self,
+        scored: Sequence[Candidate],
+        tokens: Sequence[Token],
+        finish: Finish | None,
+        parts: Parts | None,
     ) -> TextChoice:
-        echo, self._echo = self._echo, ""
+        body, echo, self._echo = self._body, self._echo, ""
         logprobs = None
         if self.has_logprobs:
-            listed: list[Candidate | Token] = [*scored, *tokens]
+            echoed = scored if body.echo else ()
+            listed: list[Candidate | Token] = [*echoed, *tokens]
             logprobs = {
                 "tokens": [token.piece for token in listed],
                 "token_logprobs": [token.logprob for token in listed],
-                "top_logprobs": [*map(_top, listed)],
-                "text_offset": [*_prompt_offsets(echo, scored), *self._offsets(tokens)],
+                "top_logprobs": [_top(token, int(body.logprobs or 0)) for token in listed],
+                "text_offset": [*_prompt_offsets(echo, echoed), *self._offsets(tokens)],
             }
         text = echo + "".join([token.text for token in tokens])
-        return TextChoice(self._index, text, logprobs, finish_reason(finish) if finish else None)
+        choice = TextChoice(self._index, text, logprobs, finish_reason(finish) if finish else None)
+        if body.return_token_ids:
+            choice.token_ids = [token.id for token in tokens]
+            choice.prompt_token_ids, self._prompt_ids = self._prompt_ids, None
+        if body.prompt_logprobs is not None:
+            choice.prompt_logprobs = prompt_logprobs(scored, body.prompt_logprobs)
+        return choice
 
     def _offsets(self, tokens: Sequence[Token]) -> Iterator[int]:
         """Pieces count text that waits for a stop string, and texts count divided characters."""
@@ -110,12 +149,12 @@ class TextWriter:
             self._offset = max(self._offset + length, self._num_sent)
 
 
-def _top(token: Candidate | Token) -> dict[str, float | None] | None:
+def _top(token: Candidate | Token, count: int) -> dict[str, float | None] | None:
     """The likeliest tokens and the one that is there. Of two that read alike, the likelier."""
     if token.logprob is None:
         return None
     top: dict[str, float | None] = {}
-    for each in token.top:
+    for each in token.top[:count]:
         top.setdefault(each.piece, each.logprob)
     top.setdefault(token.piece, token.logprob)
     return top

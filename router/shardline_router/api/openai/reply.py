@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import msgspec
 from aiohttp import web
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from shardline_router.api.events import Send, stream_events
@@ -17,8 +17,9 @@ from shardline_router.api.openai.body import CommonBody
 from shardline_router.api.openai_errors import error_body
 from shardline_router.api.status import VERSION
 from shardline_router.errors import TooManyPrompts
-from shardline_router.generation import Candidate, Event, Finish, FinishReason, Token
-from shardline_router.pipeline import Generation, Pipeline
+from shardline_router.following import Generation
+from shardline_router.generation import Candidate, Event, Finish, FinishReason, Parts, Token
+from shardline_router.pipeline import Pipeline
 
 
 class Envelope(Struct, gc=False):
@@ -29,6 +30,9 @@ class Envelope(Struct, gc=False):
     system_fingerprint: str
     choices: Sequence[Any] = ()
     usage: dict[str, Any] | None = None
+    # A completion has these two in its choices.
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: list[Any] | UnsetType = UNSET
 
 
 class Writer(Protocol):
@@ -37,7 +41,11 @@ class Writer(Protocol):
     has_logprobs: bool
 
     def write(
-        self, scored: Sequence[Candidate], tokens: Sequence[Token], finish: Finish | None
+        self,
+        scored: Sequence[Candidate],
+        tokens: Sequence[Token],
+        finish: Finish | None,
+        parts: Parts | None,
     ) -> object:
         """`scored` is the prompt, with the first call. Returns None if there is nothing to send."""
 
@@ -72,6 +80,9 @@ async def send_reply(
 ) -> web.StreamResponse:
     """`usage_on_finish` is TGI's form: usage with each choice's last chunk, without being asked."""
     headers = compute_headers(request, num_characters)
+    is_chat = envelope.object.startswith("chat")
+    if body.return_token_ids and is_chat:
+        envelope.prompt_token_ids = [*generation.jobs[0].request.prompt_ids]
     if body.stream:
         produce = partial(_stream, body, generation, envelope, writers, usage_on_finish)
         return await stream_events(request, headers, produce, error_body, b"data: [DONE]\n\n")
@@ -79,19 +90,27 @@ async def send_reply(
     done = await generation.completions()
     headers |= timing_headers(generation, done)
     if body.length == 0:
-        done = [replace(each, tokens=(), finish=_without_token(each.finish)) for each in done]
+        done = [
+            replace(each, tokens=(), finish=_without_token(each.finish), parts=None)
+            for each in done
+        ]
         headers["x-generated-tokens"] = "0"
 
     def choices() -> list[msgspec.Raw]:
         """Each is encoded by itself, since encoding cannot be paused."""
         return [
-            msgspec.Raw(msgspec.json.encode(writer.write(d.prompt_tokens, d.tokens, d.finish)))
+            msgspec.Raw(
+                msgspec.json.encode(writer.write(d.prompt_tokens, d.tokens, d.finish, d.parts))
+            )
             for writer, d in zip(writers, done, strict=True)
         ]
 
-    is_costly = writers[0].has_logprobs or len(done) > 1
+    is_costly = writers[0].has_logprobs or len(done) > 1 or body.prompt_logprobs is not None
     envelope.choices = await for_each_token(done, choices) if is_costly else choices()
-    envelope.usage = _usage([each.finish for each in done], body.n or 1)
+    if body.prompt_logprobs is not None and is_chat:
+        scored = done[0].prompt_tokens, body.prompt_logprobs
+        envelope.prompt_logprobs = await for_each_token(done, prompt_logprobs, *scored)
+    envelope.usage = _usage([each.finish for each in done], body.n or 1, generation)
     return json_reply(envelope, headers=headers)
 
 
@@ -105,6 +124,9 @@ async def _stream(
 ) -> None:
     usage_at_end = bool(body.stream_options and body.stream_options.include_usage)
     is_empty = body.length == 0
+    is_counting = (
+        usage_at_end and body.stream_options and body.stream_options.continuous_usage_stats
+    )
     scored: dict[int, list[Candidate]] = {}
     finishes: dict[int, Finish] = {}
 
@@ -114,17 +136,35 @@ async def _stream(
             return
         if finish := event.finish:
             finishes[index] = finish = _without_token(finish) if is_empty else finish
-        choice = writers[index].write(scored.pop(index, ()), () if is_empty else (token,), finish)
+        tokens, parts = ((), None) if is_empty else ((token,), event.parts)
+        choice = writers[index].write(scored.pop(index, ()), tokens, finish, parts)
         if choice is not None:
             envelope.choices = (choice,)
             has_usage = finish and usage_on_finish and not usage_at_end
             envelope.usage = _usage([finishes[index]], 1) if has_usage else None
+            if is_counting:
+                counts = len(generation.jobs[index].request.prompt_ids), token.position + 1, 0
+                envelope.usage = _usage([finish or Finish(FinishReason.LENGTH, *counts, None)], 1)
             send(envelope)
+            envelope.prompt_token_ids = UNSET
 
     await generation.follow(on_event)
     if usage_at_end:
         in_order = [finishes[index] for index in range(len(writers))]
-        send(replace(envelope, choices=(), usage=_usage(in_order, body.n or 1)))
+        send(replace(envelope, choices=(), usage=_usage(in_order, body.n or 1, generation)))
+
+
+def prompt_logprobs(scored: Sequence[Candidate], num_top: int) -> list[Any]:
+    """In vLLM's form. A token's rank is known only if it is among those that were fetched."""
+
+    def listed(token: Candidate) -> dict[int, Any]:
+        ranks = {each.id: rank for rank, each in enumerate(token.top, 1)}
+        return {
+            own.id: {"logprob": own.logprob, "rank": ranks.get(own.id), "decoded_token": own.piece}
+            for own in (token, *token.top[:num_top])
+        }
+
+    return [None if token.logprob is None else listed(token) for token in scored]
 
 
 def _without_token(finish: Finish) -> Finish:
@@ -132,13 +172,18 @@ def _without_token(finish: Finish) -> Finish:
     return replace(finish, reason=FinishReason.LENGTH, generated_tokens=0)
 
 
-def _usage(finishes: Sequence[Finish], num_choices: int) -> dict[str, Any]:
+def _usage(
+    finishes: Sequence[Finish], num_choices: int, generation: Generation | None = None
+) -> dict[str, Any]:
     firsts = finishes[::num_choices]  # a prompt counts once, however many choices it has
     prompt = sum(finish.prompt_tokens for finish in firsts)
     generated = sum(finish.generated_tokens for finish in finishes)
-    return {
+    usage: dict[str, Any] = {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
         "prompt_tokens_details": {"cached_tokens": sum(f.cached_tokens for f in firsts)},
     }
+    if generation and (thought := generation.num_thought_tokens):
+        usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+    return usage

@@ -6,11 +6,11 @@ from typing import Any
 from aiohttp import web
 from msgspec.json import schema_components
 
-from shardline_router.api import vertex
+from shardline_router.api import anthropic_errors, vertex
 from shardline_router.api.access import needs_key
 from shardline_router.api.json_text import MAX_DEPTH
 from shardline_router.api.reference.operations import OPERATIONS, Error, Operation
-from shardline_router.api.reference.v1_replies import OpenAIError
+from shardline_router.api.reference.v1_replies import AnthropicError, OpenAIError
 from shardline_router.api.status import VERSION
 from shardline_router.config import RouterConfig
 
@@ -54,7 +54,7 @@ class _Schemas:
 
     def __init__(self) -> None:
         used = (t for o in OPERATIONS.values() for t in (*o.bodies, *o.replies, *o.events))
-        types = [Error, OpenAIError, *dict.fromkeys(used)]
+        types = [Error, OpenAIError, AnthropicError, *dict.fromkeys(used)]
         made, self.components = schema_components(types, ref_template="#/components/schemas/{name}")
         self._by_type = dict(zip(types, made, strict=True))
         # msgspec has no type for a union of objects that carry no tag.
@@ -70,15 +70,24 @@ class _Schemas:
 
 
 def _describe(path: str, operation: Operation, is_guarded: bool, schemas: _Schemas) -> Json:
-    error_type = OpenAIError if path.startswith("/v1/") else Error
+    error_type: type = OpenAIError if path.startswith("/v1/") else Error
     described: Json = {"summary": operation.summary}
     errors = {}
+    if "{id}" in path:
+        described["parameters"] = [
+            {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+        ]
+        errors["404"] = "There is no such model"
     if operation.needs_shard:
         errors["503"] = "No shard is ready, or the server is draining"
     if operation.bodies:
         content = schemas.as_json(operation.bodies, example=operation.example)
         described["requestBody"] = {"required": True, "content": content}
         errors |= BODY_ERRORS
+    if path.startswith(anthropic_errors.ROUTE):
+        error_type = AnthropicError
+        errors["400"] += f". {errors.pop('422')}"
+        errors["500"] = f"{errors.pop('424')}. {errors['500']}"
     if is_guarded:
         described["security"] = [{"key": []}]
         errors["401"] = "The API key is missing or wrong"

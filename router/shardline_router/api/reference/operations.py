@@ -6,8 +6,10 @@ from typing import Any
 from msgspec import Struct
 
 from shardline_router.api import sagemaker
+from shardline_router.api.anthropic.body import MessagesBody
 from shardline_router.api.located import LocatedToken
-from shardline_router.api.openai import ChatBody, CompletionBody
+from shardline_router.api.openai import ChatBody, CompletionBody, DetokenizeBody
+from shardline_router.api.openai.responses_body import ResponsesBody
 from shardline_router.api.reference import v1_replies as v1
 from shardline_router.api.status import Info
 from shardline_router.api.tgi_bodies import GenerateBody
@@ -31,8 +33,8 @@ class Operation(Struct):
 
     @property
     def can_say_done(self) -> bool:
-        """OpenAI's streams end with `[DONE]`, and TGI's do not."""
-        return any(event is not StreamEvent for event in self.events)
+        """Only the streams of chat and completions end with `[DONE]`."""
+        return any(event not in (StreamEvent, v1.NamedEvent) for event in self.events)
 
 
 TEXT = {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}}
@@ -63,6 +65,27 @@ OPERATIONS = {
         "Show the text and tokens that a chat becomes", [ChatBody], CHAT, [v1.ChatTokens]
     ),
     "models": Operation("List the model and its adapters", replies=[v1.ModelList]),
+    "model_card": Operation("Show the model, or one adapter", replies=[v1.ModelCard]),
+    "detokenize": Operation(
+        "Join tokens into a text", [DetokenizeBody], {"tokens": [40, 41]}, [v1.Detokenized]
+    ),
+    "responses": Operation(
+        "Answer as OpenAI's Responses API, storing nothing",
+        [ResponsesBody],
+        {"input": "What is a shard?", "max_output_tokens": 20},
+        [v1.Response],
+        [v1.NamedEvent],
+    ),
+    "messages": Operation(
+        "Answer as Anthropic's Messages API",
+        [MessagesBody],
+        CHAT,
+        [v1.AnthropicMessage],
+        [v1.NamedEvent],
+    ),
+    "count_tokens": Operation(
+        "Count the tokens of such a request", [MessagesBody], CHAT, [v1.TokenCount]
+    ),
     "invocations": Operation(
         "SageMaker: answer as /, chat or completions would, by the shape of the body",
         list(sagemaker.SHAPES.values()),

@@ -1,6 +1,6 @@
 """What /v1's replies are sure to hold, for the OpenAPI document. Tests hold real replies to it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -115,6 +115,7 @@ class ModelCard(Struct):
     object: Literal["model"]
     created: int
     owned_by: str
+    max_model_len: int
     parent: str | UnsetType = UNSET  # of an adapter
 
 
@@ -139,3 +140,42 @@ class OpenAIErrorDetail(Struct):
 class OpenAIError(Struct):
     error: OpenAIErrorDetail
     error_type: str
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+class NamedEvent(Struct):
+    """Its other fields are those that the API's maker documents for the `type`."""
+
+    type: str
+
+
+class Response(Struct):
+    id: str
+    object: Literal["response"]
+    status: Literal["completed", "incomplete"]
+    model: str
+    output: list[dict[str, Any]]
+    usage: dict[str, Any]
+
+
+class AnthropicMessage(Struct):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[dict[str, Any]]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: dict[str, int]
+
+
+class TokenCount(Struct):
+    input_tokens: int
+
+
+class AnthropicError(Struct):
+    type: Literal["error"]
+    error: dict[str, str]

@@ -55,7 +55,6 @@ def attend(
     if TURNED > 0:
         turned = VALUE_DIM + tl.arange(0, TURNED)[None, :]
         is_turned = (tokens < count)[:, None] & (turned < HEAD_DIM)
-        turned_q = tl.load(query + rows[:, None] * HEAD_DIM + turned, mask=is_turned, other=0.0)
 
     oldest = 0
     if WINDOW > 0:
@@ -80,6 +79,9 @@ def attend(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if TURNED > 0:
             v = k
+            # Read anew each time, or it would hold shared memory that a T4 does not have.
+            own_turned = query + rows[:, None] * HEAD_DIM + turned
+            turned_q = tl.load(own_turned, mask=is_turned, other=0.0, volatile=True)
             turned_k = tl.load(keys + places + turned, is_written & (turned < HEAD_DIM), other=0.0)
             scores = tl.dot(turned_q, tl.trans(turned_k), scores, input_precision="ieee")
         else:

@@ -9,6 +9,7 @@ class StopMatcher:
     def __init__(self, stops: Sequence[str], *, keep: bool) -> None:
         self._stops = stops
         self._keep = keep
+        self.found: str | None = None
         self._tail = ""  # the end of the text so far, if a stop string begins with it
 
     def push(self, new: str, *, is_last: bool) -> tuple[str, bool]:
@@ -22,10 +23,11 @@ class StopMatcher:
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
+            self.found = text[start:end]
             return text[num_sent : end if self._keep else start], True
 
         undecided = min(_possible_start(text, stop) for stop in self._stops)
-        self._tail = text[undecided:]
+        self._tail = "" if is_last else text[undecided:]
         return text[num_sent : None if self._keep or is_last else undecided], False
 
 

@@ -1,0 +1,28 @@
+"""Errors as Anthropic's clients read them."""
+
+from typing import Any
+
+from shardline_router.errors import RouterError, TooLong
+
+ROUTE = "/v1/messages"
+KINDS = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def status_of(error: RouterError) -> int:
+    return {422: 400, 424: 500}.get(error.status, error.status)
+
+
+def error_body(error: RouterError) -> dict[str, Any]:
+    status, message = status_of(error), str(error)
+    if isinstance(error, TooLong):  # in the words that its agents look for
+        message = f"prompt is too long: {error.length} tokens > {error.limit} maximum. {message}"
+    kind = KINDS.get(status, "api_error" if status >= 500 else KINDS[400])
+    return {"type": "error", "error": {"type": kind, "message": message}}

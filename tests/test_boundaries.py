@@ -46,7 +46,10 @@ def test_a_package_imports_only_itself_and_the_protocol(folder, allowed):
     ],
 )
 def test_scheduling_knows_no_transport_and_no_tensors(folder, forbidden):
-    found = imports_in(folder)
+    names = {*names_in(ROOT / folder)} - {
+        "shardline_proto.stops.StopMatcher"
+    }  # which is plain text
+    found = {name.split(".")[0] for name in names}
     assert found
     assert not found & forbidden
 

@@ -1,4 +1,4 @@
-"""LiteLLM, LangChain and lm-evaluation-harness against a running server."""
+"""Agent frameworks, LiteLLM and lm-evaluation-harness against a running server."""
 
 import json
 import socket
@@ -11,10 +11,12 @@ from tests.support.chats import WEATHER, serve_agent
 pytestmark = pytest.mark.clients
 
 ASK = [{"role": "user", "content": "Rain?"}]
+TOO_LONG = [{"role": "user", "content": "1" * 3000}]
 NOTHING_REMOTE = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     "LITELLM_MODE": "PRODUCTION",  # or it loads any .env file above it
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
     "LANGSMITH_TRACING_V2": "false",
     "LANGCHAIN_TRACING_V2": "false",
@@ -49,7 +51,7 @@ def _stay_on_loopback(monkeypatch):
 
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory):
-    with serve_agent(tmp_path_factory.mktemp("agent")) as server:
+    with serve_agent(tmp_path_factory.mktemp("agent"), "--max-total-tokens", 2048) as server:
         yield server
 
 
@@ -71,6 +73,72 @@ def test_litellm_chats_streams_calls_tools_and_reads_errors(agent):
 
     with pytest.raises(litellm.BadRequestError, match="top_p"):
         litellm.completion(**options, top_p=2)
+    with pytest.raises(litellm.ContextWindowExceededError):
+        litellm.completion(**options | {"messages": TOO_LONG})
+
+
+def test_langchain_knows_when_the_context_is_full(agent):
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_openai import ChatOpenAI
+
+    with pytest.raises(ContextOverflowError):
+        ChatOpenAI(model="tgi", base_url=f"{agent.url}/v1", api_key="unused").invoke(TOO_LONG)
+
+
+def asking_twice(asked):
+    """A tool whose first result is the scripted model's cue to call it again."""
+
+    def weather(city: Literal["Zürich"]) -> str:
+        """Look at the sky."""
+        asked.append(city)
+        return " red" if len(asked) % 2 == 0 else " dog"
+
+    return weather
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("api", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])
+async def test_the_agents_sdk_runs_two_turns_of_two_calls_each(agent, api, streaming):
+    import agents
+    import openai
+
+    client = openai.AsyncOpenAI(base_url=f"{agent.url}/v1", api_key="unused", max_retries=0)
+    asked, history = [], []
+    helper = agents.Agent(
+        "helper",
+        instructions="Be brief.",
+        model=getattr(agents, api)("tgi", client),
+        model_settings=agents.ModelSettings(temperature=0),
+        tools=[agents.function_tool(asking_twice(asked))],
+    )
+    for turn in (1, 2):
+        if streaming:
+            result = agents.Runner.run_streamed(helper, [*history, *ASK])
+            assert [event async for event in result.stream_events()]
+        else:
+            result = await agents.Runner.run(helper, [*history, *ASK])
+        assert (result.final_output, asked) == (" green blue", ["Zürich"] * 2 * turn)
+        history = result.to_input_list()
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_anthropics_tool_runner_calls_twice_and_answers(agent, streaming):
+    import anthropic
+
+    client, asked = anthropic.Anthropic(base_url=agent.url, api_key="unused", max_retries=0), []
+    runner = client.beta.messages.tool_runner(
+        model="tgi",
+        max_tokens=99,
+        system="Be brief.",
+        messages=ASK,
+        tools=[anthropic.beta_tool(asking_twice(asked))],
+        stream=streaming,
+        max_iterations=5,
+        extra_body={"temperature": 0},
+    )
+    reply = runner.until_done()
+    assert (reply.stop_reason, reply.content[0].text) == ("end_turn", " green blue")
+    assert asked == ["Zürich"] * 2
 
 
 @pytest.mark.parametrize("streaming", [False, True])

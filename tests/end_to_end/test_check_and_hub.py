@@ -65,12 +65,13 @@ def test_check_the_log_describe_and_info_show_one_record(tiny, tiny_model):
         "weights",
         "end tokens",
         "chat template",
+        "tool calls",
         "rope",
         "dtype",
         "size",
     }
-    assert info["decisions"][:-1] == decisions
-    assert (info["self_check"], info["decisions"][-1]["topic"]) == ("verified", "self-check")
+    assert [each for each in info["decisions"] if each["topic"] != "self-check"] == decisions
+    assert (info["self_check"], len(info["decisions"])) == ("verified", len(decisions) + 1)
     for decision in info["decisions"]:
         assert "{topic}: {value} [{source}]".format(**decision) in tiny.log
 

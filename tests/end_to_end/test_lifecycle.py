@@ -23,7 +23,10 @@ def test_start_up_shows_its_phases_in_order(tiny):
     phases = ["Starting", "Loading", "Checking", "Ready"]
     places = [tiny.log.index(f" {phase}: ") for phase in phases]
     assert places == sorted(places)
-    assert "WARNING" not in tiny.log
+    [warning] = [
+        line for line in tiny.log.partition("Ready: ")[0].splitlines() if "WARNING" in line
+    ]
+    assert "the template writes no calls" in warning
 
 
 def test_a_shards_refusal_is_the_last_line_and_a_failure(folder):

@@ -183,7 +183,8 @@ def test_a_collector_that_never_answers_harms_nothing(scripted_shard, timeout_s)
                     router.wait_for_log("takes no traces")
             router.popen.terminate()
             assert router.wait_for_exit() == 0
-            assert router.log.count("WARNING") + router.log.count("ERROR") == (timeout_s < 1)
+            log = re.sub(".*the template writes no calls.*", "", router.log)
+            assert log.count("WARNING") + log.count("ERROR") == (timeout_s < 1)
 
 
 def test_without_a_collector_opentelemetry_is_never_imported(scripted_shard):

@@ -99,6 +99,7 @@ IMAGE = [{"role": "user", "content": [{"type": "input_image", "image_url": "data
         ({"previous_response_id": "resp_1"}, "`previous_response_id` is not supported"),
         ({"tools": [{"type": "web_search"}]}, "'web_search' are not supported"),
         ({"background": True}, "`background`"),
+        ({"extra_body": {"guided_regex": "a"}}, "`guided_regex`"),
         ({"truncation": "auto"}, "`truncation`"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "'item_reference'"),
         ({"input": IMAGE}, "'input_image'"),
@@ -198,6 +199,19 @@ def test_a_chats_stop_applies_to_its_content_alone_and_frees_the_shard(agent, cl
     with own.stream(**ask) as stream:
         assert stream.get_final_completion().choices[0].message.role == "assistant"
     assert 'tgi_request_failure{err="dropped"} 0' in agent.get("/metrics").text
+
+
+def test_a_pattern_that_does_not_compile_leaves_the_tools_usable(respond):
+    odd = {"properties": {"a": {"type": "string", "pattern": "^{.*}$"}, "b": {"type": "int"}}}
+    offered = [FUNCTION, {"type": "function", "name": "zoo", "parameters": odd}]
+    choice = {"type": "function", "name": "zoo"}
+    assert respond(tools=offered, tool_choice=choice, max_output_tokens=60).output[0].name == "zoo"
+
+
+def test_no_effort_means_no_thought_though_the_template_has_no_switch(respond):
+    assert [item.type for item in respond(**THINKING, reasoning={"effort": "none"}).output] == [
+        "message"
+    ]
 
 
 def test_the_format_is_in_the_log_and_on_info(agent):

@@ -229,9 +229,9 @@ def test_what_would_take_long_or_be_repeated_is_refused_briefly(scripted, path, 
 @pytest.mark.parametrize(
     ("path", "key", "entry", "count", "most"),
     [
-        ("/v1/completions", "prompt", "a", 390_000, 4),
-        ("/v1/completions", "prompt", [1] * 30_000, 5, 4),
-        ("/invocations", "prompt", "a", 390_000, 4),
+        ("/v1/completions", "prompt", "a", 390_000, 32),
+        ("/v1/completions", "prompt", [1] * 5_000, 33, 32),
+        ("/invocations", "prompt", "a", 390_000, 32),
         ("/vertex", "instances", {}, 400_000, 128),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -243,7 +243,7 @@ def test_too_many_prompts_get_tgis_error_however_many(tiny, path, key, entry, co
 
 
 def test_there_is_room_for_as_many_numbers_as_prompts_can_have_ids(tiny):
-    most = MAX_OBJECTS + 4 * 511
+    most = MAX_OBJECTS + 32 * 511
     assert "most 511 tokens" in tiny.post("/v1/completions", {"prompt": [1] * most}).text
     assert f"over {most} values" in tiny.post("/v1/completions", {"prompt": [1] * (most + 1)}).text
 

@@ -79,7 +79,7 @@ def test_vertex_gives_each_instance_its_text_with_all_its_parameters(scripted):
         ([TEXT, PROMPT], 422, "`instances[1]`: give one of `inputs`, `messages`"),
         ([TEXT, "text"], 422, "instances[1]"),
         ([CHAT | {"n": 2}], 422, "`n` must be 1"),
-        ([{"inputs": "a", "parameters": {"top_n_tokens": 6}}], 422, "top_n_tokens"),
+        ([{"inputs": "a", "parameters": {"top_n_tokens": 21}}], 422, "top_n_tokens"),
         ([TEXT] * 129, 422, "at most 128"),
         ([{"inputs": POISON}], 424, "NaN"),
     ],

@@ -281,6 +281,7 @@ async def test_malformed_chunks_are_refused_at_once():
 async def test_hanging_up_is_no_fault_and_leaves_nothing(scripted_shard, caplog, data):
     caplog.set_level(logging.INFO, "shardline_router")
     async with serving(app := app_for(scripted_shard)) as client:
+        caplog.clear()  # of the warning that this template knows no tools
         for delay_s in (0, 0.001, 0.05):
             async with connected(client, data) as (_, writer):
                 await writer.drain()

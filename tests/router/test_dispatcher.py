@@ -77,6 +77,16 @@ async def test_requests_that_wait_together_share_a_prefill_and_none_overtakes(st
     assert (dispatcher.num_running, dispatcher.num_queued) == (2, 2)
 
 
+async def test_a_lower_priority_number_leaves_the_queue_first(start):
+    dispatcher, submit, _ = await start(shard := FakeShard(free_requests=1))
+    await submit(1)
+    for priority in (0, 5, -1, 0):
+        dispatcher.submit(Request([1], 1, Parameters(Sampling(0), priority=priority)), print)
+    shard.news.put_nowait(4)
+    await settle()
+    assert shard.calls == [("prefill", [0]), ("prefill", [3, 1, 4, 2])]
+
+
 async def test_a_busy_request_keeps_its_place_and_a_refused_one_is_told(start):
     _, submit, reports = await start(shard := FakeShard(free_requests=3))
     shard.refusals = {0: (refusal := Invalid("no")), 2: NotNow()}

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardline_router.errors import Invalid
 from shardline_router.generation import Grammar
 from shardline_router.prompt import formats
 from shardline_router.prompt.literals import Literal
@@ -309,6 +310,118 @@ def test_harmony_as_its_model_writes_it(kind):
         assert chat("Harmony", kind, **fields).recite(final + "12") == ("Hm.", "12", [])
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        "<|channel|>commentary to=functions.clock json",
+        "<|channel|>analysis to=functions.clock code",
+    ],
+)
+def test_harmonys_messages_come_in_any_order(head):
+    said = [f"{HARMONY}A.", "<|channel|>commentary<|message|>B.", f"{HARMONY}C."]
+    said, glue = [*said, "<|channel|>final<|message|>D."], "<|end|><|start|>assistant"
+    assert chat("Harmony", tools=None).recite(glue.join(said)) == ("A.C.", "B.D.", [])
+    text = glue.join([*said, head + "<|message|>{}"])
+    assert chat("Harmony").recite(text) == ("A.C.", "B.D.", [("clock", "{}")])
+
+
+@pytest.mark.parametrize("name", ["function-XML", "Python", "DeepSeek"])
+@every_tokenizer
+def test_words_may_follow_a_call_and_a_call_those_words(name, kind):
+    call, read = reply(name, ("clock", {})), ("clock", "{}")
+    assert chat(name, kind).recite(f"{call}\nNow.") == ("", "Now.", [read])
+    assert chat(name, kind).recite(f"{call}\nNow.\n{call}") == ("", "Now.", [read, read])
+
+
+@pytest.mark.parametrize("name", ["function-XML", "key-value XML", "Gemma"])
+def test_a_value_and_an_answer_may_quote_a_thoughts_marks(name):
+    calls = [("weather", {"city": "a </think> <table>"})]
+    text = "<think>Hm.</think>Cut at </think>." + reply(name, *calls)
+    text = text.replace("\\u003c", "<").replace("\\u003e", ">")
+    assert parsed(chat(name, "added").recite(text)) == ("Hm.", "Cut at </think>.", calls)
+
+
+@pytest.mark.parametrize("name", ["function-XML", "invoke-XML", "Gemma"])
+@every_tokenizer
+def test_a_key_may_hold_blanks_and_marks(name, kind):
+    arguments = {"dc:title": 1, "size (cm)": 2}
+    own = chat(name, kind, tools=[tool(properties=dict.fromkeys(arguments, DAYS))])
+    assert parsed(own.recite(reply(name, ("weather", arguments))))[2] == [("weather", arguments)]
+
+
+def test_so_may_gemmas_inner_keys():
+    inner = {"properties": {"first name": DAYS, "dc:a": {"type": "object"}}}
+    text = "<|tool_call>call:weather{a:{first name:1,dc:a:{b/c:None}}}<tool_call|>"
+    [(_, read)] = parsed(chat("Gemma", tools=[tool(properties={"a": inner})]).recite(text))[2]
+    assert read == {"a": {"first name": 1, "dc:a": {"b/c": None}}}
+
+
+def test_a_type_that_the_model_states_decides():
+    name, either = "invoke-XML, DeepSeek's", {"a": {"type": ["string", "integer"]}}
+    own, text = chat(name, tools=[tool(properties=either)]), reply(name, ("weather", {"a": 1}))
+    assert own.recite(text)[2] == [("weather", '{"a": 1}')]
+    assert own.recite(text.replace("false", "true"))[2] == [("weather", '{"a": "1"}')]
+
+
+@pytest.mark.parametrize(
+    "unit", [{"$ref": "#/$defs/unit"}, {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]}]
+)
+def test_a_bare_string_keeps_to_pydantics_enums(unit):
+    schema = {"properties": {"unit": unit}, "$defs": {"unit": {"enum": ["c", None]}}}
+    own = chat("function-XML", tools=[tool(**schema)])
+    texts = [reply("function-XML", ("weather", {"unit": each})) for each in ("c", "None", "k")]
+    read = [parsed(own.recite(text)) for text in texts]
+    assert [each and each[2][0][1] for each in read] == [{"unit": "c"}, {"unit": None}, None]
+
+
+PAIR = {"type": "object", "properties": {"city": {"type": "string"}, "days": DAYS}}
+
+
+@pytest.mark.parametrize("name", ["Harmony", "function-XML"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        PAIR | {"minProperties": 1},
+        {"allOf": [{"$ref": "#/components/pair"}], "components": {"pair": PAIR}},
+        {"allOf": [{"properties": {key: own}} for key, own in PAIR["properties"].items()]},
+        PAIR | {"anyOf": [{"required": ["city"]}, {"required": ["days"]}]},
+        {"oneOf": [PAIR, {"properties": {"days": DAYS}}]},
+        {
+            "properties": {
+                "city": {"type": "string", "required": True},
+                "days": DAYS | {"minimum": -(2**63)},
+            }
+        },
+    ],
+)
+def test_no_way_to_write_a_schema_fixes_the_order_or_loses_a_type(name, schema):
+    own, calls = chat(name, tools=[tool(**schema)]), [("weather", {"days": 2, "city": "12"})]
+    assert parsed(own.recite(reply(name, *calls)))[2] == calls
+    assert own.recite(reply(name, ("weather", {"city": "x", "days": 10}))) is None
+
+
+def test_a_grammar_grows_only_with_its_schema():
+    deep = {}
+    for _ in range(40):
+        deep = {"type": ["array", "array"], "anyOf": [{}, {}], "items": deep}
+    named = {f"d{n}": PAIR for n in range(60)}
+    wide = {name: {"allOf": [{"$ref": f"#/$defs/{name}"}]} for name in named}
+    own = json_chat("hermes", [tool(properties=wide | {"deep": deep}, **{"$defs": named})])
+    assert len(own.grammar.text) < 20_000
+    with pytest.raises(Invalid, match="too many ways"):
+        json_chat("hermes", [tool(allOf=[{"anyOf": [{}, {}]}] * 40)])
+
+
+@every_format
+def test_a_call_that_was_cut_short_can_be_sent_back(name):
+    call = {"id": "1", "function": {"name": "weather", "arguments": '{"ci'}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Bad JSON."}
+    assert (
+        "Bad JSON."
+        in chat(name, messages=[ASK, {"role": "assistant", "tool_calls": [call]}, result]).text
+    )
+
+
 def test_a_call_may_end_a_thought():
     text = "<think>Hm." + reply("function-XML", ("clock", {}))
     assert chat("function-XML").recite(text) == ("Hm.", "", [("clock", "{}")])
@@ -321,7 +434,11 @@ def test_a_thought_ends_at_its_budget():
 
 
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | st.text("a\"'\\\n\0é{,"),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(-1e9, 1e9)
+    | st.text("a\"'\\\n\0é{,\U000e0001"),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("a'1"), inner, max_size=3),
     max_leaves=6,
 )

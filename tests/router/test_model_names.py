@@ -61,3 +61,12 @@ async def test_model_chooses_an_adapter_and_a_misspelt_one_is_refused(served, pa
     status, reply = await ask("peot")
     assert (status, reply["error"]["code"]) == (404, "model_not_found")
     assert "poet, org/clerk" in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("field", [{"min_p": 0.5}, {"bad_words": ["x"]}, {"cache_salt": "s"}])
+async def test_a_field_that_an_older_shard_would_pass_over_is_refused(served, field):
+    client, shard = served
+    reply = await client.post("/v1/completions", json={"prompt": "x"} | field)
+    message = (await reply.json())["error"]["message"]
+    assert (reply.status, shard.asked) == (422, [])
+    assert f"`{next(iter(field))}` needs newer shards" in message

@@ -228,7 +228,6 @@ def test_chat_tokenize_shows_the_prompt_that_chat_would_use(scripted):
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
 TOOL = {"type": "function", "function": {"name": "f"}}
-JSON = {"type": "json_object"}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -236,12 +235,12 @@ JSON = {"type": "json_object"}
     ("body", "error_type", "named"),
     [
         ({"prompt": "x", "suffix": "y"}, "suffix not supported", "suffix"),
-        ({"prompt": list("abcde")}, "batch size exceeded", "at most 4"),
+        ({"prompt": ["a"] * 33}, "batch size exceeded", "at most 32"),
         ({"prompt": [1, [2]]}, "validation", "mixes"),
         ({"prompt": [[]]}, "validation", "no tokens"),
         ({"prompt": [99999]}, "validation", "99999"),
         ({"prompt": [5] * 140_000}, "validation", "at most 131071 tokens"),
-        ({"prompt": "x", "logprobs": 6}, "validation", "<= 5"),
+        ({"prompt": "x", "logprobs": 21}, "validation", "<= 20"),
         ({"prompt": ["x", "y"], "n": 65}, "batch size exceeded", "at most 64"),
         ({"prompt": "x", "best_of": 2}, "validation", "best_of"),
         ({"prompt": "x", "logit_bias": {"99999": 1}}, "validation", "logit_bias"),
@@ -259,7 +258,6 @@ JSON = {"type": "json_object"}
         ({"messages": HELLO, "tools": [{"function": {"name": 'a"'}}]}, "tool_error", "letters"),
         ({"messages": HELLO, "tools": [TOOL], "tool_choice": "g"}, "tool_error", "'g'"),
         ({"messages": HELLO, "tool_choice": "required"}, "tool_error", "no `tools`"),
-        ({"messages": HELLO, "tools": [TOOL], "response_format": JSON}, "tool_error", "format"),
         ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "validation", "result"),
         ({"prompt": "x", "logit_bias": {"-1": 1}}, "validation", "logit_bias"),
         ({"messages": HELLO, "functions": [TOOL["function"]]}, "validation", "functions"),

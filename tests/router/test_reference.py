@@ -69,7 +69,10 @@ def test_every_example_works_and_its_reply_is_as_described(scripted, document):
             body = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
             if body:
                 validator(document, body["schema"]).validate(body["example"])
-            reply = requests.request(method, scripted.url + path, json=body.get("example"))
+            model = scripted.get("/info").json()["model_id"]
+            reply = requests.request(
+                method, scripted.url + path.format(id=model), json=body.get("example")
+            )
             assert reply.status_code == 200, (path, reply.text)
             assert_described(document, path, method, reply)
 
@@ -118,7 +121,7 @@ def test_no_other_installed_file_is_served(scripted):
 
 
 def test_the_manual_names_every_route_and_parameter(document):
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/openai.md").read_text()
     for path in document["paths"]:
         assert re.search(f"[` ]{re.escape(path)}`", page), path
     for name in GenerateParameters.__struct_fields__:

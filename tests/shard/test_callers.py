@@ -176,6 +176,7 @@ SCALARS = {
     Field.TYPE_FLOAT: st.floats(0, 1, width=32) | st.floats(width=32),
     Field.TYPE_DOUBLE: st.floats(0, 1) | st.floats(),
     Field.TYPE_ENUM: st.integers(-1, 3),
+    Field.TYPE_SINT32: st.integers(-(2**31), 2**31 - 1),
     Field.TYPE_STRING: st.text(max_size=20),
     Field.TYPE_UINT32: st.integers(0, 256) | st.integers(0, 2**32 - 1),
     Field.TYPE_UINT64: st.integers(0, 2) | st.integers(0, 2**64 - 1),

@@ -82,6 +82,17 @@ def test_when_kv_runs_out_the_newest_is_preempted_and_recomputed():
     assert ids(tokens) == fake_continuation(requests[1].prompt_ids, 18)
 
 
+def test_a_lower_priority_number_is_computed_sooner_and_preempted_later():
+    engine, _ = fake_engine(num_blocks=6, step_tokens=4)
+    requests = [request(4, new=18), request(4, new=18, first=50, priority=-1)]
+    early, urgent = map(engine.submit, requests)
+    steps = [engine.step() for _ in range(18)]
+    assert [sequence for sequence, _ in steps[0]] == [urgent]
+    assert [sequence for sequence, output in steps[-1] if output.end] == [urgent]
+    assert engine.counters().set_asides == 1
+    assert finish_all(engine)[early][-1].end.generated_tokens == 18
+
+
 def test_a_request_runs_only_so_far_ahead_of_its_caller():
     engine, _ = fake_engine(max_outputs_ahead=3)
     sequence = engine.submit(request(2, new=20))

@@ -74,17 +74,19 @@ def choose(logits, prompt=(0,), generated=(), processed=True, top=SIZE, way=on_t
     seed=st.integers(0, 999),
     penalty=st.sampled_from([0.7, 1.0, 1.4]),
     temperature=st.sampled_from([0.3, 1.0, 2.5]),
+    min_p=st.sampled_from([0.0, 0.01, 0.4]),
     top_k=st.sampled_from([1, 7, 60, 5000]),
     top_p=st.sampled_from([0.0, 0.3, 0.9, 1.0]),
     typical_p=st.sampled_from([0.2, 0.8, 1.0]),
 )
 def test_the_distribution_is_that_of_transformers(
-    way, seed, penalty, temperature, top_k, top_p, typical_p
+    way, seed, penalty, temperature, min_p, top_k, top_p, typical_p
 ):
     logits, prompt = logits_for(seed), tuple(range(0, SIZE, 3))
     steps = [
         transformers.RepetitionPenaltyLogitsProcessor(penalty),
         transformers.TemperatureLogitsWarper(temperature),
+        transformers.MinPLogitsWarper(min_p),  # in vLLM's order
         transformers.TopKLogitsWarper(top_k),
         *([transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []),
         *([transformers.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []),
@@ -94,7 +96,7 @@ def test_the_distribution_is_that_of_transformers(
         scores = step(torch.tensor([prompt]), scores)
     expected = {i: lp for i, lp in enumerate(scores[0].log_softmax(0).tolist()) if lp > -math.inf}
 
-    filters = {"top_k": top_k, "top_p": top_p, "typical_p": typical_p, "way": way}
+    filters = {"min_p": min_p, "top_k": top_k, "top_p": top_p, "typical_p": typical_p, "way": way}
     choice = choose(logits, prompt, repetition_penalty=penalty, temperature=temperature, **filters)
     assert dict(choice.top) == pytest.approx(expected, abs=1e-4)
     assert choice.logprob == pytest.approx(expected[choice.id], abs=1e-4)

@@ -70,6 +70,7 @@ def serve_agent(folder, *flags):
             for token_id, next_id in pairwise(tokenizer.encode(script).ids[1:]):
                 head[:, token_id] = 0
                 head[next_id, token_id] = 1
+        head[tokenizers.EOS, tokenizer.token_to_id("</tool_call>")] = 1
         head[tokenizers.EOS] += 0.5  # the second choice, so that a grammar ends once it can
 
     models.edit_tensors(folder / "model.safetensors", add_scripts)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from shardline_proto.shard_pb2 import Grammar
 from shardline_shard.base.errors import ErrorCode, RequestError
-from shardline_shard.base.request import Finish, Request, Sampling
+from shardline_shard.base.request import Bans, Finish, Request, Sampling
 from shardline_shard.engine.engine import Engine
 from tests.support import tokenizers
 from tests.support.engines import finish_all
@@ -105,7 +105,22 @@ def draw_request(rng, model, openings):
         copy[at : at + removed] = rng.choices(WORDS, k=added)
     late = "".join(token.text for token in answer[len(answer) * 2 // 3 :][:2])[1:]
     stop = sometimes((late,), ()) if late else ()
-    return replace(request, prompt_ids=(*opening, *cue, *copy, *cue), stop=stop), grammar
+    request = replace(request, prompt_ids=(*opening, *cue, *copy, *cue), stop=stop)
+    return _with_bans(random.Random(sampling.seed), request, [t.id for t in answer]), grammar
+
+
+def _with_bans(rng, request, answer):
+    """They rule out parts of the answer, which drafts from the prompt will then propose."""
+    request = replace(request, priority=rng.choice([0, 0, -1, 1]))
+    if len(answer) < 12 or rng.random() < 0.7:
+        return request
+    return replace(
+        request,
+        sampling=replace(request.sampling, min_p=rng.choice([0, 0.2])),
+        stop_ids=(answer[rng.randrange(len(answer))],),
+        bans=Bans((), (tuple(answer[3:5]), tuple(answer[8:11])), rng.choice([0, 12])),
+        cache_salt=rng.choice(["", "salt"]),
+    )
 
 
 def draw_cases(rng, model):

@@ -90,6 +90,7 @@ def _filter(ids, scores, sampling):
     if scores.min() < -HUGE:
         scores = np.maximum(scores, np.float32(-HUGE))
     for keep, amount, is_on in (
+        (_keep_min_p, sampling.min_p, sampling.min_p > 0),
         (_keep_top_k, sampling.top_k or 0, sampling.top_k is not None),
         (_keep_top_p, sampling.top_p, sampling.top_p < 1),
         (_keep_typical, sampling.typical_p, sampling.typical_p < 1),
@@ -98,6 +99,10 @@ def _filter(ids, scores, sampling):
             kept = keep(scores, amount)
             ids, scores = kept if ids is None else ids[kept], scores[kept]
     return ids, scores
+
+
+def _keep_min_p(scores, share):
+    return np.flatnonzero(np.exp(scores) >= share)
 
 
 def _keep_top_k(scores, k):

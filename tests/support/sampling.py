@@ -17,6 +17,7 @@ from tests.support import reference_sampler
 
 ROUNDING = 2e-5  # of a row's probability: a few tokens of the flattest and largest vocabulary
 OPTIONS = {
+    "min_p": [0.002, 0.3, 1.0],
     "top_k": [1, 3, 40, 3000, 2**32 - 1],
     "top_p": [0.0, 0.3, 0.9, 0.999],
     "typical_p": [0.2, 0.9],

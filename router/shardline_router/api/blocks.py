@@ -51,9 +51,11 @@ async def write_blocks(generation: Generation, writer: BlockWriter) -> Finish:
         parts = event.parts or Parts(content=event.token.text if event.token else "")
         if parts.reasoning:
             add("reasoning", parts.reasoning)
+        for call in (call for call in parts.calls if not call.id):  # the rest of an earlier one
+            add("call", call.arguments)
         if parts.content or (event.finish and not (blocks or parts.calls)):
             add("text", parts.content)
-        for call in parts.calls:
+        for call in (call for call in parts.calls if call.id):
             add("call", call.arguments, call.id, call.name)
         if event.finish:
             writer.close(blocks[-1], event.finish)

@@ -65,8 +65,10 @@ class StructuredOutputs(Struct):
             whitespace_pattern=self.whitespace_pattern,
             disable_any_whitespace=self.disable_any_whitespace,
         )
-        choices = self.choice and "|".join(
-            re.sub(r"[ -/:-@\[-^`{-~]", _hex, c) for c in self.choice
+        choices = (
+            "|".join(re.sub(r"[ -/:-@\[-^`{-~]", _hex, c) for c in self.choice)
+            if self.choice
+            else None
         )
         fields = [GrammarField("regex", each) for each in (self.regex, choices) if each is not None]
         fields += [GrammarField("json", self.json)] * (self.json is not None)

@@ -12,7 +12,7 @@ from shardline_router.errors import Invalid
 log = logging.getLogger(__name__)
 
 MAX_LOGGED = 256  # names, since a caller chooses them
-_EMPTY = (None, False, "", [], {})
+_EMPTY: tuple[object, ...] = (None, False, "", [], {})
 
 _logged: set[str] = set()
 

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from shardline_router.errors import Invalid
 from shardline_router.generation import ChatPrompt, Message, Tool, Tools
 from shardline_router.model import ServedModel
+from shardline_router.prompt.arguments import Schema
 from shardline_router.prompt.encoder import Encoder
 from shardline_router.prompt.formats import PLAIN, CallFormat, Frame, Kinds, Layout, Thinking
 from shardline_router.prompt.habits import Habits, described, habits_of
 from shardline_router.prompt.history import respelled
 from shardline_router.prompt.literals import as_json
 from shardline_router.prompt.patterns import joined, written
-from shardline_router.prompt.schemas import kinds_of, members_of
 from shardline_router.prompt.template import ChatTemplate
 
 HOW_TO_CALL = "To call a tool, reply with only {}, one line for each call."
@@ -39,14 +39,13 @@ def write_chat(model: ServedModel, prompt: ChatPrompt) -> tuple[str, Layout]:
         is_continued = prompt.opens_turn is None and messages[-1]["role"] == "assistant"
         begun = messages[-1]["content"].strip() if is_continued else ""
         thinking = _left_open(own, text.rstrip(), begun)
-        if (
-            thinking
-            and not prompt.may_think
-            and not begun
-            and (own.frame.glue or not thinking.opener)
-        ):
-            text += "".join(map(written, (thinking.opener, own.closer, own.frame.glue)))
-            thinking = None
+        if thinking and not (prompt.may_think or begun):
+            if own.frame.glue or not thinking.opener:
+                text += "".join(map(written, (thinking.opener, own.closer, own.frame.glue)))
+                thinking = None
+            else:  # a model that never thinks keeps the prompt that it knows
+                opening = (i for m, i in layout.marker_ids.items() if own.opener.startswith(m))
+                layout = replace(layout, banned_ids=tuple(opening))
         is_inside = is_continued and not thinking
         frame = replace(own.frame, opens="") if is_inside else own.frame
         layout = replace(layout, thinking=thinking, frame=frame)
@@ -90,7 +89,10 @@ def _usual_layout(habits: Habits, encoder: Encoder) -> Layout:
     ends = tuple(sorted({*end_ids} - {*encoder.eos_ids}))
     words = tuple(sorted(encoder.word_ids - {*ids.values(), *ends, *encoder.eos_ids}))
     frame = thinking.frame if thinking else Frame()
-    return Layout(thinking, form, ids, frame, None, words, ends, tuple(dict.fromkeys(end_texts)))
+    marks = (thinking.opener, thinking.closer) if thinking and not frame.closes else ()
+    quotable = tuple(ids[mark] for mark in marks if ids.get(mark) in encoder.word_ids)
+    texts = tuple(dict.fromkeys(end_texts))
+    return Layout(thinking, form, ids, frame, None, words, ends, texts, quotable)
 
 
 def _left_open(own: Thinking, text: str, begun: str) -> Thinking | None:
@@ -108,9 +110,9 @@ def _kinds_by_key(tool: Tool, layout: Layout) -> dict[str, Kinds]:
     if not (layout.calls and layout.calls.value_end):
         return {}
     try:
-        listed, _ = members_of(tool.parameters)
-        return {key: kinds_of(schema, tool.parameters) for key, schema in listed.items()}
-    except ValueError as error:
+        own = Schema(tool.parameters)
+        return {key: own.kinds(part) for key, part in own.arguments().get("properties", {}).items()}
+    except (ValueError, TypeError, RecursionError) as error:
         raise Invalid(f"the schema of {tool.name!r} cannot be used: {error}") from None
 
 

@@ -88,10 +88,9 @@ def _wide(text: str) -> str:
 
 
 def _deepseek(head: str, tail: str = "") -> CallFormat:
-    call = f"~<|tool^call^begin|>{head}", f"{tail}<|tool^call^end|>"
-    return CallFormat(
-        "DeepSeek", *map(_wide, ("<|tool^calls^begin|>", *call, "~", "~<|tool^calls^end|>"))
-    )
+    call = _wide(f"~<|tool^call^begin|>{head}"), _wide(f"{tail}<|tool^call^end|>")
+    opener, closer = _wide("<|tool^calls^begin|>"), _wide("~<|tool^calls^end|>")
+    return CallFormat("DeepSeek", opener, *call, closer=closer)
 
 
 HERMES = CallFormat(
@@ -103,6 +102,8 @@ PYTHON = CallFormat(
 GRANITE = _json_list("Granite", "<|tool_call|>")
 _LLAMA_HEADS = _json_head("parameters"), _json_head("parameters", '"type"~: "function"~, "name"')
 _CHANNEL, _TO = "<|channel|>commentary", " to=functions.$name"
+_CHANNELS = _CHANNEL, "<|channel|>analysis"
+_TYPED = " json", " code", " <|constrain|>~json", "~"
 _MUSE = _invoke_xml("function_calls", "atem:")
 OWN_FORMATS = (
     HERMES,
@@ -139,8 +140,8 @@ OWN_FORMATS = (
         closer="\n</tool_calls:opensource>",
     ),
     _invoke_xml("minimax:tool_call"),
-    _invoke_xml("function_calls", _wide("|DSML|"), ' string="$id"'),
-    _invoke_xml("tool_calls", _wide("|DSML|"), ' string="$id"'),
+    _invoke_xml("function_calls", _wide("|DSML|"), ' string="$type"'),
+    _invoke_xml("tool_calls", _wide("|DSML|"), ' string="$type"'),
     replace(
         _MUSE,
         opener="",
@@ -157,8 +158,8 @@ OWN_FORMATS = (
         "Harmony",
         "",
         (
-            *joined(f"{_TO}{_CHANNEL}", (" json", " <|constrain|>~json", "~"), "<|message|>"),
-            *joined(f"{_CHANNEL}{_TO}", (" <|constrain|>~json", "~"), "<|message|>"),
+            *joined(_TO, _CHANNELS, _TYPED, "<|message|>"),
+            *joined(_CHANNELS, _TO, _TYPED, "<|message|>"),
         ),
         separator="<|end|><|start|>assistant",
     ),
@@ -178,7 +179,7 @@ OWN_FORMATS = (
         '<|open|>call tool="$name" index="$id"<|sep|>',
         "<|close|>call<|sep|>",
         closer="<|close|>tools<|sep|><|close|>message<|sep|>",
-        parameter='<|open|>argument key="$key" type="$id"<|sep|>',
+        parameter='<|open|>argument key="$key" type="$type"<|sep|>',
         value_end="<|close|>argument<|sep|>",
     ),
     PYTHON,
@@ -223,6 +224,7 @@ class Frame(Struct, frozen=True):
     opens: Pattern = ""  # empty if the prompt has opened it
     closes: Pattern = ""
     glue: Pattern = ""  # may stand before any message, and at the end
+    thought: str = ""  # opens a message that is one, which may come at any place
 
 
 class Thinking(Struct, frozen=True):
@@ -237,7 +239,7 @@ class Thinking(Struct, frozen=True):
 
 
 def _in_messages(opener: str, opens: Pattern, end: str, glue: str) -> Thinking:
-    return Thinking(opener, end, Frame(opens, end, glue))
+    return Thinking(opener, end, Frame(opens, end, glue, opener))
 
 
 _FINAL = joined("<|channel|>final", ("~", " <|constrain|>~json"), "<|message|>")
@@ -278,6 +280,7 @@ THINKING = (
     ),
 )
 
+
 Kinds = frozenset[str]  # the JSON types that a value may have
 
 
@@ -294,6 +297,8 @@ class Layout(Struct, frozen=True):
     # What ends the template's turns, where the model's files do not say so.
     end_ids: tuple[int, ...] = ()
     end_texts: tuple[str, ...] = ()
+    quotable_ids: tuple[int, ...] = ()  # a thought's markers, which are words once it is over
+    banned_ids: tuple[int, ...] = ()  # would open a thought that the request has ruled out
 
     @property
     def is_plain(self) -> bool:

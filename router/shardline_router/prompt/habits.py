@@ -48,7 +48,7 @@ class Habits:
 
     def sample(self, *messages: Message, **variables: object) -> str:
         """Empty if the template refuses them."""
-        filled = [self.filling | m if m["role"] == "assistant" else m for m in messages]
+        filled = [{**self.filling, **m} if m["role"] == "assistant" else m for m in messages]
         return self._written(*filled, **variables)
 
     def prints(self, *roles: str) -> bool:
@@ -115,6 +115,12 @@ class Habits:
     def takes_parallel_calls(self) -> bool:
         text = self.sample(ASK, self.calling(self.calls, 2))
         return "value0" in text and "value1" in text
+
+    @cached_property
+    def takes_broken_arguments(self) -> bool:
+        turn = self.calling(self.calls, 1)
+        turn["tool_calls"][0]["function"]["arguments"] = '{"CUT'
+        return "CUT" in self.sample(ASK, turn)
 
     @cached_property
     def endings(self) -> list[str]:

@@ -22,7 +22,7 @@ def respelled(messages: Sequence[Message], habits: Habits) -> list[Message]:
         messages = [_with_calls_written(message, habits.calls) for message in messages]
     else:
         turns = messages if habits.takes_parallel_calls else _one_call_a_turn(messages)
-        messages = [*_with_ids(turns, habits.calls)]
+        messages = [*_with_ids(turns, habits)]
     return [_with_thought(message, habits) for message in messages]
 
 
@@ -67,16 +67,18 @@ def _with_thought(message: Message, habits: Habits) -> Message:
     return own | {habits.reasoning_key: thought}
 
 
-def _with_ids(
-    messages: Iterator[Message] | Sequence[Message], form: CallFormat
-) -> Iterator[Message]:
+def _with_ids(messages: Iterator[Message] | Sequence[Message], habits: Habits) -> Iterator[Message]:
+    form = habits.calls
     ids: dict[str, str] = {}
     count = 0
     for message in messages:
         own, calls = dict(message), []
         for call in own.get("tool_calls", ()):
             ids[call["id"]] = form.written_id(call["id"], call["function"]["name"], count)
-            calls.append({**call, "id": ids[call["id"]]})
+            function = call["function"]  # whose arguments are text if they were cut short
+            if isinstance(function["arguments"], str) and not habits.takes_broken_arguments:
+                function = {**function, "arguments": {}}
+            calls.append({**call, "id": ids[call["id"]], "function": function})
             count += 1
         if own["role"] == "tool":
             given = own.get("tool_call_id", "")

@@ -9,12 +9,12 @@ from llguidance import regex_to_lark
 
 from shardline_router.errors import Invalid
 from shardline_router.generation import Grammar, Tool, Tools
+from shardline_router.prompt.arguments import Schema
 from shardline_router.prompt.formats import PLAIN, CallFormat, Layout, Thinking
 from shardline_router.prompt.patterns import GAP, WORD, Pattern, Piece, alternatives, joined, pieces
-from shardline_router.prompt.schemas import for_arguments, kinds_of, members_of
-from shardline_router.prompt.values import Rules, Values, by_llguidance, choices_of
+from shardline_router.prompt.values import Rules, Values, by_llguidance
 
-TERMINALS = (r"GAP: /[ \t\r\n]{1,16}/", r"TEXT: /(?s:.+)/")
+TERMINALS = (r"GAP: /[ \t\r\n]{1,40}/", r"TEXT: /(?s:.+)/")
 BLANKS = r"[ \t\r\n]*"
 OTHER_KEY = r"[A-Za-z0-9_.-]{1,64}"  # than those that a schema lists
 # A model that was only told how to call must be led there, or it would put it in a code fence.
@@ -22,47 +22,71 @@ PLAIN_PROSE = rf"/{BLANKS}[^ \t\r\n{{`](?s:.*)/"
 
 
 def reply_grammar(
-    layout: Layout, tools: Tools | None, content: Grammar | None, most_thought: int | None = None
+    layout: Layout,
+    tools: Tools | None,
+    content: Grammar | None,
+    most_thought: int | None = None,
+    has_limits: bool = True,
 ) -> Grammar | None:
     """`content` is what the request asks of the reply's content. `most_thought` is in tokens."""
     if not tools and (layout.is_plain or not (content or (layout.thinking and most_thought))):
         return content
     try:
-        return Grammar("lark", _Writer(layout, tools, content).text(most_thought))
+        return Grammar(
+            "lark", _Writer(Rules(has_limits), layout, tools, content, most_thought).text()
+        )
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise Invalid(f"the grammar or tool schema cannot be used: {error}") from None
 
 
 class _Writer:
-    def __init__(self, layout: Layout, tools: Tools | None, content: Grammar | None) -> None:
-        self._layout, self._tools, self._content = layout, tools, content
-        self._rules = Rules()
+    def __init__(
+        self,
+        rules: Rules,
+        layout: Layout,
+        tools: Tools | None,
+        content: Grammar | None,
+        most: int | None,
+    ) -> None:
+        self._rules, self._layout, self._tools, self._content = rules, layout, tools, content
+        self._most_thought = most
         self._glue = self._optional(layout.frame.glue)
-        words = ",".join(f"{a}-{b}" for a, b in _ranges(layout.word_ids))
-        self._free = self._rules.add(f"(TEXT | <[{words}]>)*" if words else "TEXT?")
+        self._thought = self._free = self._text_with(layout.word_ids)
+        if not most:  # or a thought could pass for content
+            self._free = self._text_with(layout.word_ids + layout.quotable_ids)
         self._offered = tools.callable if tools else []
 
-    def text(self, most_thought: int | None) -> str:
+    def text(self) -> str:
         form = self._layout.calls if self._tools else None
         calls = self._calls(form) if form else ""
-        start = self._rules.add(" | ".join(self._answers(form, calls)))
+        reply = self._rules.add(" | ".join(self._answers(form, calls)))
         if thinking := self._layout.thinking:
-            start = " | ".join(self._after_thought(thinking, most_thought, start, calls))
-        return "\n".join([f"start: {start}", *self._rules.lines, *TERMINALS])
+            reply = " | ".join(self._after_thought(thinking, reply, calls))
+        return "\n".join(["start: reply", f"reply: {reply}", *self._rules.lines, *TERMINALS])
 
-    def _after_thought(
-        self, thinking: Thinking, most: int | None, answer: str, calls: str
-    ) -> Iterator[str]:
-        opener, closer, body = "", self._pattern(thinking.closer), self._until(thinking.closer)
+    def _text_with(self, ids: Sequence[int]) -> str:
+        words = ",".join(f"{a}-{b}" for a, b in _ranges(ids))
+        return self._rules.add(f"(TEXT | <[{words}]>)*" if words else "TEXT?")
+
+    def _after_thought(self, thinking: Thinking, answer: str, calls: str) -> Iterator[str]:
+        opener, closer, most = "", self._pattern(thinking.closer), self._most_thought
         if thinking.opener:
             opener = f"{self._glue} GAP? {self._pattern(thinking.opener)}"
             yield f"(GAP? {closer})? {answer}"
         if most and not thinking.closer.startswith((*self._layout.marker_ids,)):
             raise Invalid("this model ends its thoughts with no token, so they take no budget.")
-        free = f"{self._rules.add('TEXT', f'[max_tokens={most}]')}?" if most else self._free
-        yield rf"{opener} {f'{free} {closer}' if most else body} /\n{{1,2}}/? {answer}"
+        free = f"{self._rules.add('TEXT', f'[max_tokens={most}]')}?" if most else self._thought
+        body = f"{free} {closer}" if most else self._until(thinking.closer, free)
+        yield rf"{opener} {body} /\n{{1,2}}/? {'reply' if self._may_begin_again else answer}"
         if calls and (own := self._layout.opener_in_thought):
             yield f"{opener} {free} {self._pattern(own)} {calls}"
+
+    @property
+    def _may_begin_again(self) -> bool:
+        """After a message, where thoughts and content are each one of any number."""
+        thinking = self._layout.thinking
+        is_open = thinking and not thinking.opener
+        return bool(self._layout.frame.thought and not (is_open or self._most_thought))
 
     def _answers(self, form: CallFormat | None, calls: str) -> Iterator[str]:
         frame, glue = self._layout.frame, self._glue
@@ -76,14 +100,18 @@ class _Writer:
         if self._content:
             yield f"{opens} {self._shaped(self._content, form)} {closed}"
         elif frame.closes:
-            after = f"({begun} | {glue})" if begun else glue
+            again = "reply" if self._may_begin_again else begun
+            after = f"({again} | {glue})" if again else glue
             yield f"{opens} ({self._free} | {self._until(frame.closes)} {after})"
         elif form and not form.opener:
             yield f"{self._prose(form)}?"
+        elif form:
+            assert self._tools
+            goes_on = self._tools.is_parallel and (form.tail or form.closer)
+            turn = f"{self._until(form.opener)} {calls}"
+            yield f"({turn})* {self._free}" if goes_on else f"{self._free} | {turn}"
         else:
             yield self._free
-            if form:
-                yield f"{self._until(form.opener)} {calls}"
 
     def _shaped(self, content: Grammar, form: CallFormat | None) -> str:
         if content.kind == "regex":
@@ -94,7 +122,7 @@ class _Writer:
         if not isinstance(schema, dict):
             raise ValueError("it is no JSON object.")
         if form and not form.opener:  # its first lexemes must be those that begin a call
-            return Values(self._rules, own := for_arguments(schema)).of(own)
+            return Values(self._rules, own := Schema(schema)).of(own.root)
         return self._rules.add(by_llguidance(schema))
 
     def _prose(self, form: CallFormat) -> str:
@@ -115,46 +143,48 @@ class _Writer:
         return self._rules.add(f"{call} {more} {self._pattern(form.closer)} GAP?")
 
     def _call(self, form: CallFormat, tool: Tool) -> str:
-        root = for_arguments(tool.parameters)
+        own = Schema(tool.parameters)
         # The lexer never goes back. So against prose a head is one lexeme, with the blanks before
         # it, and against JSON content it has that JSON's lexemes.
         is_bare = not (form.opener or self._layout.frame.closes)
         spelled = joined("~" * is_bare, form.head)
         head = self._pattern(spelled, _escaped(tool.name), is_fine=is_bare and bool(self._content))
         if not form.parameter:
-            arguments = Values(self._rules, root := root | {"type": "object"}).of(root)
+            arguments = Values(self._rules, own).of(own.root, only=frozenset(["object"]))
             return f"{head} GAP? {arguments} {self._pattern(form.tail)}"
         quote = (self._pattern(form.quote), self._until(form.quote)) if form.quote else None
-        values = Values(self._rules, root, is_loose=not quote, quote=quote)
+        values = Values(self._rules, own, is_loose=not quote, quote=quote)
 
         def member(key: str | Sequence[str], schema: object) -> str:
-            own = self._pattern(form.parameter, key=_escaped(key) if isinstance(key, str) else key)
+            named = self._pattern(
+                form.parameter, key=_escaped(key) if isinstance(key, str) else key
+            )
             if not form.value_end:
-                return f"{own} GAP? {values.of(schema)}"
-            end, listed = self._pattern(form.value_end), choices_of(schema)
-            if "string" not in kinds_of(schema, root):
-                return f"{own} GAP? {values.of(schema)} GAP? {end}"
-            if not listed:
-                return f"{own} {self._until(form.value_end)}"
-            texts = (v if isinstance(v, str) else json.dumps(v) for v in listed)
+                return f"{named} GAP? {values.of(schema)}"
+            end = self._pattern(form.value_end)
+            if "string" not in own.kinds(schema):
+                return f"{named} GAP? {values.of(schema)} GAP? {end}"
+            if not (listed := own.choices(schema)):
+                return f"{named} {self._until(form.value_end)}"
+            texts = {*map(str, listed), *(json.dumps(v) for v in listed if not isinstance(v, str))}
             padding = f"({_escaped(form.padding)})?"
-            return f"{own} /{padding}({'|'.join(map(_escaped, texts))}){padding}/ {end}"
+            return f"{named} /{padding}({'|'.join(map(_escaped, sorted(texts)))}){padding}/ {end}"
 
         comma = "" if form.value_end else self._pattern("~,")
-        arguments = values.members(members_of(root)[1], member, comma)
+        arguments = values.members(own.arguments(), member, comma)
         return f"{head} {arguments} {self._pattern(form.tail)}"
 
-    def _until(self, pattern: Pattern) -> str:
+    def _until(self, pattern: Pattern, free: str = "") -> str:
         """Any text, and then the pattern."""
-        options = []
+        options, free = [], free or self._free
         for own in alternatives(pattern):
             parts = [*pieces(own, [*self._layout.marker_ids])]
             at = next((i for i, (kind, _) in enumerate(parts) if kind == "marker"), len(parts))
             lead = f"/(?s:.*){_regex(parts[:at])}/" if at else ""
             if at == len(parts):
-                options.append(self._rules.add(lead, "[lazy]"))
+                options.append(f"{free} {self._rules.add(lead, '[lazy]')}")
             else:
-                options.append(f"{self._free} {lead} {self._sequence(parts[at:])}")
+                options.append(f"{free} {lead} {self._sequence(parts[at:])}")
         return f"({' | '.join(options)})"
 
     def _optional(self, pattern: Pattern) -> str:
@@ -197,7 +227,7 @@ class _Writer:
 
 
 def _regex(parts: Sequence[Piece], name: str = "", key: str = "") -> str:
-    holes = {"$name": name, "$key": key, "$id": WORD}
+    holes = {"$name": name, "$key": key, "$id": WORD, "$type": WORD}
     return "".join(
         _escaped(text) if kind == "text" else holes.get(text, GAP) for kind, text in parts
     )

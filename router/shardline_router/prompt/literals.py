@@ -3,8 +3,12 @@
 import json
 import re
 
+from shardline_router.prompt.patterns import KEY_ENDS
+
 _WORDS = {"True": "true", "False": "false", "None": "null"}
-_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[^ux]|[ux](?=[0-9a-fA-F]*[^0-9a-fA-F]))"
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = rf"\\(?:U000{_HEX}{{5}}|u{_HEX}{{4}}|x{_HEX}{{2}}|[^Uux]|[Uux](?={_HEX}*[^0-9a-fA-F]))"
+_BARE_KEY = re.compile(rf"(.{{1,128}}?)\s*(?=:{KEY_ENDS})")
 _IN_STRING = {mark: re.compile(rf"(?:{_ESCAPE}|[^{mark}\\])*") for mark in "\"'"}
 _TO_MEND = re.compile(rf'{_ESCAPE}|["\x00-\x1f]')
 _NUMBER = re.compile(r"-?\d.*")
@@ -37,6 +41,9 @@ class Literal:
         return "".join(out), text[at:]
 
     def _between_strings(self, text: str, at: int) -> tuple[str, int]:
+        if self._quote and self._wants_key and not (text[at].isspace() or text[at] in ":}"):
+            key = _BARE_KEY.match(text, at)
+            return (as_json(key[1]), key.end()) if key else ("", at)
         if not (match := self._lexeme.match(text, at)):
             return "", at
         quote, word, mark = match.groups()
@@ -81,6 +88,5 @@ def _mended(match: re.Match[str]) -> str:
     text = match[0]
     if text[1:2] in tuple('"\\/bfnrt') or len(text) == 6:
         return text
-    if len(text) == 4:
-        return f"\\u00{text[2:]}"
-    return as_json(text.replace("\\'", "'"))[1:-1]
+    own = chr(int(text[2:], 16)) if len(text) > 2 else {"\\'": "'", "\\\n": ""}.get(text, text)
+    return json.dumps(own)[1:-1]

@@ -1,8 +1,8 @@
 """The little language in which formats are written, and its meaning as a regular expression.
 
 A pattern is text with holes. Blanks in it stand for any few blanks or none, and so does `~`, which
-is written as nothing. `$name` is a tool's name, `$key` an argument's, and `$id` any short word. A
-tuple is alternatives, of which none may be the beginning of another.
+is written as nothing. `$name` is a tool's name, `$key` an argument's, `$type` its type, and `$id`
+any short word. A tuple is alternatives, of which none may be the beginning of another.
 
 A marker is a part of that text which has a token of its own. The same letters in other tokens are
 only text, so a reader puts a sign for each marker, which no decoded text can hold.
@@ -19,15 +19,18 @@ Pattern = str | tuple[str, ...]
 Piece = tuple[Literal["text", "marker", "gap", "hole"], str]
 
 BLANKS = " \t\r\n"
-GAP = r"[ \t\r\n]{0,16}"
+GAP = r"[ \t\r\n]{0,40}"
 WORD = r"[A-Za-z0-9_-]{1,40}"
 FIRST_SIGN = 0xD800  # of the surrogates
 _HOLES = {
     "$name": r"(?P<name>[\w.:/-](?:[\w .:/-]{0,126}[\w.:/-])?)",
-    "$key": r"(?P<key>[^\s<>\"=(){},\ud800-\udfff][^\n<>\"=(){},\ud800-\udfff]{0,127}?)",
+    "$key": r"(?P<key>[^\s<\")},\ud800-\udfff][^\n\ud800-\udfff]{0,127}?)",
+    "$type": f"(?P<type>{WORD})",
     "$id": WORD,
 }
 _NAME_ENDS = r"(?= ?[^\w .:/-])"
+# A bare key may hold colons. No bare value does, so the last one before a value's end is the key's.
+KEY_ENDS = r"(?=[^:{}\[\],<\ud800-\udfff]*[{}\[\],<\ud800-\udfff])"
 
 
 def alternatives(*patterns: Pattern) -> tuple[str, ...]:
@@ -51,7 +54,7 @@ def written(pattern: Pattern, name: str = "") -> str:
 
 def pieces(pattern: str, markers: Sequence[str]) -> Iterator[Piece]:
     longest_first = sorted(markers, key=len, reverse=True)
-    parts = "|".join([*map(re.escape, longest_first), r"\$(?:name|key|id)", r"[~\s]+"])
+    parts = "|".join([*map(re.escape, longest_first), r"\$(?:name|key|type|id)", r"[~\s]+"])
     for index, part in enumerate(re.split(f"({parts})", pattern)):
         if index % 2:
             yield "marker" if part in markers else "hole" if part in _HOLES else "gap", part
@@ -74,6 +77,7 @@ def source(pattern: Pattern, markers: Sequence[str] = ()) -> str:
     each = (
         "".join(meaning(*piece) for piece in pieces(own, markers))
         + _NAME_ENDS * own.endswith("$name")
+        + KEY_ENDS * own.endswith("$key:")
         for own in alternatives(pattern)
     )
     return f"(?:{'|'.join(each) or '(?!)'})"

@@ -16,6 +16,7 @@ from shardline_router.config import RouterConfig
 from shardline_router.errors import Invalid, TooLong
 from shardline_router.generation import (
     ChatPrompt,
+    Grammar,
     IdsPrompt,
     Parameters,
     Prompt,
@@ -52,17 +53,21 @@ class Preparer:
         if parameters.grammar:
             grammar = await self.in_worker(closed_grammar, parameters.grammar)
             parameters = replace(parameters, grammar=grammar)
-        layout = Layout()
+        layout, loosen = Layout(), None
         if isinstance(prompt, ChatPrompt):
             text, layout = await self.in_worker(write_chat, model, prompt)
             if prompt.tools or parameters.grammar or prompt.most_thought:
-                asked = prompt.tools, parameters.grammar, prompt.most_thought
-                whole = await self.in_worker(reply_grammar, layout, *asked)
-                parameters = replace(parameters, grammar=whole)
+                write = partial(
+                    reply_grammar, layout, prompt.tools, parameters.grammar, prompt.most_thought
+                )
+                parameters = replace(parameters, grammar=await self.in_worker(write))
+                loosen = partial(write, has_limits=False) if prompt.tools else None
         self._check_parameters(model, parameters)
         if parameters.bad_words:
             banned = await self.in_worker(_spellings, model, parameters.bad_words)
             parameters = replace(parameters, banned=banned)
+        if layout.banned_ids:
+            parameters = replace(parameters, banned=[*parameters.banned, layout.banned_ids[:1]])
         if not parameters.ignore_eos and (layout.end_ids or layout.end_texts):
             parameters = replace(
                 parameters,
@@ -103,12 +108,26 @@ class Preparer:
         if parameters.min_new_tokens > min(wanted, room):
             raise Invalid(f"`min_tokens` must be <= {min(wanted, room)}, the most that may follow.")
         if parameters.grammar:
-            await check_grammar(parameters.grammar, call.client if (call := CALL.get(None)) else "")
+            usable = await self._usable(parameters.grammar, loosen)
+            parameters = replace(parameters, grammar=usable)
         # Chosen here, so that any shard can resume the request.
         if parameters.sampling.seed is None:
             sampling = replace(parameters.sampling, seed=secrets.randbits(64))
             parameters = replace(parameters, sampling=sampling)
         return Request(array("I", ids), min(wanted, room), parameters, layout=layout)
+
+    async def _usable(
+        self, grammar: Grammar, loosen: Callable[[], Grammar | None] | None
+    ) -> Grammar:
+        """One odd pattern or bound must not make every tool unusable."""
+        try:
+            await check_grammar(grammar, call.client if (call := CALL.get(None)) else "")
+        except Invalid:
+            if not loosen or (looser := await self.in_worker(loosen)) in (None, grammar):
+                raise
+            assert looser
+            return await self._usable(looser, None)
+        return grammar
 
     async def in_worker(self, work: Callable[..., T], *arguments: object) -> T:
         if (pace := PACE.get(None)) and pace.is_costly:

@@ -12,10 +12,10 @@ import regex
 
 from shardline_proto.stops import StopMatcher
 from shardline_router.generation import CallPart, Parts, Token
+from shardline_router.prompt.arguments import ANY_KIND, kinds_of_value
 from shardline_router.prompt.formats import Kinds, Layout
 from shardline_router.prompt.literals import Literal, as_json
 from shardline_router.prompt.patterns import BLANKS, Pattern, compiled, joined, sign_of
-from shardline_router.prompt.schemas import ANY_KIND, kinds_of_value
 
 State = Callable[[], object]
 
@@ -46,7 +46,7 @@ class ReplyReader:
 
     @property
     def has_whole_calls(self) -> bool:
-        return self.num_calls > 0 and self._state == self._next_head
+        return self.num_calls > 0 and self._state in (self._next_head, self._content)
 
     @property
     def rest(self) -> str:
@@ -90,11 +90,11 @@ class ReplyReader:
 
     def _reasoning(self) -> object:
         """Some models begin a call without closing their thought."""
-        assert self._thinking
+        closer = self._thinking.closer if self._thinking else self._layout.frame.closes
         if not self._is_inside:
             self._text = self._text.lstrip(BLANKS)
         opener = self._layout.opener_in_thought
-        text, found = self._take_until(closer=self._thinking.closer, opener=opener)
+        text, found = self._take_until(closer=closer, opener=opener)
         self._parts.reasoning += text
         self._is_inside |= bool(text)
         return found and (self._head if found["opener"] else self._gap)
@@ -108,8 +108,9 @@ class ReplyReader:
         head = form.head if form and not form.opener else ""
         if not (head or frame.closes):
             return self._content
-        if (found := self._begins(glue=frame.glue, opens=frame.opens, head=head)) is None:
-            return None
+        found = self._begins(glue=frame.glue, opens=frame.opens, thought=frame.thought, head=head)
+        if found is None or (found and found["thought"]):
+            return found and self._reasoning
         if found and found["head"]:
             if self._layout.tools is None or found["name"] in self._layout.tools:
                 return self._call(found["name"])
@@ -133,8 +134,17 @@ class ReplyReader:
     def _next_head(self) -> object:
         form = self._form
         assert form
-        found = self._take(head=joined(form.tail, form.separator, form.head))
-        return found and self._call(found["name"])
+        head = compiled(self._markers, head=joined(form.tail, form.separator, form.head))
+        if found := head.match(self._text, partial=True):
+            self._text = self._text if found.partial else self._text[found.end() :]
+            return not found.partial and self._call(found["name"])
+        if not form.opener or self._layout.frame.closes or self._layout.tools is None:
+            return None
+        end = compiled(self._markers, end=joined(form.tail, form.closer)).match(self._text)
+        if end and (rest := self._text[end.end() :].lstrip(BLANKS)):
+            self._text = rest
+            return self._content
+        return None
 
     def _call(self, name: str) -> State:
         form = self._form
@@ -157,6 +167,8 @@ class ReplyReader:
         self._write(f"{', ' * bool(self._num_arguments)}{as_json(found['key'])}: ")
         self._num_arguments += 1
         self._kinds = (self._layout.tools or {}).get(self._name, {}).get(found["key"], ANY_KIND)
+        if found.groupdict().get("type") in ("true", "string") and "string" in self._kinds:
+            self._kinds = Kinds(["string"])
         quote = sign_of(form.quote, self._markers) if form.quote in self._markers else form.quote
         self._literal = Literal(quote, self._restore)
         return self._padding if form.value_end else self._value

@@ -1,41 +1,53 @@
 """Write Lark for the values that a schema allows, in the way that a format spells them.
 
 llguidance's own `%json` takes properties only in the schema's order, so a model that wrote a later
-one first would lose the others. It gets just what these rules cannot say.
+one first would lose the others. It gets just the strings and numbers that have limits.
 """
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from shardline_proto.grammars import JSON_OPTIONS
-from shardline_router.prompt.schemas import ANY_KIND, target_of
+from shardline_proto.grammars import JSON_OPTIONS, MAX_GRAMMAR_BYTES
+from shardline_router.prompt.arguments import (
+    ANY_KIND,
+    BOUNDS,
+    LINKS,
+    Option,
+    Schema,
+    enforced,
+    kinds_of_option,
+    listed,
+)
 
-Member = Callable[
-    [str | Sequence[str], object], str
-]  # from a key, or those it is not, and a schema
+# From a key, or those that it is not, and a schema.
+Member = Callable[[str | Sequence[str], object], str]
 
 MOST_BITS = 64  # of a rule's parameter, which records the properties that have been written
 STRING = r'/"(\\(["\\\/bfnrt]|u[0-9a-fA-F]{4})|[^"\\\x00-\x1F\x7F])*"/'
 PYTHON_STRING = r"""/"(\\(?s:.)|[^"\\])*"|'(\\(?s:.)|[^'\\])*'/"""
+BARE_KEY = r'/[^\s:,{}\[\]<>"]+/'
 NUMBERS = {
     "integer": r"/-?(0|[1-9][0-9]*)/",
     "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
 }
 COMMA = 'GAP? "," GAP?'
-_SPELLED = {
-    "object": {"properties", "required", "additionalProperties"},
-    "array": {"items", "minItems", "maxItems"},
-}
+_LIMITS = {"string": ("pattern", "minLength", "maxLength"), "integer": BOUNDS, "number": BOUNDS}
 
 
 class Rules:
-    def __init__(self) -> None:
+    def __init__(self, has_limits: bool) -> None:
+        """Without `has_limits`, no string has a pattern or length, and no number has bounds."""
+        self.has_limits = has_limits
         self.lines: list[str] = []
         self._names: dict[object, str] = {}
+        self._bytes_left = 8 * MAX_GRAMMAR_BYTES  # repeats are counted too, since they take time
 
     def add(self, body: str, options: str = "", stem: str = "r") -> str:
         """The name of a rule with this body."""
+        self._bytes_left -= len(body)
+        if self._bytes_left < 0:
+            raise ValueError(f"it needs more than the limit of {MAX_GRAMMAR_BYTES} bytes.")
         if (key := (body, options, stem)) not in self._names:
             name = self._names[key] = f"{stem}{len(self._names)}"
             self.lines.append(f"{name}{options}: {body}")
@@ -54,6 +66,7 @@ class Rules:
         marked, others = members[:MOST_BITS], [*filter(None, [other]), *members[MOST_BITS:]]
         if not (marked or others):
             return '""'
+        comma = comma and self.add(comma)
         end = f'"" %if is_ones([0:{min(num_required, MOST_BITS)}])' if num_required else '""'
 
         def rest(name: str) -> str:
@@ -75,49 +88,50 @@ class Values:
     """Of one schema. They are JSON, or also Python's if `is_loose`, or Gemma's with a `quote`."""
 
     def __init__(
-        self, rules: Rules, root: Any, is_loose: bool = False, quote: tuple[str, str] | None = None
+        self,
+        rules: Rules,
+        schema: Schema,
+        is_loose: bool = False,
+        quote: tuple[str, str] | None = None,
     ) -> None:
         """`quote` is the Lark of that mark, and of any text up to it."""
-        self._rules, self._root, self._is_loose, self._quote = rules, root, is_loose, quote
+        self._rules, self._schema, self._is_loose, self._quote = rules, schema, is_loose, quote
 
-    def of(self, schema: object) -> str:
-        if not isinstance(schema, dict):
-            return self._any()
-        if schema is self._root:
-            schema = {
-                key: own for key, own in schema.items() if key not in ("$defs", "definitions")
-            }
-        keys, kind = schema.keys() - {"type"}, schema.get("type")
-        if keys == {"$ref"}:
-            target = target_of(schema["$ref"], self._root)
-            return self._rules.recursive((self, id(target)), lambda _: self.of(target))
-        if keys in ({"anyOf"}, {"oneOf"}) and (members := schema[keys.pop()]):
-            return self._either([self.of(_typed(each, kind)) for each in members])
-        if (listed := choices_of(schema)) is not None:
-            return self._either([*map(self.constant, listed)])
-        if isinstance(kind, list) and kind:
-            return self._either([self.of(schema | {"type": each}) for each in kind])
-        keys = schema.keys() - {"type"}
-        kind = kind or next((name for name, own in _SPELLED.items() if keys & own), None)
-        is_spelled = keys <= _SPELLED.get(kind, set()) or kind in ("null", "boolean")
-        is_exact = kind in NUMBERS or not (self._is_loose or self._quote)
-        if (not is_spelled and is_exact) or (kind and kind not in ANY_KIND):
-            return self._by_llguidance(schema)
-        return self._of_kind(kind, schema) if kind else self._any()
+    def of(self, part: object, only: frozenset[str] = ANY_KIND) -> str:
+        """Its values of these types."""
+
+        def body(_: str = "") -> str:
+            each = (own for o in self._schema.options(part) for own in self._of_option(o, only))
+            return " | ".join(dict.fromkeys(each)) or self._any()
+
+        if not (own := enforced(part)).keys() & LINKS:
+            return self._rules.add(body())
+        key = str(own["$ref"]) if [*own] == ["$ref"] else id(part)
+        return self._rules.recursive((self, key, only), body)
+
+    def _of_option(self, option: Option, only: frozenset[str]) -> list[str]:
+        values, kinds = listed(option), kinds_of_option(option) & only
+        if values and not any(isinstance(value, list | dict) for value in values):
+            return [*map(self.constant, values)]
+        if kinds == ANY_KIND:
+            return [self._any()]
+        return [self._of_kind(kind, option) for kind in sorted(kinds)]
 
     def members(self, schema: Mapping[str, Any], member: Member, comma: str) -> str:
         """An object's, in any order."""
-        listed, required = schema.get("properties") or {}, schema.get("required") or []
-        keys = [*dict.fromkeys([*required, *(k for k in listed if listed[k] is not False)])]
-        own = [self._rules.add(member(key, listed.get(key, True))) for key in keys]
+        named, required = schema.get("properties", {}), schema.get("required", [])
+        keys = [*dict.fromkeys([*required, *(k for k in named if named[k] is not False)])]
+        own = [self._rules.add(member(key, named.get(key, True))) for key in keys]
         others = schema.get("additionalProperties", True)
-        other = "" if others is False else self._rules.add(member([*keys, *listed], others))
+        other = "" if others is False else self._rules.add(member([*keys, *named], others))
         return self._rules.any_order(own, len(set(required)), other, comma)
 
     def constant(self, value: object) -> str:
         if isinstance(value, str) and self._quote:
             return f"{self._quote[0]} {literal(value)} {self._quote[0]}"
-        spellings = [json.dumps(value, ensure_ascii=False), *[repr(value)] * self._is_loose]
+        spellings = [json.dumps(value, ensure_ascii=False), repr(value)]
+        spellings = spellings if self._is_loose or self._quote else spellings[:1]
+        spellings += [f"{value:.0f}"] if isinstance(value, float) and value.is_integer() else []
         return f"({' | '.join(map(literal, dict.fromkeys(spellings)))})"
 
     def _of_kind(self, kind: str, schema: Mapping[str, Any]) -> str:
@@ -130,10 +144,14 @@ class Values:
             more = f"({COMMA} {item}){{{max(0, int(least) - 1)},{most}}}" * (most != "0")
             items = f"({item} {more} GAP?){'?' * (not least)}" * (most != "-1")
             return self._rules.add(f'"[" GAP? {items} "]"')
+        limits = {key: schema[key] for key in _LIMITS.get(kind, ()) if key in schema}
+        is_json = kind in NUMBERS or not (self._is_loose or self._quote)
+        if limits and is_json and self._rules.has_limits:
+            return self._rules.add(f"%json {json.dumps({'type': kind} | limits)}")
         if kind == "string":
             return f"({' '.join(self._quote)})" if self._quote else self._string
-        constants = {"null": [None], "boolean": [True, False]}.get(kind, ())
-        return NUMBERS.get(kind) or self._either([*map(self.constant, constants)])
+        constants: list[object] = [None] if kind == "null" else [True, False]
+        return NUMBERS.get(kind) or self._rules.add(" | ".join(map(self.constant, constants)))
 
     @property
     def _string(self) -> str:
@@ -145,7 +163,7 @@ class Values:
             own = spell(key)
         else:
             but = f" & ~({' | '.join(map(spell, key))})" if key else ""
-            own = self._rules.add((r"/[\w.$@-]+/" if self._quote else self._string) + but, stem="K")
+            own = self._rules.add((BARE_KEY if self._quote else self._string) + but, stem="K")
         return f'{own} GAP? ":" GAP? {self.of(schema)}'
 
     def _any(self) -> str:
@@ -154,33 +172,10 @@ class Values:
             style, lambda _: " | ".join(self._of_kind(k, {}) for k in kinds)
         )
 
-    def _either(self, options: Sequence[str]) -> str:
-        return options[0] if len(options) == 1 else self._rules.add(" | ".join(options))
-
-    def _by_llguidance(self, schema: dict[str, Any]) -> str:
-        if '"$ref"' in json.dumps(schema):
-            schema = schema | {
-                k: self._root[k] for k in ("$defs", "definitions") if k in self._root
-            }
-        return self._rules.add(by_llguidance(schema))
-
 
 def by_llguidance(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': JSON_OPTIONS}, separators=(',', ':'))}"
 
 
-def choices_of(schema: object) -> list[Any] | None:
-    """If it lists its values, and none has parts."""
-    if not isinstance(schema, dict) or not schema.keys() <= {"type", "enum", "const"}:
-        return None
-    listed = [schema["const"]] if "const" in schema else schema.get("enum")
-    is_flat = isinstance(listed, list) and not any(isinstance(v, list | dict) for v in listed)
-    return listed if is_flat and listed else None
-
-
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _typed(member: object, kind: object) -> object:
-    return {"type": kind} | member if kind and isinstance(member, dict) else member

@@ -37,7 +37,7 @@ def rotation(rope: Rope, plan: Sequence[Span]) -> NDArray[np.float64]:
     angles = np.array(positions, np.float32)[:, None] * np.array([by_length[n] for n in scaled_for])
     # In float64 and then rounded, because float32's last bit varies with the shape of the tensor.
     angles = angles.astype(np.float64)[:, None]
-    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.amplitude
+    return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.amplitude)
 
 
 @lru_cache(maxsize=256)

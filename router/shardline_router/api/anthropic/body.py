@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from shardline_router.api.fields import Count, StopString
 from shardline_router.api.grammars import GrammarField
-from shardline_router.api.openai.body import SamplingBody
+from shardline_router.api.openai.body import CHAT_ONLY, SamplingBody
 from shardline_router.api.openai.chat_body import (
     CalledFunction,
     ChatBody,
@@ -25,6 +25,7 @@ from shardline_router.api.undeclared import refused
 from shardline_router.errors import Invalid, ToolError
 
 GAP = "\n\n"  # between two blocks of text
+BILLING = "x-anthropic-billing-header:"  # a system block that would defeat the prefix cache
 
 
 class ContentBlock(Struct):
@@ -48,7 +49,8 @@ class Turn(Struct):
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
             return
-        parts, thoughts, calls, has_results = [], [], [], False
+        parts, calls, has_results = [], [], False
+        thoughts: list[str] = []
         for block in self.content:
             if block.type == "tool_result":
                 text = "Error: " * bool(block.is_error) + _text(block.content)
@@ -110,9 +112,10 @@ class ContextManagement(Struct):
 
 
 class MessagesBody(SamplingBody, kw_only=True):
-    REFUSED: ClassVar = refused("container mcp_servers diagnostics")
+    REFUSED: ClassVar = CHAT_ONLY | refused("container mcp_servers diagnostics")
     HARMLESS: ClassVar = frozenset(
-        "metadata service_tier cache_control inference_geo speed user_profile_id workspace_id".split()
+        "metadata service_tier cache_control inference_geo speed user_profile_id "
+        "workspace_id".split()
     )
 
     messages: Annotated[list[Turn], Meta(min_length=1)]
@@ -129,7 +132,7 @@ class MessagesBody(SamplingBody, kw_only=True):
 
     def as_chat(self) -> ChatBody:
         edits = self.context_management.edits if self.context_management else []
-        if any(edit.get("keep") != "all" for edit in edits):
+        if any(edit.get("keep") not in ("all", {"type": "all"}) for edit in edits):
             raise Invalid("`context_management` cannot drop anything. Shorten `messages` instead.")
         config, choice = self.output_config or OutputConfig(), self.tool_choice or MessagesChoice()
         shape, thinking, effort = config.format or self.output_format, self.thinking, config.effort
@@ -138,9 +141,14 @@ class MessagesBody(SamplingBody, kw_only=True):
             effort = "none"
         elif thinking:
             variables = {"enable_thinking": True, "thinking": True} | variables
-        messages = [Message("system", _text(self.system))] if self.system else []
+        system = self.system
+        if isinstance(system, list):
+            system = [part for part in system if not (part.text or "").startswith(BILLING)]
+        messages = [Message("system", _text(system))] if system else []
+        shared = self.shared()
+        shared["stop"] = self.stop_sequences or self.stop
         return ChatBody(
-            **self.shared() | {"stop": self.stop_sequences or self.stop},
+            **shared,
             messages=messages + [own for turn in self.messages for own in turn.as_chat()],
             max_tokens=self.max_tokens,
             tools=[tool.as_chat() for tool in self.tools or ()],

@@ -115,7 +115,7 @@ class CommonBody(SamplingBody, kw_only=True):
         if self.spaces_between_special_tokens and self.skip_special_tokens is False:
             raise Invalid("`spaces_between_special_tokens` is not supported. Leave it out.")
         stated = {name: getattr(self, name) for name in Sampling.__struct_fields__}
-        own = {"temperature": 1} | model.sampling_defaults
+        own: dict[str, Any] = {"temperature": 1, **model.sampling_defaults}
         own |= {name: value for name, value in stated.items() if value is not None}
         own |= {"seed": unsigned_seed(self.seed), "top_k": max(0, own.get("top_k", 0)) or None}
         return Parameters(
@@ -161,6 +161,10 @@ class CommonBody(SamplingBody, kw_only=True):
         if model.adapters and name not in (model.id, *PLACEHOLDER_MODELS):
             raise unknown_model(name, model)
         return self.adapter_id or ""
+
+
+# For the other dialects, which refuse any of these that they do not declare.
+CHAT_ONLY = CommonBody.REFUSED | refused(" ".join(CommonBody.__struct_fields__), n=1)
 
 
 def unknown_model(name: str, model: ServedModel) -> UnknownModel:

@@ -84,13 +84,14 @@ async def answer_completion(request: web.Request, body: CompletionBody) -> web.S
         for e in entries
     ]
 
-    async def echo_of(prompt: TextPrompt | IdsPrompt) -> str:
-        if isinstance(prompt, TextPrompt):
+    async def echo_of(prompt: TextPrompt | IdsPrompt, ids: Sequence[int]) -> str:
+        if isinstance(prompt, TextPrompt) and not truncate:
             return prompt.text
-        return await pipeline.preparer.in_worker(model.encoder.decode, prompt.ids)
+        return await pipeline.preparer.in_worker(model.encoder.decode, [*ids])
 
     async with generating(request, prompts, parameters) as generation:
-        echoes = [await echo_of(prompt) if body.echo else "" for prompt in prompts]
+        firsts = zip(prompts, generation.jobs[:: parameters.num_choices], strict=True)
+        echoes = [await echo_of(p, j.request.prompt_ids) if body.echo else "" for p, j in firsts]
         writers = [
             TextWriter(index, echoes[index // parameters.num_choices], body, job.request.prompt_ids)
             for index, job in enumerate(generation.jobs)

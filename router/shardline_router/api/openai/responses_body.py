@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from shardline_router.api.fields import Count
 from shardline_router.api.grammars import GrammarField, NamedSchema
-from shardline_router.api.openai.body import SamplingBody
+from shardline_router.api.openai.body import CHAT_ONLY, SamplingBody
 from shardline_router.api.openai.chat_body import (
     AllowedTools,
     CalledFunction,
@@ -95,9 +95,9 @@ class Reasoning(Struct, omit_defaults=True):
 
 
 class ResponsesBody(SamplingBody, kw_only=True):
-    REFUSED: ClassVar = refused(
+    REFUSED: ClassVar = CHAT_ONLY | refused(
         "previous_response_id conversation prompt background top_logprobs context_management "
-        "moderation use_beam_search access_programs background_options image storage_routing",
+        "moderation access_programs background_options image storage_routing",
         truncation="disabled",
     )
     # `max_tool_calls` counts only hosted tools, and the reply says that it was not stored.

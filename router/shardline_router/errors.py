@@ -40,6 +40,12 @@ class Invalid(RouterError):
     status, error_type, prefix = 422, "validation", "Input validation error: "
 
 
+class Unsupported(Invalid):
+    def __init__(self, field: str) -> None:
+        super().__init__(f"`{field}` is not supported. Leave it out.")
+        self.field = field
+
+
 class TooLong(Invalid):
     """Agents shorten their history on this, once their library has recognised the words."""
 

@@ -53,7 +53,7 @@ def test_errors_become_its_own_exceptions(tgi, client):
     with pytest.raises(tgi.errors.ValidationError, match="watermark"):
         client.generate(" red", watermark=True)
     with pytest.raises(tgi.errors.ValidationError, match="top_n_tokens"):
-        list(client.generate_stream(" red", top_n_tokens=6))
+        list(client.generate_stream(" red", top_n_tokens=21))
     with pytest.raises(tgi.errors.GenerationError, match="NaN"):
         client.generate(POISON)
 

@@ -179,6 +179,13 @@ def test_messages_refuses_in_its_own_shape(message, fields, named):
     assert caught.value.body["error"]["type"] == "invalid_request_error"
 
 
+def test_a_thread_is_refused_in_the_way_that_makes_its_client_send_all(messages):
+    with pytest.raises(anthropic.BadRequestError, match="thread_unsupported_request"):
+        messages.create(
+            model="m", max_tokens=1, messages=ASK, extra_body={"thread": {"type": "create"}}
+        )
+
+
 def test_count_tokens_takes_a_prompt_that_is_too_long(messages):
     turns = [{"role": "user", "content": "1" * 2000}]
     assert messages.count_tokens(model="m", messages=turns).input_tokens > 2000

@@ -4,7 +4,7 @@ import json
 from typing import get_type_hints
 
 import pytest
-from anthropic.types.message_create_params import MessageCreateParamsBase
+from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsBase
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
@@ -43,6 +43,7 @@ def complete(server, prompt=" one", **fields):
 )
 def test_every_field_of_the_makers_own_request_types_is_accounted_for(params, body):
     assert not get_type_hints(params).keys() - {
+        "betas",  # a header
         *body.__struct_fields__,
         *body.REFUSED,
         *body.HARMLESS,

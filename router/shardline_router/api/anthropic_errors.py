@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardline_router.errors import RouterError, TooLong
+from shardline_router.errors import RouterError, TooLong, Unsupported
 
 ROUTE = "/v1/messages"
 KINDS = {
@@ -25,4 +25,8 @@ def error_body(error: RouterError) -> dict[str, Any]:
     if isinstance(error, TooLong):  # in the words that its agents look for
         message = f"prompt is too long: {error.length} tokens > {error.limit} maximum. {message}"
     kind = KINDS.get(status, "api_error" if status >= 500 else KINDS[400])
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    own: dict[str, Any] = {"type": kind, "message": message}
+    if isinstance(error, Unsupported) and error.field == "thread":
+        # On this, Anthropic's library goes on by sending its whole history each time.
+        own["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": own}

@@ -7,7 +7,7 @@ from typing import ClassVar
 import msgspec
 from msgspec import Raw, Struct
 
-from shardline_router.errors import Invalid
+from shardline_router.errors import Unsupported
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Accounted(Struct):
         for name in sorted(fields.keys() - cls.HARMLESS - {*cls.__struct_fields__}):
             if name in cls.REFUSED:
                 if msgspec.json.decode(fields[name]) not in (*_EMPTY, *cls.REFUSED[name]):
-                    raise Invalid(f"`{name}` is not supported. Leave it out.")
+                    raise Unsupported(name)
             elif name[:64] not in _logged and len(_logged) < MAX_LOGGED:
                 _logged.add(name[:64])
                 log.warning("Requests have the unknown field %r, which is passed over", name[:64])

@@ -112,10 +112,13 @@ class ContextManagement(Struct):
 
 
 class MessagesBody(SamplingBody, kw_only=True):
-    REFUSED: ClassVar = CHAT_ONLY | refused("container mcp_servers diagnostics")
+    REFUSED: ClassVar = CHAT_ONLY | refused(
+        "container mcp_servers diagnostics thread compaction resumption fallbacks "
+        "server_timeout_minutes"
+    )
     HARMLESS: ClassVar = frozenset(
         "metadata service_tier cache_control inference_geo speed user_profile_id "
-        "workspace_id".split()
+        "workspace_id billing_policy fallback_credit_token".split()
     )
 
     messages: Annotated[list[Turn], Meta(min_length=1)]

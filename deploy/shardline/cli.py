@@ -8,8 +8,9 @@ import sys
 from functools import partial
 from typing import Any
 
-from shardline.arguments import COMMANDS, UsageError, log_settings, make_config, parse
+from shardline.arguments import UsageError, log_settings, make_config, parse
 from shardline.check import check
+from shardline.commands import COMMANDS
 from shardline.init import leave_process_one
 from shardline.layout import Layout, lay_out
 from shardline.roles import Job, run_role
@@ -45,6 +46,8 @@ def _run(command: str, given: dict[str, Any]) -> int:
         from shardline.health import probe  # here, so that `serve` itself loads no gRPC
 
         return asyncio.run(probe(make_config(RouterConfig, given), live=given["live"]))
+    if command in ("batch", "chat", "bench"):
+        return asyncio.run(_call(command, given))
     report_failure = partial(log.error, "%s")
     if command == "router":
         return run_role(make_config(RouterConfig, given), report_failure)
@@ -61,6 +64,27 @@ def _run(command: str, given: dict[str, Any]) -> int:
         return asyncio.run(supervise(given, layout))
     os.environ.update(layout.variables[0])  # this process is the first replica's first rank
     return run_role(layout.config, report_failure, job=_job(command, layout))
+
+
+async def _call(command: str, given: dict[str, Any]) -> int:
+    """A signal ends the work in good order, and so the server that it may have started."""
+    from aiohttp import ClientError
+
+    from shardline.callers import batch, bench, chat, servers
+
+    run = {"batch": batch.run_batch, "chat": chat.run_chat, "bench": bench.run_bench}[command]
+    work = asyncio.create_task(run({"log_level": servers.NO_LINE_FOR_EACH} | given))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, work.cancel)
+    try:
+        await work
+    except asyncio.CancelledError:
+        return 128 + signal.SIGINT
+    except servers.RequestFailed as error:
+        raise Refusal(str(error)) from None
+    except (ClientError, asyncio.TimeoutError) as error:
+        raise Refusal(f"The server cannot be reached: {error}") from None
+    return 0
 
 
 def _look_for_temporary_folder(*, is_needed: bool) -> None:

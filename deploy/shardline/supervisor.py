@@ -30,25 +30,12 @@ STEADY_S = 60  # a shard that has been ready for this long begins the count agai
 
 async def supervise(given: Mapping[str, Any], layout: Layout) -> int:
     """Returns the exit status. The cause of a failure is the last line of the log."""
-    config, allowed = layout.config, os.sched_getaffinity(0)
-    # Replicas that compute elsewhere can do with sharing CPUs.
-    shares = config.device != "cpu" and config.replicas > len(allowed)
-    cores = [allowed] * config.replicas if shares else divide_cores(allowed, config.replicas)
-    names = [f"shard-{i}" for i in range(config.replicas)] if config.replicas > 1 else ["shard"]
-    shared = _shared_memory(config)
-
-    with _socket_folder() as folder:
-        addresses = tuple(f"unix://{folder}/{name}" for name in names)
-        shards = [
-            Orders(name, replace(config, listen=address), own, variables | shared)
-            for name, address, own, variables in zip(
-                names, addresses, cores, layout.variables, strict=True
-            )
-        ]
-        router = Orders("router", make_config(RouterConfig, {**given, "shard": addresses}))
-        # Only node 0 of a shard takes requests.
-        failure = await _Supervisor(config).run(shards if config.node_rank else [router, *shards])
-
+    supervisor = Supervisor(layout.config)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            asyncio.get_running_loop().add_signal_handler(number, supervisor.stop, number)
+    with socket_folder() as folder:
+        failure = await supervisor.run(orders_for(given, layout, folder))
     if failure:
         log.error("%s", failure)
         return 1
@@ -56,7 +43,25 @@ async def supervise(given: Mapping[str, Any], layout: Layout) -> int:
     return 0
 
 
-def _socket_folder() -> tempfile.TemporaryDirectory[str]:
+def orders_for(given: Mapping[str, Any], layout: Layout, folder: str) -> list[Orders]:
+    config, allowed = layout.config, os.sched_getaffinity(0)
+    # Replicas that compute elsewhere can do with sharing CPUs.
+    shares = config.device != "cpu" and config.replicas > len(allowed)
+    cores = [allowed] * config.replicas if shares else divide_cores(allowed, config.replicas)
+    names = [f"shard-{i}" for i in range(config.replicas)] if config.replicas > 1 else ["shard"]
+    shared = _shared_memory(config)
+    addresses = tuple(f"unix://{folder}/{name}" for name in names)
+    shards = [
+        Orders(name, replace(config, listen=address), own, variables | shared)
+        for name, address, own, variables in zip(
+            names, addresses, cores, layout.variables, strict=True
+        )
+    ]
+    router = Orders("router", make_config(RouterConfig, {**given, "shard": addresses}))
+    return shards if config.node_rank else [router, *shards]  # only node 0 takes requests
+
+
+def socket_folder() -> tempfile.TemporaryDirectory[str]:
     """It is ours alone, so other users cannot reach a shard and two servers never collide."""
     usual = str(temporary_folder())
     # A socket's path must be short, and gRPC reads it as a URL.
@@ -80,7 +85,7 @@ def _shared_memory(config: ShardConfig) -> dict[str, str]:
     return {SHARED_MEMORY_VARIABLE: str(free_memory_bytes())}
 
 
-class _Supervisor:
+class Supervisor:
     def __init__(self, config: ShardConfig) -> None:
         self._config = config
         self._children: dict[str, Child] = {}
@@ -88,11 +93,6 @@ class _Supervisor:
 
     async def run(self, all_orders: list[Orders]) -> str | None:
         """Until told to stop, or until a child fails for good. Returns the failure."""
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if (
-                number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN
-            ):  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         for orders in all_orders:
             self._children[orders.name] = await Child.start(orders)
 
@@ -111,7 +111,7 @@ class _Supervisor:
         await asyncio.gather(*(shard.stop(EXIT_GRACE_S if router else drain_s) for shard in shards))
         return failure
 
-    def _on_signal(self, number: signal.Signals) -> None:
+    def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
         if self._told_to_stop.is_set() and number is signal.SIGINT:  # a second Ctrl-C
             for child in self._children.values():
                 child.send(signal.SIGKILL)

@@ -61,6 +61,21 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def dtype(text: str) -> str | None:
+    """None leaves it to the checkpoint."""
+    vllms = {"auto": None, "half": "float16", "float": "float32"}
+    if text.lower() in vllms:
+        return vllms[text.lower()]
+    return one_of("float32", "bfloat16", "float16", "auto")(text)
+
+
+def url(text: str) -> str:
+    """A server's root, though people often give OpenAI's base."""
+    if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", text):
+        raise ValueError("a URL such as http://127.0.0.1:3000")
+    return text.rstrip("/").removesuffix("/v1")
+
+
 def boolean(text: str) -> bool:
     return one_of("true", "false", "1", "0")(text) in ("true", "1")
 

@@ -51,7 +51,8 @@ async def run_router(config: RouterConfig, stop: asyncio.Event) -> None:
         await pipeline.drain()
 
     async with listening(app, config.hostname, config.port, stop=stop) as (host, port):
-        log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        if port:
+            log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         tasks = [asyncio.create_task(pipeline.fleet.run()), asyncio.create_task(drain_when_told())]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass, field
 
+USUAL_PLACES, BURST_PLACES = 128, 2048
+
 
 @dataclass(frozen=True)
 class RouterConfig:
     """`None` leaves the choice to the shards."""
 
     shard: tuple[str, ...]
-    hostname: str = "0.0.0.0"
+    hostname: str = "0.0.0.0"  # or unix:///path, for a private server
     port: int = 3000
+    served_model_name: tuple[str, ...] = ()
     payload_limit: int = 2_000_000
     api_key: str | None = field(default=None, repr=False)
     cors_allow_origin: tuple[str, ...] = ()  # none means any
@@ -22,7 +25,7 @@ class RouterConfig:
     shard_tls_key: str | None = None
     shard_tls_name: str | None = None
 
-    max_concurrent_requests: int = 128
+    max_concurrent_requests: int | None = None
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
     max_best_of: int = 2
@@ -41,3 +44,12 @@ class RouterConfig:
 
     resume_timeout: float = 120
     graceful_termination_timeout: float = 25
+
+    @property
+    def sure_places(self) -> int:
+        """For queued and running requests of any size. One call can take no more."""
+        return self.max_concurrent_requests or USUAL_PLACES
+
+    @property
+    def most_places(self) -> int:
+        return self.max_concurrent_requests or BURST_PLACES

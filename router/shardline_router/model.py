@@ -10,6 +10,7 @@ from shardline_router.prompt.template import ChatTemplate
 @dataclass(frozen=True)
 class ServedModel:
     id: str
+    names: tuple[str, ...]  # on /v1, where the first is the usual one
     sha: str | None
     pipeline_tag: str | None
     fingerprint: str

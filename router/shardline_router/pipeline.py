@@ -19,6 +19,7 @@ from shardline_router.shards.fleet import Fleet
 from shardline_router.telemetry.calls import CALL, Call
 
 LAST_WORDS_S = 1  # for handlers to tell their clients that the drain's deadline has passed
+BURST_BYTES = 2**26  # of the admitted bodies, within which a burst has more places
 BUSY_S = 1  # after a request, since its caller may be about to send the next
 
 
@@ -30,7 +31,7 @@ class Pipeline:
         self.fleet = Fleet(config, self.dispatcher)
         self.preparer = Preparer(config)
         self.pacer = Pacer(self._is_busy)
-        self._num_admitted = self._num_calls = 0
+        self._num_admitted = self._admitted_bytes = self._num_calls = 0
         self._busy_until = 0.0
         self._is_draining = False
         self._is_idle = asyncio.Event()
@@ -49,17 +50,21 @@ class Pipeline:
             raise Unavailable("no shard is ready.")
 
     @contextmanager
-    def admit(self, count: int) -> Iterator[ServedModel]:
-        """Hold `count` of the places that queued and running requests share."""
+    def admit(self, count: int, num_bytes: int = 0) -> Iterator[ServedModel]:
+        """Hold `count` of the places that queued and running requests share, for such a body."""
         self.check_ready()
-        if self._num_admitted + count > (limit := self.config.max_concurrent_requests):
+        is_light = self._admitted_bytes + num_bytes <= BURST_BYTES
+        limit = self.config.most_places if is_light else self.config.sure_places
+        if self._num_admitted + count > limit:
             raise Overloaded(f"it takes {limit} requests at a time. Try again shortly.")
         with self.unfinished():
             self._num_admitted += count
+            self._admitted_bytes += num_bytes
             try:
                 yield self.model()
             finally:
                 self._num_admitted -= count
+                self._admitted_bytes -= num_bytes
 
     @contextmanager
     def unfinished(self) -> Iterator[None]:
@@ -80,7 +85,7 @@ class Pipeline:
         """Every refusal is raised on entry, before a reply begins. Leaving cancels what remains."""
         began = time.monotonic()
         call, count = CALL.get(None) or Call(self.metrics), len(prompts) * parameters.num_choices
-        with call.accounting(count) as jobs, self.admit(count) as model:
+        with call.accounting(count) as jobs, self.admit(count, call.body_bytes) as model:
             requests = [await self.preparer.prepare(model, p, parameters) for p in prompts]
             requests = [choice for request in requests for choice in request.choices()]
             if self.model().fingerprint != model.fingerprint:

@@ -6,7 +6,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from shardline.arguments import COMMANDS, UsageError, make_config, parse
-from shardline.settings import SETTINGS
+from shardline.settings import HINTS, SETTINGS
 from shardline_router.config import RouterConfig
 from shardline_shard.base.config import ShardConfig
 from tests.support.breadth import mostly_slow
@@ -194,3 +194,39 @@ def test_the_model_is_an_argument_or_a_flag(command):
         assert parse([command, *words], {"MODEL_ID": "other"})[1]["model_id"] == "m"
     with pytest.raises(UsageError, match="--model-id and the argument differ"):
         parse([command, "m", "--model-id", "other"], {})
+
+
+def test_a_command_line_of_vllms_means_the_same():
+    words = (
+        "serve m --host 127.0.0.1 --max-model-len 9 -tp 2 --gpu-memory-utilization 0.5 --dtype auto "
+        '--served-model-name a b --lora-modules c=./d {"name":"e","path":"f"} --chat-template t'
+    )
+    assert parse(words.split(), {})[1] == {
+        "model_id": "m",
+        "hostname": "127.0.0.1",
+        "max_total_tokens": 9,
+        "num_shard": 2,
+        "cuda_memory_fraction": 0.5,
+        "dtype": None,
+        "served_model_name": ("a", "b"),
+        "lora_adapters": ("c=./d", "e=f"),
+        "chat_template": "t",
+    }
+    with pytest.raises(UsageError, match="--tool-call-parser is vLLM's: leave it out"):
+        given("--tool-call-parser", "hermes")
+
+
+def test_a_hint_names_only_flags_that_exist():
+    known = {flag for setting in SETTINGS for flag in (setting.flag, *setting.list_flags)}
+    assert set(re.findall(r"--[a-z-]+", " ".join(HINTS.values()))) <= known
+
+
+def test_help_has_ten_flags_first_and_then_each_other_once(capsys):
+    with pytest.raises(SystemExit):
+        parse(["serve", "--help"], {})
+    text = capsys.readouterr().out.partition("Most often needed:")[2]
+    first, listed = (
+        re.findall(r"^  (--[a-z-]+)", t, re.MULTILINE) for t in (text.split("\n\n")[0], text)
+    )
+    assert len({*first} - {"--lora-modules"}) == 10
+    assert len(listed) == len({*listed}) > 50

@@ -100,6 +100,7 @@ def test_requests_queue_for_a_full_shard_and_the_rest_get_429(scripted_shard):
             for path in ("/generate", "/generate_stream"):
                 refused = router.post(path, {"inputs": " one"})
                 assert (refused.status_code, refused.json()["error_type"]) == (429, "overloaded")
+                assert refused.headers["Retry-After"] == "1"
             assert (router.get("/live").status_code, router.get("/health").status_code) == (
                 200,
                 200,

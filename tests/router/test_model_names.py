@@ -63,6 +63,19 @@ async def test_model_chooses_an_adapter_and_a_misspelt_one_is_refused(served, pa
     assert "poet, org/clerk" in reply["error"]["message"]
 
 
+async def test_the_log_and_the_metrics_name_the_adapter(served, caplog):
+    caplog.set_level("INFO", "shardline_router")
+    client, _ = served
+    for model in ("poet", "tgi"):
+        await client.post("/v1/completions", json={"model": model, "prompt": "x", "max_tokens": 3})
+    text = await (await client.get("/metrics")).text()
+    assert [line for line in text.splitlines() if line.startswith("shardline_adapter")] == [
+        'shardline_adapter_requests_total{adapter="poet"} 1',
+        'shardline_adapter_tokens_total{adapter="poet"} 3',
+    ]
+    assert [r.fields["adapter"] for r in caplog.records if hasattr(r, "fields")] == ["poet", None]
+
+
 @pytest.mark.parametrize("field", [{"min_p": 0.5}, {"bad_words": ["x"]}, {"cache_salt": "s"}])
 async def test_a_field_that_an_older_shard_would_pass_over_is_refused(served, field):
     client, shard = served

@@ -276,3 +276,18 @@ def test_what_cannot_be_served_is_a_422_before_any_event(scripted, stream, body,
     reply = scripted.post(path, body | {"stream": stream})
     assert (reply.status_code, reply.json()["error_type"]) == (422, error_type)
     assert named in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "field"),
+    [
+        ({"prompt": "x", "top_p": 2}, " field=top_p"),
+        ({"prompt": "x", "stop": ["a"] * 65}, " field=stop"),
+        ({"prompt": "x", "adapter_id": "a `secret` at `$.secret`"}, ""),
+    ],
+)
+def test_the_log_of_a_422_names_the_field_and_no_text_of_the_callers(scripted, body, field):
+    name = scripted.post("/v1/completions", body).headers["x-request-id"]
+    assert (
+        scripted.wait_for_log(f"request_id={name} status=422 .*error=validation(.*)\n")[1] == field
+    )

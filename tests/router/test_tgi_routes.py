@@ -272,7 +272,7 @@ def test_info_has_tgis_fields(tiny, tiny_model):
         "model_id": str(tiny_model),
         "model_sha": None,
         "model_pipeline_tag": None,
-        "max_concurrent_requests": 128,
+        "max_concurrent_requests": 2048,
         "max_best_of": 2,
         "max_stop_sequences": 64,
         "max_input_tokens": 511,

@@ -18,6 +18,7 @@ from shardline_router.errors import BadBody, BodyTooLarge, BodyTooSlow, Invalid,
 from shardline_router.following import Generation
 from shardline_router.generation import Parameters, Prompt
 from shardline_router.pacing import PACE, Pace
+from shardline_router.telemetry.calls import CALL
 
 T = TypeVar("T")
 
@@ -48,13 +49,14 @@ async def read_with(request: web.Request, parse: Callable[[bytes], T]) -> T:
         await pace.step(_check_batch, data, config)
         raise
     pace.is_costly = census.num_objects > COSTLY_OBJECTS or len(data) > COSTLY_BYTES
+    CALL.get().body_bytes = len(data) + census.decoded_bytes
     await pace.step(Connection.of(request).hold, census.decoded_bytes)
     return pace.at_once(parse, data)
 
 
 def _check_batch(data: bytes, config: RouterConfig) -> None:
     """A list that is too long even to decode gets the error of any other that is too long."""
-    most = config.max_concurrent_requests
+    most = config.sure_places
     limits = {"prompt": min(most, config.max_client_batch_size), "instances": most}
     if key := find_long_list(data, limits):
         raise TooManyPrompts(f"`{key}` has too many entries, and can have at most {limits[key]}.")

@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import cast
 
 from aiohttp import HttpVersion11, web
@@ -27,6 +28,7 @@ MAX_EARLY_BYTES = 2**16  # of requests that are sent before the last has been an
 MAX_KEPT_BYTES = 2**14  # of headers, on a connection that stays open
 MAX_UNSENT_BYTES = 2**17  # in the kernel, which would take megabytes for each slow reader
 TCP_NOTSENT_LOWAT = 25  # Linux's; a Python built on old headers, as conda's are, lacks the name
+BACKLOG = 2048
 MEASURE_S = 1
 CLOSE_GRACE_S = 0.5  # the drain is over by then; this is for clients that have stopped reading
 
@@ -266,10 +268,14 @@ async def listening(
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=CLOSE_GRACE_S)
     await runner.setup()
     server = cast(web.Server, runner.server)
+    loop, path = asyncio.get_running_loop(), hostname.partition("unix://")[2]
+    connect = partial(Connection, server, app[ROOM])
     try:
         try:
-            listener = await asyncio.get_running_loop().create_server(
-                lambda: Connection(server, app[ROOM]), hostname, port, backlog=1024
+            listener = await (
+                loop.create_unix_server(connect, path, backlog=BACKLOG)
+                if path
+                else loop.create_server(connect, hostname, port, backlog=BACKLOG)
             )
         except OSError as error:
             raise CannotStart(
@@ -278,7 +284,7 @@ async def listening(
             ) from None
         handing_over = asyncio.create_task(_hand_over_at(stop or asyncio.Event(), server))
         try:
-            yield listener.sockets[0].getsockname()[:2]
+            yield (path, 0) if path else listener.sockets[0].getsockname()[:2]
         finally:
             handing_over.cancel()
             listener.close()

@@ -1,6 +1,7 @@
 """Write whole replies and errors."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -15,6 +16,7 @@ from shardline_router.following import Generation
 from shardline_router.generation import Completion
 from shardline_router.pacing import PACE
 from shardline_router.pipeline import Pipeline
+from shardline_router.telemetry.calls import CALL
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,9 @@ T = TypeVar("T")
 
 PIPELINE = web.AppKey("pipeline", Pipeline)
 COSTLY_TOKENS = 500
+RETRY_AFTER_S = 1
+# As msgspec ends a message, or as ours begin. A caller's text is always within quotes.
+_FIELD = re.compile(r"at `\$\.([\w.\[\]]{1,80})`\.?\Z|\A[^'\"`]*`([a-z_.]{1,40})`", re.ASCII)
 
 
 def json_reply(
@@ -38,6 +43,13 @@ async def for_each_token(
     if sum(len(each.prompt_tokens) + len(each.tokens) for each in completions) > COSTLY_TOKENS:
         return await PACE.get().in_thread(work, *arguments)
     return work(*arguments)
+
+
+def field_named_in(message: str) -> str | None:
+    found = [*_FIELD.finditer(message)][-1:]
+    return next(
+        (match[1] or match[2] for match in found), "prompt" if " prompt " in message else None
+    )
 
 
 def error_body(error: RouterError) -> dict[str, str]:
@@ -58,7 +70,10 @@ async def report_errors(request: web.Request, handler: Handler) -> web.StreamRes
         if error.status == 424:
             log.warning("%s", error)
         status = anthropic_errors.status_of(error) if is_anthropics else error.status
-        return json_reply(shape(error), status=status)
+        if error.status == 422:
+            CALL.get().field_at_fault = field_named_in(str(error))
+        retry = {"Retry-After": str(RETRY_AFTER_S)} if status == 429 else None
+        return json_reply(shape(error), status=status, headers=retry)
     except web.HTTPClientError as error:  # no such route, or not with this method
         own = RouterError(error.reason)
         own.status, own.error_type = error.status, error.reason.lower().replace(" ", "_")

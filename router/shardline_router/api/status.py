@@ -59,7 +59,7 @@ async def info(request: web.Request) -> web.Response:
             model_pipeline_tag=model.pipeline_tag,
             model_dtype=model.dtype,
             model_device_type=model.device,
-            max_concurrent_requests=config.max_concurrent_requests,
+            max_concurrent_requests=config.most_places,
             max_best_of=config.max_best_of,
             max_stop_sequences=config.max_stop_sequences,
             max_input_tokens=model.max_input_tokens,

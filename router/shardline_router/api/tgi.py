@@ -106,7 +106,7 @@ def _generating(
 ) -> AbstractAsyncContextManager[Generation]:
     """Each candidate of `best_of` is a request of its own, with a place and a seed of its own."""
     pipeline, options = request.app[PIPELINE], body.options
-    most = min(pipeline.config.max_best_of, pipeline.config.max_concurrent_requests)
+    most = min(pipeline.config.max_best_of, pipeline.config.sure_places)
     if options.num_candidates > most:
         raise Invalid(f"`best_of` is {options.best_of}, but must be <= {most}.")
     # To a text model this is Markdown like any other. One that was made to see would be asked

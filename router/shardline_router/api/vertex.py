@@ -46,7 +46,7 @@ def add_named_routes(app: web.Application, config: RouterConfig) -> None:
 @routes.post("/vertex")
 async def predict(request: web.Request) -> web.StreamResponse:
     instances = (await read_body(request, VertexBody)).instances
-    if len(instances) > (most := request.app[PIPELINE].config.max_concurrent_requests):
+    if len(instances) > (most := request.app[PIPELINE].config.sure_places):
         raise TooManyPrompts(
             f"`instances` has {len(instances)} entries, but can have at most {most}."
         )

@@ -111,6 +111,7 @@ class Joiner:
             sampling_defaults=defaults,
             takes_bans=model.capabilities.takes_bans,
             id=model.id,
+            names=config.served_model_name or (model.id,),
             sha=model.sha or None,
             pipeline_tag=model.pipeline_tag or None,
             fingerprint=model.fingerprint,

@@ -37,6 +37,8 @@ class Call:
     span: "Span | None" = None
     began_at: float = field(default_factory=time.monotonic)
     num_requests: int = 0
+    body_bytes: int = 0  # as parsed
+    field_at_fault: str | None = None
     failure: str | None = None  # the first, by its label in the metrics
     _jobs: list[Job] = field(default_factory=list)
 
@@ -70,11 +72,12 @@ class Call:
     def summary(self) -> dict[str, str | int | float | None]:
         jobs = self._jobs
         if not jobs:
-            return {"error": self.failure}
+            return {"error": self.failure, "field": self.field_at_fault}
         finishes = [job.finish for job in jobs if job.finish]
         waits = [(job.started_at or time.monotonic()) - job.queued_at for job in jobs]
         firsts = [job.first_token_at - self.began_at for job in jobs if job.first_token_at]
         return {
+            "adapter": jobs[0].request.parameters.adapter or None,
             "prompt_tokens": sum(len(job.request.prompt_ids) for job in jobs),
             "cached_tokens": sum(finish.cached_tokens for finish in finishes),
             "generated_tokens": sum(len(job.generated_ids) for job in jobs),
@@ -94,6 +97,9 @@ class Call:
         metrics.input_length.observe(len(job.request.prompt_ids))
         metrics.max_new_tokens.observe(job.request.max_new_tokens)
         metrics.generated_tokens.value += len(job.generated_ids)
+        if adapter := job.request.parameters.adapter:
+            metrics.adapter_requests[adapter].value += 1
+            metrics.adapter_tokens[adapter].value += len(job.generated_ids)
         if not (job.finish and job.started_at):
             return
         inference_s = job.last_token_at - job.started_at

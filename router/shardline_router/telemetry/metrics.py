@@ -1,5 +1,6 @@
 """Every counter and histogram, under TGI's name where it has one."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
@@ -34,6 +35,8 @@ class Metrics:
         self.prompt_tokens, self.generated_tokens = Number(), Number()
         self.cached_tokens, self.prefix_hits = Number(), Number()
         self.drafted_tokens = Number()
+        self.adapter_requests = defaultdict[str, Number](Number)
+        self.adapter_tokens = defaultdict[str, Number](Number)
         self.resumes = {"lost": Number(), "drained": Number(), "stalled": Number()}
 
         self.steps, self.good_steps, self.failed_steps = (
@@ -96,6 +99,14 @@ class Metrics:
             "shardline_prefix_hits_total": (
                 self.prefix_hits.samples(),
                 "Finished requests that had any such tokens",
+            ),
+            "shardline_adapter_requests_total": (
+                labelled("adapter", self.adapter_requests),
+                "Requests that chose it",
+            ),
+            "shardline_adapter_tokens_total": (
+                labelled("adapter", self.adapter_tokens),
+                "Tokens that it made",
             ),
             "shardline_resumes_total": (
                 labelled("reason", self.resumes),

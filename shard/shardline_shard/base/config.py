@@ -15,6 +15,7 @@ class ShardConfig:
     huggingface_hub_cache: str | None = None
     weights_cache_override: str | None = None
     tokenizer_config_path: str | None = None
+    chat_template: str | None = None
     trust_remote_code: bool = False
     rope_scaling: str | None = None
     rope_factor: float = 1.0

@@ -80,7 +80,12 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     if config.device == "neuron-legacy" and isinstance(model, ModelSpec):
         require_support(config, model)
     text = read_text_format(
-        [folder, base], raw, config.trust_remote_code, record, config.tokenizer_config_path
+        [folder, base],
+        raw,
+        config.trust_remote_code,
+        record,
+        config.tokenizer_config_path,
+        config.chat_template,
     )
     found = choosable.find(config, text, record, download=download)
 

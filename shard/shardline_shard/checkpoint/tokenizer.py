@@ -19,6 +19,7 @@ from shardline_shard.checkpoint.record import Record, blaming, some
 
 SETTINGS_FILE = "tokenizer_config.json"
 SETTINGS_FLAG = "--tokenizer-config-path"
+TEMPLATE_FLAG = "--chat-template"
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", SETTINGS_FILE)
 SPECIAL_TOKEN_NAMES = [
     f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -73,6 +74,7 @@ def read_text_format(
     trust_remote_code: bool,
     record: Record,
     settings_path: str | None = None,
+    given_template: str | None = None,
 ) -> TextFormat:
     """Each part comes from the first of the folders that has it: an adapter's, then its base's.
 
@@ -105,7 +107,12 @@ def read_text_format(
         with blaming(SETTINGS_FLAG):
             given_files, given_tokens = _read_given_settings(settings_path, record)
         template_files, special_tokens = given_files + template_files, special_tokens | given_tokens
-    template = _read_chat_template(template_files, record)
+    template: str | None
+    if given_template:
+        with blaming(TEMPLATE_FLAG):
+            template = _read_given_template(given_template, record)
+    else:
+        template = _read_chat_template(template_files, record)
     return TextFormat(tokenizer, eos_ids, special_tokens, template, read_defaults(folders, record))
 
 
@@ -139,7 +146,7 @@ def _read_given_settings(
         what = "is not a file" if path.exists() else "does not exist"
         raise Refusal(f"{path} {what}. {remedy}")
     if path.name.endswith(("jinja", ".jinja2", ".j2")):
-        raise Refusal(f"{path} is a bare template. {remedy}")
+        raise Refusal(f"{path} is a bare template, for {TEMPLATE_FLAG}. {remedy}")
     folder = Folder(path.parent)
     tokens = _special_tokens(folder.read_json(path.name), path)
     if not (tokens or _template_in(folder, path.name)):
@@ -239,6 +246,20 @@ def _read_chat_template(files: Sequence[tuple[Folder, str]], record: Record) -> 
             return template
     record.note("chat template", "none, so only raw prompts are served", SETTINGS_FILE)
     return None
+
+
+def _read_given_template(given: str, record: Record) -> str:
+    """The template itself, or its file."""
+    if not re.search("{[{%]", given):
+        if not (path := user_path(given)).is_file():
+            raise Refusal(f"{path} is neither a file nor a Jinja template.")
+        if path.suffix == ".json":
+            raise Refusal(f"{path} is JSON. Give it as {SETTINGS_FLAG}.")
+        if not (given := Folder(path.parent).read_text(path.name)).strip():
+            raise Refusal(f"{path} is empty.")
+    record.note("chat template", f"{len(given)} characters", TEMPLATE_FLAG)
+    _check_syntax(given, TEMPLATE_FLAG, record)
+    return given
 
 
 def _template_in(folder: Folder, name: str) -> str | None:

@@ -39,13 +39,13 @@ class DetokenizeBody(Struct):
 
 def _cards(model: ServedModel) -> list[dict[str, object]]:
     base: dict[str, object] = {
-        "id": model.id,
         "object": "model",
         "created": 0,
         "owned_by": model.id,
     }
     base["max_model_len"] = model.max_total_tokens
-    return [base, *(base | {"id": name, "parent": model.id} for name in model.adapters)]
+    cards = [{"id": name, **base} for name in model.names]
+    return cards + [{"id": name, **base, "parent": model.names[0]} for name in model.adapters]
 
 
 @routes.get("/v1/models")

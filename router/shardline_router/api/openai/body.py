@@ -158,7 +158,7 @@ class CommonBody(SamplingBody, kw_only=True):
             if self.adapter_id not in (None, "", name):
                 raise Invalid("`model` and `adapter_id` name different adapters. Give one.")
             return name
-        if model.adapters and name not in (model.id, *PLACEHOLDER_MODELS):
+        if model.adapters and name not in (model.id, *model.names, *PLACEHOLDER_MODELS):
             raise unknown_model(name, model)
         return self.adapter_id or ""
 
@@ -168,5 +168,5 @@ CHAT_ONLY = CommonBody.REFUSED | refused(" ".join(CommonBody.__struct_fields__),
 
 
 def unknown_model(name: str, model: ServedModel) -> UnknownModel:
-    names = ", ".join([model.id, *model.adapters])
+    names = ", ".join([*model.names, *model.adapters])
     return UnknownModel(f"There is no model {name[:100]!r}. This server has {names}.")

@@ -55,7 +55,9 @@ async def chatting(request: web.Request, body: ChatBody) -> AsyncIterator[tuple[
 
 def model_name(request: web.Request, body: SamplingBody) -> str:
     """As it was asked for."""
-    return body.model if body.model and body.model != "tgi" else request.app[PIPELINE].model().id
+    return (
+        body.model if body.model and body.model != "tgi" else request.app[PIPELINE].model().names[0]
+    )
 
 
 async def answer_chat(request: web.Request, body: ChatBody) -> web.StreamResponse:

@@ -96,7 +96,7 @@ async def answer_completion(request: web.Request, body: CompletionBody) -> web.S
             TextWriter(index, echoes[index // parameters.num_choices], body, job.request.prompt_ids)
             for index, job in enumerate(generation.jobs)
         ]
-        envelope = new_envelope("text_completion", "cmpl", parameters.adapter or model.id)
+        envelope = new_envelope("text_completion", "cmpl", parameters.adapter or model.names[0])
         num_characters = sum(len(p.text) for p in prompts if isinstance(p, TextPrompt))
         return await send_reply(
             request, body, generation, envelope, writers, num_characters, usage_on_finish=True

@@ -62,9 +62,9 @@ def finish_reason(finish: Finish) -> str:
 def check_size(pipeline: Pipeline, num_prompts: int, num_choices: int) -> None:
     """More than the server holds at once would be told to try again, for ever."""
     config = pipeline.config
-    if num_prompts > (most := min(config.max_client_batch_size, config.max_concurrent_requests)):
+    if num_prompts > (most := min(config.max_client_batch_size, config.sure_places)):
         raise TooManyPrompts(f"`prompt` has {num_prompts} entries, but can have at most {most}.")
-    if num_choices > (most := config.max_concurrent_requests // num_prompts):
+    if num_choices > (most := config.sure_places // num_prompts):
         raise TooManyPrompts(f"`n` is {num_choices}, but can be at most {most}.")
 
 

@@ -135,7 +135,7 @@ $(XLA)/installed: pyproject.toml
 	test -x $(XLA)/bin/pip || micromamba create --quiet --yes --prefix "$(CURDIR)/$(XLA)" \
 	  --channel conda-forge python=3.11 pip "pytorch=2.9.1=cpu_generic*"
 	$(NO_KERNELS) $(XLA)/bin/pip install --editable ".[shard]" torch-xla==2.9.0 \
-	  $$(grep ^transformers constraints.txt) hypothesis pytest pytest-asyncio pytest-timeout
+	  $$(grep ^transformers constraints.txt) hypothesis peft pytest pytest-asyncio pytest-timeout
 	touch $@
 
 # The libtpu that torch-xla 2.9 pins.

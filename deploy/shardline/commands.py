@@ -38,7 +38,7 @@ PRIVATE = (
     *SUPERVISED,
     *"hostname port api_key cors_allow_origin compute_type aip_health_route".split(),
     *"aip_predict_route prometheus_port node_rank graceful_termination_timeout".split(),
-    *"num_nodes master_addr master_port".split(),
+    *"num_nodes master_addr master_port update_root".split(),
 )
 
 COMMANDS = {

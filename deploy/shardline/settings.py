@@ -134,6 +134,24 @@ GROUPS = {
             list_flags=("--lora-modules",),
             repeats=True,
         ),
+        Setting(
+            "update_root",
+            values.absolute_folder,
+            "Let callers load adapters and weights from this folder, with no restart",
+            ("SHARDLINE_UPDATE_ROOT",),
+        ),
+        Setting(
+            "max_loras",
+            values.count(1, 256),
+            "Adapters that are on the device at a time; by default up to 16",
+            ("SHARDLINE_MAX_LORAS",),
+        ),
+        Setting(
+            "max_lora_rank",
+            values.count(1, 1024),
+            "The highest rank of an adapter; with static shapes, by default 16 for a live one",
+            ("SHARDLINE_MAX_LORA_RANK",),
+        ),
     ),
     "Lengths and memory": (
         Setting(
@@ -202,6 +220,12 @@ GROUPS = {
         Setting("aip_predict_route", values.route, "Where Vertex AI posts"),
         Setting("disable_grammar_support", values.boolean, "Refuse grammars and tools"),
         Setting("sampling_defaults", values.boolean, "On /v1, default to generation_config.json"),
+        Setting(
+            "logprobs_mode",
+            values.one_of("raw_logprobs", "processed_logprobs"),
+            "On /v1, report the model's logprobs, or those that the sampler drew from",
+            ("SHARDLINE_LOGPROBS_MODE",),
+        ),
         Setting("max_best_of", values.count(), "The most for best_of"),
         Setting("max_stop_sequences", values.count(0, 64), "Stop strings in one request"),
         Setting(
@@ -426,9 +450,9 @@ HINTS = {
     "--enable-prefix-caching": "leave it out: the prefix cache is on",
     "--no-enable-prefix-caching": "use --prefix-caching=false",
     "--enable-chunked-prefill": "leave it out: prompts are chunked",
-    "--enable-lora": "leave it out: --lora-modules is enough",
-    "--max-lora-rank": "leave it out: adapters may have any rank",
-    "--max-loras": "leave it out: a batch may mix all the adapters",
+    "--enable-lora": "leave it out: --lora-modules or --update-root is enough",
+    "--max-cpu-loras": "leave it out: all adapters wait in the host's memory",
+    "--weight-transfer-config": "NCCL transfer is not supported: use --update-root",
     "--max-num-batched-tokens": "use --max-batch-prefill-tokens, which counts only prompts' tokens",
     "--data-parallel-size": "use --replicas",
     "--pipeline-parallel-size": "use --num-shard, and --num-nodes for several hosts",

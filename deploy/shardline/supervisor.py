@@ -49,15 +49,16 @@ def orders_for(given: Mapping[str, Any], layout: Layout, folder: str) -> list[Or
     shares = config.device != "cpu" and config.replicas > len(allowed)
     cores = [allowed] * config.replicas if shares else divide_cores(allowed, config.replicas)
     names = [f"shard-{i}" for i in range(config.replicas)] if config.replicas > 1 else ["shard"]
-    shared = _shared_memory(config)
+    shared, kept = _shared_memory(config), f"{folder}/adapters"
     addresses = tuple(f"unix://{folder}/{name}" for name in names)
     shards = [
-        Orders(name, replace(config, listen=address), own, variables | shared)
+        Orders(name, replace(config, listen=address, keep_folder=kept), own, variables | shared)
         for name, address, own, variables in zip(
             names, addresses, cores, layout.variables, strict=True
         )
     ]
-    router = Orders("router", make_config(RouterConfig, {**given, "shard": addresses}))
+    own = {"shard": addresses, "owns_shards": True}
+    router = Orders("router", make_config(RouterConfig, {**given, **own}))
     return shards if config.node_rank else [router, *shards]  # only node 0 takes requests
 
 

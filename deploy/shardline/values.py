@@ -123,6 +123,11 @@ def folder(value: str) -> str:
     return value
 
 
+def absolute_folder(value: str) -> str:
+    """The same in every process. It need not exist yet, nor on a router's host."""
+    return os.path.abspath(os.path.expanduser(folder(value)))  # noqa: PTH100, PTH111
+
+
 def is_ip_address(text: str) -> bool:
     try:
         ipaddress.ip_address(text.strip("[]"))

@@ -113,6 +113,8 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """The model's logits for this request held NaN or infinity."""
     ERROR_CODE_INTERNAL: _ErrorCode.ValueType  # 6
     """A fault in the shard. Its log has the details."""
+    ERROR_CODE_NO_VERSION: _ErrorCode.ValueType  # 7
+    """The shard does not hold that version of the weights or of the adapter."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper): ...
 
@@ -129,6 +131,8 @@ ERROR_CODE_NON_FINITE: ErrorCode.ValueType  # 5
 """The model's logits for this request held NaN or infinity."""
 ERROR_CODE_INTERNAL: ErrorCode.ValueType  # 6
 """A fault in the shard. Its log has the details."""
+ERROR_CODE_NO_VERSION: ErrorCode.ValueType  # 7
+"""The shard does not hold that version of the weights or of the adapter."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 class _Phase:
@@ -225,6 +229,8 @@ class Request(_message.Message):
     BANNED_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Your name for the request, unique within its batch. Each Output repeats it."""
     text: _builtins.str
@@ -259,6 +265,11 @@ class Request(_message.Message):
     """Only requests with the same salt share a cached prefix. At most 1,024 bytes."""
     priority: _builtins.int
     """A request with a lower number has its prompt computed sooner, and is preempted later."""
+    weights_version: _builtins.str
+    """Two of `Model.held_versions`, in place of those that are served now. Give them to resume a
+    request on a shard that may be updated.
+    """
+    adapter_version: _builtins.str
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -325,10 +336,12 @@ class Request(_message.Message):
         banned: _abc.Iterable[Global___TokenIds] | None = ...,
         cache_salt: _builtins.str = ...,
         priority: _builtins.int = ...,
+        weights_version: _builtins.str = ...,
+        adapter_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "add_special_tokens", b"add_special_tokens", "grammar", b"grammar", "max_new_tokens", b"max_new_tokens", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "banned", b"banned", "cache_salt", b"cache_salt", "generated_ids", b"generated_ids", "grammar", b"grammar", "id", b"id", "ignore_eos", b"ignore_eos", "keep_stop_text", b"keep_stop_text", "logprob_source", b"logprob_source", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "top_n_tokens", b"top_n_tokens", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "adapter", b"adapter", "adapter_version", b"adapter_version", "add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "banned", b"banned", "cache_salt", b"cache_salt", "generated_ids", b"generated_ids", "grammar", b"grammar", "id", b"id", "ignore_eos", b"ignore_eos", "keep_stop_text", b"keep_stop_text", "logprob_source", b"logprob_source", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "top_n_tokens", b"top_n_tokens", "traceparent", b"traceparent", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -669,6 +682,8 @@ class Finish(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_TEXT_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     prompt_tokens: _builtins.int
     generated_tokens: _builtins.int
@@ -681,6 +696,9 @@ class Finish(_message.Message):
     """How many tokens took no step of their own, because --speculate had drafted them rightly."""
     stop_text: _builtins.str
     """The stop string that ended it, if one did."""
+    weights_version: _builtins.str
+    """The versions that made every token."""
+    adapter_version: _builtins.str
     def __init__(
         self,
         *,
@@ -691,10 +709,12 @@ class Finish(_message.Message):
         seed: _builtins.int | None = ...,
         drafted_tokens: _builtins.int = ...,
         stop_text: _builtins.str = ...,
+        weights_version: _builtins.str = ...,
+        adapter_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "seed", b"seed", "stop_text", b"stop_text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "adapter_version", b"adapter_version", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "seed", b"seed", "stop_text", b"stop_text", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -1162,6 +1182,7 @@ class Status(_message.Message):
     FREE_REQUESTS_FIELD_NUMBER: _builtins.int
     FREE_TOKENS_FIELD_NUMBER: _builtins.int
     IS_STALLED_FIELD_NUMBER: _builtins.int
+    MODEL_CHANGES_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
     """Changes when the shard restarts, which ends every batch."""
     phase: Global___Phase.ValueType
@@ -1178,6 +1199,8 @@ class Status(_message.Message):
     """A step is far past its usual time. Until it ends, new requests are told busy, and a shard that
     was ready says PHASE_CHECKING. It keeps its requests, which you may drop and resume elsewhere.
     """
+    model_changes: _builtins.int
+    """When this is above your `Model.changes`, call Describe again."""
     def __init__(
         self,
         *,
@@ -1188,10 +1211,11 @@ class Status(_message.Message):
         free_requests: _builtins.int = ...,
         free_tokens: _builtins.int = ...,
         is_stalled: _builtins.bool = ...,
+        model_changes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "free_requests", b"free_requests", "free_tokens", b"free_tokens", "is_stalled", b"is_stalled", "kv_tokens_used", b"kv_tokens_used", "num_requests", b"num_requests", "phase", b"phase"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "free_requests", b"free_requests", "free_tokens", b"free_tokens", "is_stalled", b"is_stalled", "kv_tokens_used", b"kv_tokens_used", "model_changes", b"model_changes", "num_requests", b"num_requests", "phase", b"phase"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1203,6 +1227,26 @@ class Model(_message.Message):
 
     @_typing.final
     class SpecialTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class AdapterVersionsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -1237,6 +1281,13 @@ class Model(_message.Message):
     SELF_CHECK_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_VERSIONS_FIELD_NUMBER: _builtins.int
+    HELD_VERSIONS_FIELD_NUMBER: _builtins.int
+    CATALOG_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
+    FIRST_ADAPTERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The Hub id or folder that the shard was given."""
     sha: _builtins.str
@@ -1255,6 +1306,12 @@ class Model(_message.Message):
     chat_template: _builtins.str
     """The Jinja chat template, and the variables such as "bos_token" that it may use."""
     self_check: Global___SelfCheck.ValueType
+    shape: _builtins.str
+    """Its layers and its width. With the family, it tells another version from another model."""
+    weights_version: _builtins.str
+    """Hashes of what new requests get: the weights with all else of the fingerprint, and each adapter."""
+    changes: _builtins.int
+    """Rises whenever any of these four changes."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Any of these ends a request."""
@@ -1275,6 +1332,20 @@ class Model(_message.Message):
     def sampling_defaults(self) -> Global___Sampling:
         """What generation_config.json recommends. The shard itself never applies it."""
 
+    @_builtins.property
+    def adapter_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def held_versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The versions that a request may name. One that is served can be missing, if it was not staged."""
+
+    @_builtins.property
+    def catalog(self) -> Global___Catalog:
+        """The last that was published."""
+
+    @_builtins.property
+    def first_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that --lora-adapters gave."""
+
     def __init__(
         self,
         *,
@@ -1294,10 +1365,17 @@ class Model(_message.Message):
         self_check: Global___SelfCheck.ValueType = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         sampling_defaults: Global___Sampling | None = ...,
+        shape: _builtins.str = ...,
+        weights_version: _builtins.str = ...,
+        adapter_versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        held_versions: _abc.Iterable[_builtins.str] | None = ...,
+        catalog: Global___Catalog | None = ...,
+        changes: _builtins.int = ...,
+        first_adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "capabilities", b"capabilities", "chat_template", b"chat_template", "pipeline_tag", b"pipeline_tag", "sampling_defaults", b"sampling_defaults", "sha", b"sha"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "capabilities", b"capabilities", "catalog", b"catalog", "chat_template", b"chat_template", "pipeline_tag", b"pipeline_tag", "sampling_defaults", b"sampling_defaults", "sha", b"sha"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "adapters", b"adapters", "capabilities", b"capabilities", "chat_template", b"chat_template", "decisions", b"decisions", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "family", b"family", "fingerprint", b"fingerprint", "id", b"id", "pipeline_tag", b"pipeline_tag", "sampling_defaults", b"sampling_defaults", "self_check", b"self_check", "sha", b"sha", "special_tokens", b"special_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_pipeline_tag", b"_pipeline_tag", "_sha", b"_sha", "adapter_versions", b"adapter_versions", "adapters", b"adapters", "capabilities", b"capabilities", "catalog", b"catalog", "changes", b"changes", "chat_template", b"chat_template", "decisions", b"decisions", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "family", b"family", "fingerprint", b"fingerprint", "first_adapters", b"first_adapters", "held_versions", b"held_versions", "id", b"id", "pipeline_tag", b"pipeline_tag", "sampling_defaults", b"sampling_defaults", "self_check", b"self_check", "sha", b"sha", "shape", b"shape", "special_tokens", b"special_tokens", "vocab_size", b"vocab_size", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
@@ -1390,6 +1468,8 @@ class Limits(_message.Message):
     MAX_REQUESTS_PER_CALLER_FIELD_NUMBER: _builtins.int
     MAX_PREFILL_REQUESTS_FIELD_NUMBER: _builtins.int
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_LORAS_FIELD_NUMBER: _builtins.int
+    MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
     max_input_tokens: _builtins.int
     """The longest prompt, and the longest prompt plus output, of one request."""
     max_total_tokens: _builtins.int
@@ -1416,6 +1496,9 @@ class Limits(_message.Message):
     max_prefill_requests: _builtins.int
     """Requests in one Prefill, and the size of any message that you send."""
     max_message_bytes: _builtins.int
+    max_loras: _builtins.int
+    """Adapters that one step can mix; requests for any more wait. And the highest rank to stage."""
+    max_lora_rank: _builtins.int
     def __init__(
         self,
         *,
@@ -1430,10 +1513,12 @@ class Limits(_message.Message):
         max_requests_per_caller: _builtins.int = ...,
         max_prefill_requests: _builtins.int = ...,
         max_message_bytes: _builtins.int = ...,
+        max_loras: _builtins.int = ...,
+        max_lora_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "lease_s", b"lease_s", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_size", b"max_batch_size", "max_batch_total_tokens", b"max_batch_total_tokens", "max_input_tokens", b"max_input_tokens", "max_message_bytes", b"max_message_bytes", "max_outputs_ahead", b"max_outputs_ahead", "max_prefill_requests", b"max_prefill_requests", "max_requests_per_caller", b"max_requests_per_caller", "max_total_tokens", b"max_total_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "lease_s", b"lease_s", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_batch_size", b"max_batch_size", "max_batch_total_tokens", b"max_batch_total_tokens", "max_input_tokens", b"max_input_tokens", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_message_bytes", b"max_message_bytes", "max_outputs_ahead", b"max_outputs_ahead", "max_prefill_requests", b"max_prefill_requests", "max_requests_per_caller", b"max_requests_per_caller", "max_total_tokens", b"max_total_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1468,3 +1553,134 @@ class Counters(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Counters: _TypeAlias = Counters  # noqa: Y015
+
+@_typing.final
+class StageRequest(_message.Message):
+    """---------------------------------------------------------------------------------------------
+    Updates
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    IS_ADAPTER_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """A folder inside --update-root, or a path from there."""
+    is_adapter: _builtins.bool
+    id: _builtins.str
+    """If it is set, the call is refused unless that is the version which it finds."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        is_adapter: _builtins.bool = ...,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "is_adapter", b"is_adapter", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageRequest: _TypeAlias = StageRequest  # noqa: Y015
+
+@_typing.final
+class Version(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    path: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Version: _TypeAlias = Version  # noqa: Y015
+
+@_typing.final
+class Catalog(_message.Message):
+    """All that differs from what a shard was started with. Routers pass the newest that they have seen
+    to each of their shards.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AdaptersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Version: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Version | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """Above that of the last."""
+    @_builtins.property
+    def weights(self) -> Global___Version:
+        """Unset means those that it was started with."""
+
+    @_builtins.property
+    def replaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If there are any, `weights` is only for shards whose `Model.id` is among these."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.MessageMap[_builtins.str, Global___Version]:
+        """By name, 1,024 at most. One with no id unloads an adapter of --lora-adapters."""
+
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        weights: Global___Version | None = ...,
+        replaces: _abc.Iterable[_builtins.str] | None = ...,
+        adapters: _abc.Mapping[_builtins.str, Global___Version] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "number", b"number", "replaces", b"replaces", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Catalog: _TypeAlias = Catalog  # noqa: Y015
+
+@_typing.final
+class Empty(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Empty: _TypeAlias = Empty  # noqa: Y015

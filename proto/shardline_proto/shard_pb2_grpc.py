@@ -57,6 +57,21 @@ class ShardStub:
                 request_serializer=shardline__proto_dot_shard__pb2.Request.SerializeToString,
                 response_deserializer=shardline__proto_dot_shard__pb2.Output.FromString,
                 _registered_method=True)
+        self.Stage = channel.unary_unary(
+                '/shardline.v1.Shard/Stage',
+                request_serializer=shardline__proto_dot_shard__pb2.StageRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_shard__pb2.Version.FromString,
+                _registered_method=True)
+        self.Publish = channel.unary_unary(
+                '/shardline.v1.Shard/Publish',
+                request_serializer=shardline__proto_dot_shard__pb2.Catalog.SerializeToString,
+                response_deserializer=shardline__proto_dot_shard__pb2.Model.FromString,
+                _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/shardline.v1.Shard/ResetPrefixCache',
+                request_serializer=shardline__proto_dot_shard__pb2.Empty.SerializeToString,
+                response_deserializer=shardline__proto_dot_shard__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class ShardServicer:
@@ -117,8 +132,36 @@ class ShardServicer:
         """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
         answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
         INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining), RESOURCE_EXHAUSTED (read
-        too slowly) or INTERNAL. A call that waits counts towards `Limits.max_requests_per_caller`;
+        too slowly), FAILED_PRECONDITION (no such version) or INTERNAL.
+        A call that waits counts towards `Limits.max_requests_per_caller`;
         past that it gets RESOURCE_EXHAUSTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stage(self, request, context):
+        """The next three need --update-root, and otherwise give FAILED_PRECONDITION. To change what
+        several shards serve, Stage on all of them, and Publish only if all have succeeded.
+
+        Loads an adapter or new weights, and checks them as a start does, while requests go on. One
+        that is refused gives INVALID_ARGUMENT. A version that is neither served nor used is kept for
+        five minutes, or until 16 newer ones wait, or if it is weights, until other weights are staged.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Publish(self, request, context):
+        """Decides which versions new requests get. Running ones keep theirs. It gives ABORTED, and
+        changes nothing, if the shard has a newer catalog or does not hold the weights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetPrefixCache(self, request, context):
+        """No later request reuses what earlier ones have computed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -166,6 +209,21 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=shardline__proto_dot_shard__pb2.Request.FromString,
                     response_serializer=shardline__proto_dot_shard__pb2.Output.SerializeToString,
+            ),
+            'Stage': grpc.unary_unary_rpc_method_handler(
+                    servicer.Stage,
+                    request_deserializer=shardline__proto_dot_shard__pb2.StageRequest.FromString,
+                    response_serializer=shardline__proto_dot_shard__pb2.Version.SerializeToString,
+            ),
+            'Publish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Publish,
+                    request_deserializer=shardline__proto_dot_shard__pb2.Catalog.FromString,
+                    response_serializer=shardline__proto_dot_shard__pb2.Model.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=shardline__proto_dot_shard__pb2.Empty.FromString,
+                    response_serializer=shardline__proto_dot_shard__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -384,6 +442,87 @@ class Shard:
             '/shardline.v1.Shard/Generate',
             shardline__proto_dot_shard__pb2.Request.SerializeToString,
             shardline__proto_dot_shard__pb2.Output.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Shard/Stage',
+            shardline__proto_dot_shard__pb2.StageRequest.SerializeToString,
+            shardline__proto_dot_shard__pb2.Version.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Publish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Shard/Publish',
+            shardline__proto_dot_shard__pb2.Catalog.SerializeToString,
+            shardline__proto_dot_shard__pb2.Model.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Shard/ResetPrefixCache',
+            shardline__proto_dot_shard__pb2.Empty.SerializeToString,
+            shardline__proto_dot_shard__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

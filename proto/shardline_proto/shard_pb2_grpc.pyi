@@ -85,9 +85,24 @@ class ShardStub:
     """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
     answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
     INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining), RESOURCE_EXHAUSTED (read
-    too slowly) or INTERNAL. A call that waits counts towards `Limits.max_requests_per_caller`;
+    too slowly), FAILED_PRECONDITION (no such version) or INTERNAL.
+    A call that waits counts towards `Limits.max_requests_per_caller`;
     past that it gets RESOURCE_EXHAUSTED.
     """
+    Stage: _grpc.UnaryUnaryMultiCallable[_shard_pb2.StageRequest, _shard_pb2.Version]
+    """The next three need --update-root, and otherwise give FAILED_PRECONDITION. To change what
+    several shards serve, Stage on all of them, and Publish only if all have succeeded.
+
+    Loads an adapter or new weights, and checks them as a start does, while requests go on. One
+    that is refused gives INVALID_ARGUMENT. A version that is neither served nor used is kept for
+    five minutes, or until 16 newer ones wait, or if it is weights, until other weights are staged.
+    """
+    Publish: _grpc.UnaryUnaryMultiCallable[_shard_pb2.Catalog, _shard_pb2.Model]
+    """Decides which versions new requests get. Running ones keep theirs. It gives ABORTED, and
+    changes nothing, if the shard has a newer catalog or does not hold the weights.
+    """
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_shard_pb2.Empty, _shard_pb2.Empty]
+    """No later request reuses what earlier ones have computed."""
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
@@ -114,9 +129,24 @@ class ShardAsyncStub(ShardStub):
     """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
     answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
     INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining), RESOURCE_EXHAUSTED (read
-    too slowly) or INTERNAL. A call that waits counts towards `Limits.max_requests_per_caller`;
+    too slowly), FAILED_PRECONDITION (no such version) or INTERNAL.
+    A call that waits counts towards `Limits.max_requests_per_caller`;
     past that it gets RESOURCE_EXHAUSTED.
     """
+    Stage: _aio.UnaryUnaryMultiCallable[_shard_pb2.StageRequest, _shard_pb2.Version]  # type: ignore[assignment]
+    """The next three need --update-root, and otherwise give FAILED_PRECONDITION. To change what
+    several shards serve, Stage on all of them, and Publish only if all have succeeded.
+
+    Loads an adapter or new weights, and checks them as a start does, while requests go on. One
+    that is refused gives INVALID_ARGUMENT. A version that is neither served nor used is kept for
+    five minutes, or until 16 newer ones wait, or if it is weights, until other weights are staged.
+    """
+    Publish: _aio.UnaryUnaryMultiCallable[_shard_pb2.Catalog, _shard_pb2.Model]  # type: ignore[assignment]
+    """Decides which versions new requests get. Running ones keep theirs. It gives ABORTED, and
+    changes nothing, if the shard has a newer catalog or does not hold the weights.
+    """
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_shard_pb2.Empty, _shard_pb2.Empty]  # type: ignore[assignment]
+    """No later request reuses what earlier ones have computed."""
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -188,8 +218,41 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         """Runs one request and streams its outputs. Cancel the call to stop it. Where Prefill would
         answer "busy", Generate waits for room. Any other Error ends the stream with a gRPC status:
         INVALID_ARGUMENT, OUT_OF_RANGE (never fits), UNAVAILABLE (draining), RESOURCE_EXHAUSTED (read
-        too slowly) or INTERNAL. A call that waits counts towards `Limits.max_requests_per_caller`;
+        too slowly), FAILED_PRECONDITION (no such version) or INTERNAL.
+        A call that waits counts towards `Limits.max_requests_per_caller`;
         past that it gets RESOURCE_EXHAUSTED.
         """
+
+    @_abc_1.abstractmethod
+    def Stage(
+        self,
+        request: _shard_pb2.StageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.Version, _abc.Awaitable[_shard_pb2.Version]]:
+        """The next three need --update-root, and otherwise give FAILED_PRECONDITION. To change what
+        several shards serve, Stage on all of them, and Publish only if all have succeeded.
+
+        Loads an adapter or new weights, and checks them as a start does, while requests go on. One
+        that is refused gives INVALID_ARGUMENT. A version that is neither served nor used is kept for
+        five minutes, or until 16 newer ones wait, or if it is weights, until other weights are staged.
+        """
+
+    @_abc_1.abstractmethod
+    def Publish(
+        self,
+        request: _shard_pb2.Catalog,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.Model, _abc.Awaitable[_shard_pb2.Model]]:
+        """Decides which versions new requests get. Running ones keep theirs. It gives ABORTED, and
+        changes nothing, if the shard has a newer catalog or does not hold the weights.
+        """
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _shard_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.Empty, _abc.Awaitable[_shard_pb2.Empty]]:
+        """No later request reuses what earlier ones have computed."""
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -6,7 +6,7 @@ import logging
 
 from aiohttp import web
 
-from shardline_router.api import anthropic, openai, sagemaker, status, tgi, vertex
+from shardline_router.api import anthropic, openai, sagemaker, status, tgi, updates, vertex
 from shardline_router.api.access import require_key
 from shardline_router.api.bodies import keep_pace
 from shardline_router.api.connections import ROOM, allow_refusal, end_unsized_reply, listening
@@ -32,6 +32,7 @@ def make_app(pipeline: Pipeline) -> web.Application:
     for dialect in (tgi, openai, anthropic, sagemaker, vertex, status, pages):
         app.add_routes(dialect.routes)
     vertex.add_named_routes(app, pipeline.config)
+    updates.add_routes(app, pipeline.config)
     app[pages.DOCUMENT] = make_document(app.router.routes(), pipeline.config)
     app.on_response_prepare.append(end_unsized_reply)
     allow_origins(app, pipeline.config.cors_allow_origin)

@@ -35,6 +35,9 @@ class RouterConfig:
     validation_workers: int = 2
     disable_grammar_support: bool = False
     sampling_defaults: bool = True
+    logprobs_mode: str = "raw_logprobs"
+    update_root: str | None = None
+    owns_shards: bool = False  # `serve` starts them, so none is ever meant to differ
 
     log_level: str = "info"
     json_output: bool = False

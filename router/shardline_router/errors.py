@@ -91,3 +91,15 @@ class IncompleteStream(Incomplete):
 
 class Unavailable(RouterError):
     status, error_type, prefix = 503, "healthcheck", "unhealthy: "
+
+
+class Outdated(GenerationFailed):
+    """No shard has the request's versions any longer. It has no output, so it can begin anew."""
+
+
+class NotFound(RouterError):
+    status, error_type = 404, "not_found"
+
+
+class UpdateRefused(RouterError):
+    status, error_type = 400, "update_refused"

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
 from shardline_proto.stops import StopMatcher
-from shardline_router.errors import RouterError
+from shardline_router.errors import Outdated
 from shardline_router.generation import (
     CallPart,
     Completion,
@@ -22,17 +23,24 @@ from shardline_router.prompt.reader import ReplyReader
 from shardline_router.scheduling.dispatcher import Dispatcher
 
 Listener = Callable[[int, Event], None]  # is given the index of the event's prompt
+Renew = Callable[
+    [int], Awaitable[Request]
+]  # prepares one again, for the versions that there are now
 
 
 class Generation:
     """It has one request for each prompt and choice."""
 
-    def __init__(self, requests: Sequence[Request], dispatcher: Dispatcher, began: float) -> None:
+    def __init__(
+        self, requests: Sequence[Request], dispatcher: Dispatcher, began: float, renew: Renew
+    ) -> None:
         self.received_at = began
         self.validated_at = time.monotonic()
         self.readers = [*map(_reader_for, requests)]
         self._dispatcher = dispatcher
         self._shows_special_tokens = requests[0].parameters.shows_special_tokens
+        self._spells_ids = requests[0].parameters.spells_ids
+        self._renew, self._renewals = renew, list[asyncio.Task[None]]()
         self._early: list[tuple[int, Event]] = []
         self._listener: Listener = lambda *news: self._early.append(news)
         self._error: Exception | None = None
@@ -45,6 +53,12 @@ class Generation:
     @property
     def num_thought_tokens(self) -> int:
         return sum(reader.num_thought_tokens for reader in self.readers if reader)
+
+    def cancel(self) -> None:
+        for task in self._renewals:
+            task.cancel()
+        for job in self.jobs:
+            self._dispatcher.cancel(job)
 
     async def follow(self, listener: Listener) -> None:
         """Show each event to `listener` as it arrives, until the last. Raises RouterError.
@@ -63,22 +77,33 @@ class Generation:
         await self.follow(lambda index, event: histories[index].append(event))
         return [_completion(history) for history in histories]
 
-    def _receive(self, index: int, event: Event | RouterError) -> None:
+    def _receive(self, index: int, event: Event | Exception) -> None:
         if self._error:
             return
+        if isinstance(event, Outdated):
+            self._renewals.append(asyncio.create_task(self._begin_anew(index)))
+            return
         try:
-            if isinstance(event, RouterError):
+            if isinstance(event, Exception):
                 raise event
             if self._shows_special_tokens:
                 event = _with_special_text(event)
             if reader := self.readers[index]:
                 event = self._read(index, reader, event)
-            self._listener(index, event)
+            self._listener(index, _with_spelled_ids(event) if self._spells_ids else event)
             self._num_unfinished -= event.finish is not None
         except Exception as error:  # it is this call's alone, and must not reach the shard's loop
             self._error, self.jobs[index].error_type = error, type(error)
         if self._error or not self._num_unfinished:
             self._has_ended.set()
+
+    async def _begin_anew(self, index: int) -> None:
+        try:
+            request = await self._renew(index)
+        except Exception as error:
+            return self._receive(index, error)
+        self.readers[index] = _reader_for(request)
+        return self._dispatcher.resubmit(self.jobs[index], request)
 
     def _read(self, index: int, reader: ReplyReader, event: Event) -> Event:
         if not (token := event.token):
@@ -109,6 +134,14 @@ def _with_special_text(event: Event) -> Event:
     if not (token and token.special) or is_end:
         return event
     return replace(event, token=replace(token, text=token.text + token.piece))
+
+
+def _with_spelled_ids(event: Event) -> Event:
+    def spelled(token: Any) -> Any:
+        return replace(token, piece=f"token_id:{token.id}", top=[*map(spelled, token.top)])
+
+    scored = [*map(spelled, event.prompt_tokens)]
+    return replace(event, prompt_tokens=scored, token=event.token and spelled(event.token))
 
 
 def _completion(events: Sequence[Event]) -> Completion:

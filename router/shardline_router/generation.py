@@ -98,6 +98,7 @@ class Parameters(Struct, frozen=True):
     cache_salt: str = ""
     priority: int = 0
     shows_special_tokens: bool = False  # in the text
+    spells_ids: bool = False  # a token's piece is its id, as vLLM writes it
 
 
 class Request(Struct, frozen=True):
@@ -109,6 +110,7 @@ class Request(Struct, frozen=True):
     generated_ids: Sequence[int] = ()  # when it is resumed
     traceparent: str = ""
     layout: Layout = Layout()  # of a chat's reply
+    versions: tuple[str, ...] = ()  # of the weights, and then of any adapter
 
     def choices(self) -> list["Request"]:
         """One for each choice, with a seed of its own. The first keeps the seed as it is."""

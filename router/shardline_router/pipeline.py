@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from shardline_router.config import RouterConfig
 from shardline_router.errors import GenerationFailed, Overloaded, Unavailable
 from shardline_router.following import Generation
-from shardline_router.generation import Parameters, Prompt
+from shardline_router.generation import Parameters, Prompt, Request
 from shardline_router.model import ServedModel
 from shardline_router.pacing import Pacer
 from shardline_router.prompt.preparer import Preparer
@@ -38,10 +38,13 @@ class Pipeline:
         self._is_idle.set()
 
     def model(self) -> ServedModel:
-        """Raises Unavailable until a shard has been ready."""
-        if self.fleet.model is None:
-            raise Unavailable("no shard is ready yet.")
-        return self.fleet.model
+        """The newest. This and the next raise Unavailable until a shard has been ready."""
+        return _known(self.fleet.models.newest)
+
+    def choose_model(self, *names: str | None) -> ServedModel:
+        """The one for this call, which gives these names for it or for an adapter."""
+        CALL.get().model = model = _known(self.fleet.models.choose(names))
+        return model
 
     def check_ready(self) -> None:
         if self._is_draining:
@@ -50,7 +53,7 @@ class Pipeline:
             raise Unavailable("no shard is ready.")
 
     @contextmanager
-    def admit(self, count: int, num_bytes: int = 0) -> Iterator[ServedModel]:
+    def admit(self, count: int, num_bytes: int = 0) -> Iterator[None]:
         """Hold `count` of the places that queued and running requests share, for such a body."""
         self.check_ready()
         is_light = self._admitted_bytes + num_bytes <= BURST_BYTES
@@ -61,7 +64,7 @@ class Pipeline:
             self._num_admitted += count
             self._admitted_bytes += num_bytes
             try:
-                yield self.model()
+                yield
             finally:
                 self._num_admitted -= count
                 self._admitted_bytes -= num_bytes
@@ -85,21 +88,34 @@ class Pipeline:
         """Every refusal is raised on entry, before a reply begins. Leaving cancels what remains."""
         began = time.monotonic()
         call, count = CALL.get(None) or Call(self.metrics), len(prompts) * parameters.num_choices
-        with call.accounting(count) as jobs, self.admit(count, call.body_bytes) as model:
-            requests = [await self.preparer.prepare(model, p, parameters) for p in prompts]
-            requests = [choice for request in requests for choice in request.choices()]
-            if self.model().fingerprint != model.fingerprint:
-                raise Unavailable("the model has just been replaced. Try again.")
-            if call.span:
-                requests = [replace(each, traceparent=call.span.traceparent) for each in requests]
-            generation = Generation(requests, self.dispatcher, began)
+        model = call.model
+
+        def choose() -> ServedModel:
+            return _known(self.fleet.models.choose([parameters.adapter]))
+
+        async def prepare(model: ServedModel, prompt: Prompt) -> list[Request]:
+            request = await self.preparer.prepare(model, prompt, parameters)
+            return replace(
+                request, traceparent=call.span.traceparent if call.span else ""
+            ).choices()
+
+        async def renew(index: int) -> Request:
+            number, choice = divmod(index, parameters.num_choices)
+            choices = await prepare(choose(), prompts[number])
+            call.num_renewals += 1
+            return choices[choice]
+
+        with call.accounting(count) as jobs, self.admit(count, call.body_bytes):
+            if not model or parameters.adapter not in ("", *model.adapters):
+                model = choose()
+            requests = [each for prompt in prompts for each in await prepare(model, prompt)]
+            generation = Generation(requests, self.dispatcher, began, renew)
             jobs += generation.jobs
             try:
                 yield generation
             finally:
                 self._busy_until = time.monotonic() + BUSY_S
-                for job in generation.jobs:
-                    self.dispatcher.cancel(job)
+                generation.cancel()
 
     def _is_busy(self) -> bool:
         return self.dispatcher.num_running > 0 or time.monotonic() < self._busy_until
@@ -107,6 +123,7 @@ class Pipeline:
     async def drain(self) -> None:
         """Admit no more, let running requests finish, and fail those that miss the deadline."""
         self._is_draining = True
+        self.dispatcher.resume()
         for timeout_s in (self.config.graceful_termination_timeout, LAST_WORDS_S):
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._until_idle(), timeout_s)
@@ -117,3 +134,9 @@ class Pipeline:
     async def _until_idle(self) -> None:
         while self._num_calls:  # a stream lets go for an instant, between generating and sending
             await self._is_idle.wait()
+
+
+def _known(model: ServedModel | None) -> ServedModel:
+    if model is None:
+        raise Unavailable("no shard is ready yet.")
+    return model

@@ -198,7 +198,8 @@ def test_the_model_is_an_argument_or_a_flag(command):
 
 def test_a_command_line_of_vllms_means_the_same():
     words = (
-        "serve m --host 127.0.0.1 --max-model-len 9 -tp 2 --gpu-memory-utilization 0.5 --dtype auto "
+        "serve m --host 127.0.0.1 --max-model-len 9 -tp 2 --gpu-memory-utilization 0.5 "
+        "--dtype auto "
         '--served-model-name a b --lora-modules c=./d {"name":"e","path":"f"} --chat-template t'
     )
     assert parse(words.split(), {})[1] == {

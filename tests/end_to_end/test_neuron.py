@@ -9,7 +9,9 @@ import sys
 import psutil
 import pytest
 
+from tests.end_to_end import test_updates
 from tests.support import legacy_device
+from tests.support.adapters import save_adapters
 from tests.support.hosts import inferentia_host
 from tests.support.models import save_tiny
 from tests.support.processes import Http, Process, have_ended, wait_until
@@ -207,3 +209,18 @@ def test_a_placeholder_for_the_library_is_refused(tmp_path, tiny_model):
     ) as s:
         assert s.wait_for_exit() != 0
         assert "placeholder" in s.log.splitlines()[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_two_cores_take_an_adapter_and_new_weights_and_compile_nothing(tmp_path):
+    old, new = (save_tiny(tmp_path / str(seed), seed=seed, num_hidden_layers=1) for seed in (1, 2))
+    _, references = save_adapters(old, tmp_path, a={"target_modules": "all-linear"})
+    flags = *SMALL, "--num-shard", 2, "--update-root", tmp_path, "--max-loras", 2
+    with Http("serve", old, *flags, env=stand_in(tmp_path), self_check=True) as server:
+        before = server.ready() and compiles(tmp_path)
+        assert test_updates.load(server, "a", "a").ok
+        test_updates.ask(server, references["a"], model="a")
+        assert test_updates.update(server, new).ok
+        assert_serves(server, new)
+        assert compiles(tmp_path) == before

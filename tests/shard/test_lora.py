@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 import torch
@@ -12,13 +13,13 @@ from safetensors.torch import save_file
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
-from shardline_shard.base.kinds import KINDS
 from shardline_shard.base.request import Request, Sampling
 from shardline_shard.checkpoint import reader
 from shardline_shard.checkpoint.choosable import Listed, parse
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.model.lora.applying import LoraOps
+from shardline_shard.executors.static import xla
+from shardline_shard.model.lora.slots import Lora
 from shardline_shard.ops.cpu.library import supported_sets
 from shardline_shard.ops.plain import PlainOps
 from tests.support import tokenizers
@@ -35,6 +36,7 @@ from tests.support.engines import (
 from tests.support.models import FAMILIES, edit_json, edit_tensors, save_tiny
 from tests.support.packed import as_int8
 from tests.support.ranks import split_engine
+from tests.support.static import SETTINGS, Uncompiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -246,7 +248,8 @@ def test_a_batch_with_no_adapter_calls_just_the_ops_it_would_without_the_flag(
 
     assert calls_of(three[0]) == calls_of(())
     assert "replay" in calls
-    assert "replay" not in calls_of(three[0], "plain")
+    assert "replay" not in calls_of(three[0], "whole")
+    assert "replay" in calls_of(three[0][:1], "plain")
 
 
 def test_the_fingerprint_follows_each_adapters_name_and_content_but_not_its_place(
@@ -285,7 +288,9 @@ def test_the_stated_size_is_what_is_held(tmp_path, monkeypatch, settings):
     monkeypatch.setattr(PlainOps, "vector", lambda _, x, **options: held.append(x) or x)
     load(base, lora_adapters=items, disable_custom_kernels=True, **settings)
     stated = check(base, *items, **settings).weight_bytes
-    assert stated == sum(each.nbytes for each in held if each is not None)
+    assert stated == sum(
+        each.nbytes for each in held if each is not None and each.dtype != torch.int32
+    )
     assert stated > check(base, **settings).weight_bytes
 
 
@@ -305,14 +310,14 @@ def test_each_is_recorded_and_one_of_each_build_is_verified(tiny_model, three, a
 def test_an_adapter_that_misses_its_rows_blocks_readiness(
     tiny_model, three, tmp_path, monkeypatch, only_scattered
 ):
-    slot_of_each = LoraOps._slot_of_each
+    real = Lora.slots
 
-    def faulty(*args):
-        slots = slot_of_each(*args)
-        num_runs = (slots[:, 0].unique_consecutive() >= 0).sum()
-        return slots if only_scattered and num_runs <= 1 else torch.full_like(slots, -1)
+    def faulty(self, keys):
+        slots = real(self, keys)
+        num_runs = sum(slot >= 0 for slot, _ in groupby(slots))
+        return slots if only_scattered and num_runs <= 1 else [-1] * len(slots)
 
-    monkeypatch.setattr(LoraOps, "_slot_of_each", faulty)
+    monkeypatch.setattr(Lora, "slots", faulty)
     with pytest.raises(Refusal, match=r"adapter 'dora' .* differs from transformers"):
         load(
             tiny_model, lora_adapters=three[0][1:2], skip_self_check=False, cache_dir=str(tmp_path)
@@ -352,10 +357,36 @@ def test_an_item_that_names_no_one_adapter_is_refused(tiny_model, items, cause):
         check(tiny_model, *(item.format(model=tiny_model) for item in items))
 
 
-@pytest.mark.parametrize("device", [name for name, kind in KINDS.items() if kind.static_shapes])
-def test_a_static_shape_device_refuses_and_points_to_merging(tiny_model, adapter, device):
-    with pytest.raises(Refusal, match=f"--device {device} .*--lora-adapters.*merge_and_unload"):
-        check(tiny_model, adapter, device=device)
+def test_what_a_device_cannot_choose_is_refused_and_points_to_merging(tiny_model, adapter, three):
+    with pytest.raises(
+        Refusal, match=r"--device neuron-legacy .*--lora-adapters.*merge_and_unload"
+    ):
+        check(tiny_model, adapter, device="neuron-legacy")
+    with pytest.raises(Refusal, match=r"own copy of .*embed_tokens.*--device tpu .*merge_and_unl"):
+        check(tiny_model, three[0][2], device="tpu")
+
+
+@pytest.mark.parametrize(("devices", "slots"), [(1, 1), (3, 2)])
+@pytest.mark.parametrize("label", mostly_slow(["llama", "gpt2", "qwen3_5_text"], "llama"))
+def test_static_graphs_take_adapters(tmp_path, monkeypatch, label, devices, slots):
+    monkeypatch.setattr(xla, "XlaRuntime", Uncompiled)
+    base = save_tiny(tmp_path / "base", label, **BIASED if label == "llama" else {})
+    own = ALL_LINEAR | (GPT2 if label == "gpt2" else {})
+    cases = {"a": own, "b": own | DORA | {"r": 7}, "c": own | {"r": 1}}
+    items, references = save_adapters(base, tmp_path, **cases)
+    settings = SETTINGS | {"num_shard": devices, "max_loras": slots, "max_batch_size": 8}
+    assert_each_agrees(load(base, device="xla", lora_adapters=items, **settings).engine, references)
+
+
+def test_more_adapters_than_slots_take_turns_and_only_those_in_use_are_on_the_device(
+    tiny_model, three
+):
+    items, references = three
+    assert_each_agrees(load(tiny_model, lora_adapters=items, max_loras=1).engine, references)
+    few, many = (
+        [f"a{n}={items[0].partition('=')[2]}" for n in range(count)] for count in (16, 100)
+    )
+    assert check(tiny_model, *few).weight_bytes == check(tiny_model, *many).weight_bytes
 
 
 def test_a_model_that_transformers_runs_refuses_and_points_to_merging(tmp_path, adapter):

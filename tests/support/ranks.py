@@ -24,6 +24,9 @@ class ThreadGroup(SplitGroup):
         for inbox in self._inboxes[1:]:
             inbox.put(step)
 
+    def answers_to(self, order):
+        return [self._inboxes[0].get(timeout=60) for _ in self._inboxes[1:]]
+
     def gather(self, x):
         return torch.cat([*self._all_gather(x)], dim=1)
 
@@ -37,6 +40,12 @@ class ThreadGroup(SplitGroup):
 
 @contextmanager
 def split_engine(model, num_ranks, **settings):
+    with split_model(model, num_ranks, **settings) as loaded:
+        yield loaded.engine
+
+
+@contextmanager
+def split_model(model, num_ranks, **settings):
     config = ShardConfig(str(model), **{"skip_self_check": True, "num_shard": num_ranks} | settings)
     barrier = threading.Barrier(num_ranks, timeout=60)
     table, inboxes = [None] * num_ranks, [queue.SimpleQueue() for _ in range(num_ranks)]
@@ -45,7 +54,7 @@ def split_engine(model, num_ranks, **settings):
 
     def follow(rank):
         with suppress(threading.BrokenBarrierError):
-            run_step = load_share(config, groups[rank])
+            run_step = load_share(config, groups[rank], inboxes[0].put)
             while step := inboxes[rank].get():
                 run_step(step)
 
@@ -54,7 +63,7 @@ def split_engine(model, num_ranks, **settings):
     for follower in followers:
         follower.start()
     try:
-        yield load_model(config, lambda phase, detail: None, groups[0]).engine
+        yield load_model(config, lambda phase, detail: None, groups[0])
     finally:
         barrier.abort()
         groups[0].announce(None)
@@ -65,7 +74,7 @@ def split_engine(model, num_ranks, **settings):
 
 def faulty_rank(folder, rank, function, fault):
     """Variables under which one rank runs the statement `fault` before a function of start-up."""
-    module = {"join": "ranks.group", "Loader": "executors.backend", "follow": "executors.cpu"}[
+    module = {"join": "ranks.group", "Loader": "executors.holdings", "follow": "executors.cpu"}[
         function
     ]
     (folder / "sitecustomize.py").write_text(f"""

@@ -40,6 +40,9 @@ class Uncompiled:
     def place(self, values, split_axis):
         return values
 
+    def fetch(self, values, split_axis):
+        return values
+
     def collectives(self, store):
         return StackedGroup(len(self.shares), lambda x: x) if len(self.shares) > 1 else Group()
 

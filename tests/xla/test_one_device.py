@@ -6,6 +6,7 @@ from tests.support import engines
 from tests.support.models import FAMILIES, save_tiny
 from tests.support.served import TEXTS, assert_serves
 from tests.support.static import MANY_EXPERTS, SETTINGS, assert_features_match
+from tests.support.updating import assert_updates_match
 from tests.xla.cases import broad
 from tests.xla.counters import Counters
 
@@ -63,3 +64,12 @@ def test_a_second_fine_tune_compiles_nothing(serve, cache_dir, tmp_path):
         assert_serves(server, second)
     assert (len(filled - before), counters.times("CompileTime")) == (3, 0)
     assert set(cache_dir.glob("graphs/*/*")) == filled
+
+
+def test_adapters_and_new_weights_compile_nothing(tmp_path, cache_dir):
+    old, new = (save_tiny(tmp_path / str(seed), seed=seed, num_hidden_layers=1) for seed in (1, 2))
+    own = {"update_root": str(tmp_path), "num_shard": 1, "max_loras": 2, "max_lora_rank": 4}
+    model = engines.load(old, device="xla", cache_dir=str(cache_dir), **SETTINGS | own)
+    counters = Counters()
+    assert_updates_match(model, tmp_path, old, new)
+    counters.assert_only_ran_graphs()

@@ -10,6 +10,7 @@ from tests.support import engines
 from tests.support.models import save_tiny
 from tests.support.served import assert_serves
 from tests.support.static import SETTINGS, assert_features_match
+from tests.support.updating import assert_updates_match
 from tests.xla.cases import broad
 from tests.xla.counters import Counters
 
@@ -88,3 +89,12 @@ def test_four_devices_keep_all_state_in_place_and_exchange_only_the_sums(
             assert not re.search(rf"= f32\[{sizes}\]\S* copy\(", program)
         collectives = re.findall(r" (all-\S+|collective-\S+|reduce-scatter)\(", program)
         assert collectives == ["all-reduce"] * num_sums + ["all-gather"]
+
+
+def test_adapters_and_new_weights_compile_nothing(tmp_path, cache_dir):
+    old, new = (save_tiny(tmp_path / str(seed), seed=seed, num_hidden_layers=1) for seed in (1, 2))
+    own = {"update_root": str(tmp_path), "num_shard": 4, "max_loras": 2, "max_lora_rank": 4}
+    model = engines.load(old, device="xla", cache_dir=str(cache_dir), **SETTINGS | own)
+    counters = Counters()
+    assert_updates_match(model, tmp_path, old, new)
+    counters.assert_only_ran_graphs()

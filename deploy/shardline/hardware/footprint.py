@@ -7,6 +7,7 @@ from shardline.hardware.instances import Instance
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.tensor_parallel import Share
+from shardline_shard.checkpoint import choosable
 from shardline_shard.checkpoint.entries import FLOAT_BYTES
 from shardline_shard.checkpoint.packings import held_on
 from shardline_shard.checkpoint.record import size_text
@@ -91,6 +92,7 @@ def _paged(
     share, value_bytes = Share(0, config.num_parts), FLOAT_BYTES[dtype]
     weights = held_on(config, spec).weights(share).values()
     weight_bytes = sum(each.loaded_bytes(value_bytes, config.int8) for each in weights)
+    weight_bytes += choosable.loaded_bytes((), spec, config, dtype)
     left, can = left_by_weights(device_bytes, weight_bytes), config.kind
     memory = plan_memory(config, can, needs := Needs.of(spec, config, can, dtype), left)
     if can.static_shapes:

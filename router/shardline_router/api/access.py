@@ -11,7 +11,7 @@ from shardline_router.errors import Unauthorized
 
 # Probes, scrapers and browsers send no key, and TGI asks them for none.
 OPEN_TO_GET = (
-    *"/ /health /live /ping /info /metrics /v1/models /v1/models/{id}".split(),
+    *"/ /health /live /ping /info /version /metrics /v1/models /v1/models/{id}".split(),
     *"/docs /docs/ /docs/{file} /api-doc/openapi.json".split(),
 )
 

@@ -34,7 +34,7 @@ async def read_body(request: web.Request, kind: type[T]) -> T:
 async def read_with(request: web.Request, parse: Callable[[bytes], T]) -> T:
     """The body is JSON whatever its content type says: `curl -d` calls it a form."""
     pace, pipeline, whole = PACE.get(), request.app[PIPELINE], bytearray()
-    config, model = pipeline.config, pipeline.fleet.model
+    config, model = pipeline.config, pipeline.fleet.models.last
     _check_size(request, request.content_length or 0)
     async for piece in _inflated(request):
         whole += piece

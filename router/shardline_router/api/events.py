@@ -10,10 +10,12 @@ import msgspec
 from aiohttp import web
 
 from shardline_router.errors import IncompleteStream, RouterError
+from shardline_router.telemetry.calls import CALL
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 15
+VERSION_HEADER = "x-model-version"
 HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -71,8 +73,12 @@ class _Stream:
         self._transport = request.transport
         self._is_chunked = "Transfer-Encoding" in response.headers  # not under HTTP/1.0
         self._written_at = time.monotonic()
+        self._call, self._num_renewals = CALL.get(None), 0
 
     def send(self, event: Any) -> None:
+        if (call := self._call) and call.num_renewals != self._num_renewals:
+            self._num_renewals = call.num_renewals  # too late for the header
+            self.write(f": {VERSION_HEADER}: {call.version}\n\n".encode())
         data = msgspec.json.encode(event)
         if not data.isascii():
             for raw, escaped in _LINE_BREAKS:

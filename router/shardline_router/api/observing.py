@@ -12,7 +12,9 @@ from aiohttp.typedefs import Handler
 
 from shardline_proto.telemetry.logs import REQUEST_ID
 from shardline_proto.telemetry.tracing import begin_span
+from shardline_router.api import updates
 from shardline_router.api.connections import ROOM, listening
+from shardline_router.api.events import VERSION_HEADER
 from shardline_router.api.http import PIPELINE
 from shardline_router.telemetry.calls import CALL, Call
 from shardline_router.telemetry.gauges import gauges
@@ -68,7 +70,7 @@ async def _follow_call(request: web.Request, handler: Handler) -> web.StreamResp
         status = request.get(STATUS, CLIENT_LEFT)
         raise
     finally:
-        generates = is_work and not route.endswith(("tokenize", "count_tokens"))
+        generates = is_work and not route.endswith(("tokenize", "count_tokens", *updates.PATHS))
         if generates and not call.num_requests and status in _REFUSALS:
             call.refuse(_REFUSALS[status])
         _report(request, call, route, status, logging.INFO if is_work else logging.DEBUG)
@@ -99,6 +101,8 @@ async def _stamp(request: web.Request, response: web.StreamResponse) -> None:
     request[STATUS] = response.status
     if ID in request:
         response.headers["x-request-id"] = request[ID]
+        if version := CALL.get().version:
+            response.headers[VERSION_HEADER] = version
 
 
 async def _metrics_port(app: web.Application) -> AsyncIterator[None]:

@@ -1,4 +1,4 @@
-"""Routes about the server itself: /health, /live and /info."""
+"""Routes about the server itself: /health, /live, /info and /version."""
 
 from importlib.metadata import version
 
@@ -24,6 +24,15 @@ async def live(request: web.Request) -> web.Response:
     return web.Response()
 
 
+class Version(Struct):
+    version: str
+
+
+@routes.get("/version")
+async def own_version(request: web.Request) -> web.Response:
+    return json_reply(Version(VERSION))
+
+
 class Info(Struct):
     """The model, and the limits in force."""
 
@@ -44,6 +53,8 @@ class Info(Struct):
     sha: str | None
     docker_label: str | None
     adapters: list[str]
+    model_version: str
+    adapter_versions: dict[str, str]
     self_check: str
     decisions: list[dict[str, str]]
 
@@ -70,7 +81,9 @@ async def info(request: web.Request) -> web.Response:
             version=VERSION,
             sha=None,
             docker_label=None,
-            adapters=model.adapters,
+            adapters=[*model.adapters],
+            model_version=model.weights,
+            adapter_versions=model.adapters,
             self_check=model.self_check,
             decisions=model.decisions,
         )

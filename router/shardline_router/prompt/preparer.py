@@ -114,7 +114,10 @@ class Preparer:
         if parameters.sampling.seed is None:
             sampling = replace(parameters.sampling, seed=secrets.randbits(64))
             parameters = replace(parameters, sampling=sampling)
-        return Request(array("I", ids), min(wanted, room), parameters, layout=layout)
+        versions = model.versions_for(parameters.adapter)
+        return Request(
+            array("I", ids), min(wanted, room), parameters, layout=layout, versions=versions
+        )
 
     async def _usable(
         self, grammar: Grammar, loosen: Callable[[], Grammar | None] | None

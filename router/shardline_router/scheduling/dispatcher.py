@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from shardline_router.errors import GenerationFailed, RouterError
+from shardline_router.errors import GenerationFailed, Outdated, RouterError
 from shardline_router.generation import Event, Request
 from shardline_router.scheduling.job import Job
 from shardline_router.scheduling.lane import Lane
@@ -27,6 +27,8 @@ class Dispatcher:
         self.lanes: list[Lane] = []
         self._queue: dict[int, Job] = {}  # in the order that they will leave it
         self._ids = itertools.count()
+        self._offers: object = None  # what the lanes held when the queue was last looked through
+        self.is_paused = False
 
     @property
     def is_ready(self) -> bool:
@@ -51,8 +53,27 @@ class Dispatcher:
         job = Job(next(self._ids), request, report, received_at or time.monotonic())
         last = next(reversed(self._queue.values()), job)
         self._queue[job.id] = job
-        self._place([job] if job.place_in_line < last.place_in_line else [])
+        is_in_order = job.place_in_line >= last.place_in_line
+        self._place([] if is_in_order and not self._is_stranded(job) else [job])
         return job
+
+    def resubmit(self, job: Job, request: Request) -> None:
+        """One that was told `Outdated` takes its old place."""
+        job.begin_with(request)
+        self._place([job])
+
+    def pause(self, *, takes_back: bool) -> None:
+        """Jobs that it takes back go on later, as those of a lost shard do."""
+        self.is_paused, taken = True, list[Job]()
+        for lane in self.lanes if takes_back else ():
+            for job in list(lane.jobs.values()):
+                lane.remove(job)
+                taken.append(job)
+        self._place(taken)
+
+    def resume(self) -> None:
+        self.is_paused = False
+        self._place([])
 
     def cancel(self, job: Job) -> None:
         """Does nothing if the job has ended."""
@@ -90,7 +111,7 @@ class Dispatcher:
 
     def _place(self, returned: list[Job]) -> None:
         stalled = [lane for lane in self.lanes if lane.shard.room.is_stalled]
-        for each in stalled:
+        for each in () if self.is_paused else stalled:
             self._rescue(each)
         for job in returned:
             if not job.has_output:
@@ -98,11 +119,12 @@ class Dispatcher:
         if returned:
             jobs = sorted([*self._queue.values(), *returned], key=lambda job: job.place_in_line)
             self._queue = {job.id: job for job in jobs}
-        while self._queue:
-            job = next(iter(self._queue.values()))
-            if (lane := choose(self.lanes, job)) is None:
-                break
-            lane.add(self._queue.pop(job.id))
+        offers = [(lane.is_ready, lane.shard.room.versions) for lane in self.lanes]
+        if returned or offers != self._offers:
+            self._offers = offers
+            self._turn_away_stranded()
+        for job in [] if self.is_paused else [*self._fill_lanes()]:
+            del self._queue[job.id]
 
         # A stalled shard is worth waiting for, since it soon goes on or fails.
         if self._queue and not (self.is_ready or stalled):
@@ -113,6 +135,28 @@ class Dispatcher:
         elif self._deadline:
             self._deadline.cancel()
             self._deadline = None
+
+    def _fill_lanes(self) -> Iterator[Job]:
+        """A job overtakes another only to a shard that lacks that one's versions."""
+        open_lanes = [lane for lane in self.lanes if lane.is_ready]
+        for job in self._queue.values():
+            if not open_lanes:
+                return
+            if lane := choose(open_lanes, job):
+                lane.add(job)
+                yield job
+            else:
+                open_lanes = [each for each in open_lanes if not each.holds(job.request.versions)]
+
+    def _is_stranded(self, job: Job) -> bool:
+        staying = (e for e in self.lanes if not (e.is_retiring or e.shard.room.is_draining))
+        return not any(lane.holds(job.request.versions) for lane in staying) and self.is_ready
+
+    def _turn_away_stranded(self) -> None:
+        for job in [job for job in self._queue.values() if self._is_stranded(job)]:
+            del self._queue[job.id]
+            cause = "the shards now have another model, or another version of it, than it began on."
+            job.report((GenerationFailed if job.has_output else Outdated)(cause))
 
     def _rescue(self, stalled: Lane) -> None:
         """Move its jobs to where there is room. Any that has run may be what it is stuck on, so

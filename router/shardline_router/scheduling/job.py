@@ -35,12 +35,16 @@ class Job:
     _num_to_skip: int = 0  # of those, how many the present shard has yet to repeat
 
     def __post_init__(self) -> None:
-        self.prefixes = prefixes_of(self.request.prompt_ids, self._realm)
+        self.begin_with(self.request)
+
+    def begin_with(self, request: Request) -> None:
+        self.request, self._chain = request, None
+        self.prefixes = prefixes_of(request.prompt_ids, self._realm)
 
     @property
     def _realm(self) -> str:
         """Prefixes are shared only within one."""
-        return self.request.parameters.adapter + self.request.parameters.cache_salt
+        return "".join(self.request.versions) + self.request.parameters.cache_salt
 
     @property
     def place_in_line(self) -> tuple[int, int]:

@@ -55,6 +55,9 @@ class Lane:
         """The jobs that the shard has accepted, and not yet begun."""
         return [self.jobs[each] for each in self.shard.room.waiting_ids if each in self.jobs]
 
+    def holds(self, versions: Iterable[str]) -> bool:
+        return self.shard.room.versions.issuperset(versions)
+
     def has_room_for(self, job: Job) -> bool:
         room = self.shard.room
         return (

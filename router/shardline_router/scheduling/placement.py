@@ -14,7 +14,8 @@ SLACK_FRACTION = 0.25
 
 def choose(lanes: Sequence[Lane], job: Job) -> Lane | None:
     """None if no shard has room."""
-    loads = {lane: lane.load for lane in lanes if lane.has_room_for(job)}
+    able = (lane for lane in lanes if lane.holds(job.request.versions))
+    loads = {lane: lane.load for lane in able if lane.has_room_for(job)}
     if not loads:
         return None
     most = min(loads.values()) * (1 + SLACK_FRACTION) + SLACK_REQUESTS

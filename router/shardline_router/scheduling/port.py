@@ -26,6 +26,7 @@ class Room:
     reuses_prefixes: bool = False
     is_stalled: bool = False  # in a step that is far past its usual time, but may yet end
     waiting_ids: Collection[int] = ()  # of our requests, those that no step has taken yet
+    versions: frozenset[str] = frozenset()  # that a request may name
 
 
 SHARD_STATES = (

@@ -1,7 +1,9 @@
 """One open batch on one shard, over gRPC."""
 
+import asyncio
 from collections.abc import Awaitable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from grpc.aio import AioRpcError
@@ -9,9 +11,10 @@ from grpc.aio import AioRpcError
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import RouterError
 from shardline_router.generation import Request
+from shardline_router.model import ServedModel
 from shardline_router.scheduling.port import News, NotNow, Room, ShardLost
 from shardline_router.shards.decoding import Decoding
-from shardline_router.shards.messages import read_error, read_output, request_message
+from shardline_router.shards.messages import read_error, read_output, read_versions, request_message
 from shardline_router.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -27,7 +30,12 @@ class RemoteBatch:
     """The ShardPort of scheduling. The first `prefill`, which may be empty, opens the batch."""
 
     def __init__(
-        self, stub: "ShardAsyncStub", warmup: pb.WarmupResponse, metrics: Metrics, last_step: int
+        self,
+        stub: "ShardAsyncStub",
+        warmup: pb.WarmupResponse,
+        model: ServedModel,
+        metrics: Metrics,
+        last_step: int,
     ) -> None:
         """The shard's steps after `last_step` go into `metrics`."""
         self._stub = stub
@@ -38,7 +46,22 @@ class RemoteBatch:
         self._cursor = 0
         self._waiting_ids: Collection[int] = ()
         self._decoding = Decoding(stub, CALL_TIMEOUT_S)
+        self.model = model
+        self.has_changed = asyncio.Event()  # the shard, since `adopt`
+        self._changes, self._versions = -1, frozenset[str]()
         self.room = self._room(warmup.status)
+        self.adopt(warmup.model)
+
+    def adopt(self, described: pb.Model) -> None:
+        """Take note of the versions that the shard holds and serves, unless this is old news."""
+        if described.changes > self._changes:
+            weights, adapters, self._versions = read_versions(described)
+            recency = described.catalog.number, self.model.recency[1]
+            self.model = replace(self.model, weights=weights, adapters=adapters, recency=recency)
+            self.room, self._changes = (
+                replace(self.room, versions=self._versions),
+                described.changes,
+            )
 
     async def prefill(self, requests: Mapping[int, Request]) -> dict[int, NotNow | RouterError]:
         messages = [request_message(*item) for item in requests.items()]
@@ -83,6 +106,8 @@ class RemoteBatch:
             raise ShardLost("it has restarted")
         if isinstance(reply, pb.DecodeResponse):
             self._waiting_ids = frozenset(reply.waiting_ids)
+        if reply.status.model_changes > self._changes:
+            self.has_changed.set()
         self.room = self._room(reply.status)
         return reply
 
@@ -98,4 +123,5 @@ class RemoteBatch:
             reuses_prefixes=self._warmup.model.capabilities.reuses_prefixes,
             is_stalled=status.is_stalled,
             waiting_ids=self._waiting_ids,
+            versions=self._versions,
         )

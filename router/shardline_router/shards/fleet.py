@@ -5,13 +5,14 @@ from collections.abc import Coroutine
 from typing import Any
 
 from shardline_router.config import RouterConfig
-from shardline_router.model import ServedModel
 from shardline_router.scheduling.dispatcher import Dispatcher
 from shardline_router.scheduling.port import Sighting
 from shardline_router.shards.channel import open_channel, read_credentials
 from shardline_router.shards.discovery import dns_name, follow
 from shardline_router.shards.joining import Joiner
 from shardline_router.shards.link import Link
+from shardline_router.shards.models import Models
+from shardline_router.shards.updates import Updates
 
 Endpoint = tuple[str, str | None]  # an address, and the name to expect in its certificate
 
@@ -20,17 +21,14 @@ class Fleet:
     def __init__(self, config: RouterConfig, dispatcher: Dispatcher) -> None:
         self._config = config
         self._dispatcher = dispatcher
-        self._joiner = Joiner(config, dispatcher)
+        self.models, self.updates = Models(dispatcher), Updates()
+        self._joiner = Joiner(config, dispatcher, self.models)
         self._credentials = read_credentials(config)
         self._found: dict[str, set[Endpoint]] = {}  # for each --shard
         self._links: dict[Endpoint, Link] = {}
         self._claims: dict[str, Link] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._errors: asyncio.Queue[BaseException] = asyncio.Queue()
-
-    @property
-    def model(self) -> ServedModel | None:
-        return self._joiner.model
 
     def sightings(self) -> dict[str, Sighting]:
         return {address: link.sighting() for (address, _), link in self._links.items()}
@@ -58,7 +56,8 @@ class Fleet:
         for endpoint in self._links.keys() - wanted:
             self._links.pop(endpoint).leave()
         for address, tls_name in wanted - self._links.keys():
-            link = Link(address, self._config, self._dispatcher, self._joiner, self._claims)
+            shared = self._dispatcher, self._joiner, self.updates, self._claims
+            link = Link(address, self._config, *shared)
             self._links[address, tls_name] = link
             self._spawn(link.run(open_channel(address, self._credentials, tls_name)))
 

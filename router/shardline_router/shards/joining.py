@@ -1,18 +1,19 @@
-"""Learn the model from the first shard that is ready, and let in only those that agree with it.
+"""Learn the model from each shard that is ready, and let in only versions of the same one.
 
 No lock is held across a call, so a shard that is slow or frozen holds up no other.
 """
 
 import asyncio
+import itertools
 import logging
 import time
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.config import RouterConfig
-from shardline_router.errors import GenerationFailed
 from shardline_router.model import ServedModel
 from shardline_router.prompt.conversation import describe
 from shardline_router.prompt.encoder import Encoder
@@ -20,6 +21,8 @@ from shardline_router.prompt.template import ChatTemplate
 from shardline_router.scheduling.dispatcher import Dispatcher
 from shardline_router.scheduling.port import ShardLost
 from shardline_router.shards.batch import CALL_TIMEOUT_S, RemoteBatch
+from shardline_router.shards.messages import read_versions
+from shardline_router.shards.models import Models
 
 if TYPE_CHECKING:
     from shardline_proto.shard_pb2_grpc import ShardAsyncStub
@@ -34,52 +37,62 @@ class OtherModel(ShardLost):
 
 
 class Joiner:
-    def __init__(self, config: RouterConfig, dispatcher: Dispatcher) -> None:
-        self.model: ServedModel | None = None
+    def __init__(self, config: RouterConfig, dispatcher: Dispatcher, models: Models) -> None:
         self._config = config
-        self._dispatcher = dispatcher
+        self._metrics = dispatcher.metrics
+        self._models = models
         self._next_download_at = 0.0
+        self._num_met = itertools.count()
 
     @property
-    def _in_use(self) -> ServedModel | None:
-        return self.model if self._dispatcher.lanes else None
+    def is_first(self) -> bool:
+        return self._models.last is None
 
-    async def join(self, stub: "ShardAsyncStub", described: pb.DescribeResponse) -> RemoteBatch:
+    async def join(
+        self, stub: "ShardAsyncStub", described: pb.DescribeResponse, model: pb.Model
+    ) -> RemoteBatch:
         """Hand the batch to the dispatcher before any await, or another model could get in."""
-        encoder = await self._encoder(stub, described.model)
-        template = ChatTemplate(
-            described.model.chat_template or None, dict(described.model.special_tokens)
-        )
-        notes = [] if self._in_use else await asyncio.to_thread(describe, template, encoder)
-        in_use = self._in_use
-        limits = in_use or self._config
+        encoder = await self._encoder(stub, model)
+        template = ChatTemplate(model.chat_template or None, dict(model.special_tokens))
+        twin = self._twin(model, self._models.in_use)
+        notes = [] if twin else await asyncio.to_thread(describe, template, encoder)
+        limits = twin or self._config
         wanted = pb.WarmupRequest(
             max_input_tokens=limits.max_input_tokens, max_total_tokens=limits.max_total_tokens
         )
-        self._require_same(described.model)
         warmup = await stub.Warmup(wanted, timeout=CALL_TIMEOUT_S)
         if warmup.status.boot_id != described.status.boot_id:
             raise ShardLost("it has restarted")
-        batch = RemoteBatch(stub, warmup, self._dispatcher.metrics, described.counters.steps)
+        own = twin or self._read_model(warmup, encoder, template, notes)
+        batch = RemoteBatch(stub, warmup, own, self._metrics, described.counters.steps)
         await batch.prefill({})
-        if self._in_use is not in_use:  # what was checked no longer holds, so begin again
-            await batch.close()
+        others = self._models.in_use
+        if not (twin or self._is_version(model, others)) or (
+            not twin and self._twin(model, others)
+        ):
+            await batch.close()  # what was checked no longer holds, so begin again
             raise ShardLost("")
-        if self.model and self.model.fingerprint != warmup.model.fingerprint:
-            self._dispatcher.fail_all(GenerationFailed("the shard came back with another model."))
-        self.model = in_use or self._read_model(warmup, encoder, template, notes)
-        self._dispatcher.metrics.set_limits(
-            self.model.max_input_tokens, self.model.max_total_tokens
-        )
+        if not twin:
+            self._announce(batch.model, notes, others)
+        self._models.last = batch.model
+        self._metrics.set_limits(own.max_input_tokens, own.max_total_tokens)
         return batch
 
-    def _require_same(self, model: pb.Model) -> None:
-        if self._in_use and self._in_use.fingerprint != model.fingerprint:
-            raise OtherModel(f"it serves {model.id}, not the same model as the others")
+    def _twin(self, model: pb.Model, others: Iterable[ServedModel | None]) -> ServedModel | None:
+        """One with the same weights, and so with the same tokenizer and template."""
+        weights, *_ = read_versions(model)
+        return next((other for other in others if other and other.weights == weights), None)
+
+    def _is_version(self, model: pb.Model, others: Sequence[ServedModel]) -> bool:
+        shape = model.family, model.shape
+        return not others or any(
+            other.id == model.id or (model.shape and other.shape == shape) for other in others
+        )
 
     async def _encoder(self, stub: "ShardAsyncStub", model: pb.Model) -> Encoder:
-        while not (self.model and self.model.fingerprint == model.fingerprint):
-            self._require_same(model)
+        while not (twin := self._twin(model, [*self._models.in_use, self._models.last])):
+            if not self._is_version(model, self._models.in_use):
+                raise OtherModel(f"it serves {model.id}, not the same model as the others")
             if time.monotonic() >= self._next_download_at:
                 self._next_download_at = time.monotonic() + HEAD_START_S
                 chunks = stub.Tokenizer(pb.TokenizerRequest(), timeout=6 * CALL_TIMEOUT_S)
@@ -89,7 +102,23 @@ class Joiner:
                     eos_ids=model.eos_token_ids,
                 )
             await asyncio.sleep(HEAD_START_S / 50)
-        return self.model.encoder
+        return twin.encoder
+
+    def _announce(
+        self, model: ServedModel, notes: list[dict[str, str]], others: Sequence[ServedModel]
+    ) -> None:
+        for note in notes:
+            level = logging.WARNING if note["topic"] == "warning" else logging.INFO
+            log.log(level, "%(topic)s: %(value)s [%(source)s]", note)
+        if model.sampling_defaults:
+            log.info("On /v1, sampling defaults to %s", model.sampling_defaults)
+        if (last := self._models.last) and last.weights != model.weights:
+            log.warning(
+                "A shard has version %s of the model, %s version %s",
+                model.weights,
+                "and shares the requests with" if others else "in place of",
+                last.weights,
+            )
 
     def _read_model(
         self,
@@ -102,25 +131,27 @@ class Joiner:
         total = config.max_total_tokens or limits.max_total_tokens
         stated = model.sampling_defaults.ListFields() if config.sampling_defaults else ()
         defaults = {field.name: value for field, value in stated}
-        for note in notes:
-            level = logging.WARNING if note["topic"] == "warning" else logging.INFO
-            log.log(level, "%(topic)s: %(value)s [%(source)s]", note)
-        if defaults:
-            log.info("On /v1, sampling defaults to %s", defaults)
+        weights, adapters, _ = read_versions(model)
         return ServedModel(
             sampling_defaults=defaults,
+            has_sampler_logprobs=config.logprobs_mode == "processed_logprobs",
             takes_bans=model.capabilities.takes_bans,
             id=model.id,
             names=config.served_model_name or (model.id,),
             sha=model.sha or None,
             pipeline_tag=model.pipeline_tag or None,
-            fingerprint=model.fingerprint,
             dtype=model.dtype,
             device=model.device,
             vocab_size=model.vocab_size,
             max_input_tokens=config.max_input_tokens or min(limits.max_input_tokens, total - 1),
             max_total_tokens=total,
-            adapters=list(model.adapters),
+            weights=weights,
+            adapters=adapters,
+            shape=(model.family, model.shape),
+            max_loras=limits.max_loras,
+            max_lora_rank=limits.max_lora_rank,
+            takes_updates=bool(config.update_root),
+            recency=(model.catalog.number, next(self._num_met)),
             self_check=pb.SelfCheck.Name(model.self_check).removeprefix("SELF_CHECK_").lower(),
             decisions=[
                 {"topic": d.topic, "value": d.value, "source": d.source} for d in model.decisions

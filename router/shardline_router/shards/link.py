@@ -10,11 +10,14 @@ from shardline_proto import shard_pb2 as pb
 from shardline_proto.shard_pb2_grpc import ShardStub
 from shardline_router.config import RouterConfig
 from shardline_router.errors import CannotStart
+from shardline_router.model import ServedModel
 from shardline_router.scheduling.dispatcher import Dispatcher
 from shardline_router.scheduling.port import ShardLost, Sighting
 from shardline_router.shards.batch import CALL_TIMEOUT_S, RemoteBatch
 from shardline_router.shards.channel import explain, is_not_up
 from shardline_router.shards.joining import Joiner, OtherModel
+from shardline_router.shards.messages import read_versions
+from shardline_router.shards.updates import Member, Updates
 
 if TYPE_CHECKING:
     from shardline_proto.shard_pb2_grpc import ShardAsyncStub
@@ -34,6 +37,7 @@ class Link:
         config: RouterConfig,
         dispatcher: Dispatcher,
         joiner: Joiner,
+        updates: Updates,
         claims: dict[str, "Link"],
     ) -> None:
         """`claims` is shared by all links: which of them uses the shard with each boot id."""
@@ -41,6 +45,9 @@ class Link:
         self._config = config
         self._dispatcher = dispatcher
         self._joiner = joiner
+        self._updates = updates
+        self._member: Member | None = None
+        self._last: ServedModel | None = None  # that was served from here
         self._claims = claims
         self._boot_id = ""
         self._batch: RemoteBatch | None = None  # the latest, whether in use or lost
@@ -74,6 +81,8 @@ class Link:
                     if isinstance(error, grpc.aio.AioRpcError):
                         is_refusal = error.code() == grpc.StatusCode.FAILED_PRECONDITION
                         self._state = "refused" if is_refusal else "unreachable"
+                    if not isinstance(error, OtherModel):  # an update may yet mend that one
+                        self._updates.members.discard(self._member)
                     self._report(self._why_not(error))
                 except asyncio.CancelledError:
                     # Other routers may share the shard, and need not wait for a lease to run out.
@@ -83,6 +92,7 @@ class Link:
                 finally:
                     self._release()
                 await asyncio.sleep(RETRY_S)
+            self._updates.members.discard(self._member)
 
     async def _serve(self, stub: "ShardAsyncStub") -> None:
         # Describe is polled, because a Warmup that waits would not notice a shard that freezes.
@@ -96,15 +106,21 @@ class Link:
             self._batch = None
         if not await self._claim(described.status.boot_id):
             return
+        member = self._enrol(stub, described)
         try:
-            self._batch = batch = await self._joiner.join(stub, described)
+            model = await self._updates.catch_up(member, described.model)
+            self._require_unchanged(model)
+            self._batch = member.batch = batch = await self._joiner.join(stub, described, model)
         except OtherModel:
             self._state = "refused"
+            if self._last is None or self._last.id != described.model.id:
+                self._updates.members.discard(member)
             raise
         if not self._has_left:
             log.info("Ready: serving %s from the shard at %s", described.model.id, self._address)
             self._reasons.clear()
             self._state = "ready"
+            following = asyncio.create_task(self._follow(member, batch))
             try:
                 await self._dispatcher.use(batch)
             except ShardLost as error:
@@ -114,7 +130,49 @@ class Link:
                 else:
                     log.warning("Lost the shard at %s: %s", self._address, error)
                 return
+            finally:
+                following.cancel()
+                self._updates.members.discard(member)
+                self._last, member.batch = batch.model, None
         await batch.close()
+
+    def _enrol(self, stub: "ShardAsyncStub", described: pb.DescribeResponse) -> Member:
+        model, boot_id = described.model, described.status.boot_id
+        if not (self._member and self._member.boot_id == boot_id):
+            self._updates.members.discard(self._member)
+            self._member = Member(self._address, stub, boot_id, model.id, model.first_adapters)
+        self._updates.members.add(self._member)
+        return self._member
+
+    def _require_unchanged(self, model: pb.Model) -> None:
+        """Where new weights have a way to be announced, a restart is not that way."""
+        config, last = self._config, self._last
+        if not (last and last.id == model.id and (config.owns_shards or config.update_root)):
+            return
+        weights, adapters, _ = read_versions(model)
+        own = (name for name in adapters if name not in model.catalog.adapters)
+        changed = [
+            name for name in own if last.adapters.get(name, adapters[name]) != adapters[name]
+        ]
+        if weights != (self._updates.weights_for(model.id) or last.weights):
+            changed.append(model.id)
+        if changed:
+            cause = f"it has restarted, and {changed[0]} has been overwritten since it was loaded."
+            if not (config.update_root or self._dispatcher.lanes):
+                raise CannotStart(
+                    f"The shard is not used: {cause} Start again to serve it as it is."
+                )
+            remedy = "Send an update" if config.update_root else "Restart the server"
+            raise OtherModel(f"{cause} {remedy} to serve what is there now.")
+
+    async def _follow(self, member: Member, batch: RemoteBatch) -> None:
+        while True:
+            try:
+                await self._updates.follow(member, batch)
+            except OtherModel:
+                return self._dispatcher.retire(batch)  # joining again will say why
+            except grpc.aio.AioRpcError:
+                await asyncio.sleep(RETRY_S)  # the lane finds out whether it is lost
 
     async def _claim(self, boot_id: str) -> bool:
         """False, once it has let go, if another link has this shard."""
@@ -136,7 +194,7 @@ class Link:
         """Empty for a shard that is only not up yet."""
         if isinstance(error, ShardLost):
             return str(error)
-        if error.code() == grpc.StatusCode.FAILED_PRECONDITION and self._joiner.model is None:
+        if error.code() == grpc.StatusCode.FAILED_PRECONDITION and self._joiner.is_first:
             raise CannotStart(f"The shard at {self._address} refuses our limits: {error.details()}")
         return "" if is_not_up(error) else explain(error, self._config)
 

@@ -37,10 +37,19 @@ def request_message(request_id: int, request: Request) -> pb.Request:
         banned=[pb.TokenIds(ids=ids) for ids in parameters.banned],
         cache_salt=parameters.cache_salt,
         priority=parameters.priority,
+        weights_version="".join(request.versions[:1]),
+        adapter_version="".join(request.versions[1:]),
     )
     if grammar := parameters.grammar:
         setattr(message.grammar, grammar.kind, grammar.text)
     return message
+
+
+def read_versions(model: pb.Model) -> tuple[str, dict[str, str], frozenset[str]]:
+    """Of the weights, of each adapter, and all that it holds. Older shards have one for it all."""
+    weights = model.weights_version or model.fingerprint[:16]
+    adapters = {name: model.adapter_versions.get(name, weights) for name in model.adapters}
+    return weights, adapters, frozenset(model.held_versions or [weights])
 
 
 def read_error(error: pb.Error) -> NotNow | RouterError:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from shardline_router import errors
+from shardline_router.model import ServedModel
 from shardline_router.scheduling.job import Job
 from shardline_router.telemetry.metrics import Metrics
 
@@ -37,10 +38,17 @@ class Call:
     span: "Span | None" = None
     began_at: float = field(default_factory=time.monotonic)
     num_requests: int = 0
+    num_renewals: int = 0  # of requests whose versions went while they waited
     body_bytes: int = 0  # as parsed
     field_at_fault: str | None = None
     failure: str | None = None  # the first, by its label in the metrics
-    _jobs: list[Job] = field(default_factory=list)
+    model: ServedModel | None = None  # that it was given, of the versions that the shards have
+    _jobs: list[list[Job]] = field(default_factory=list)
+
+    @property
+    def version(self) -> str:
+        """Of the weights, and after a + of any adapter. Several only if some had to begin anew."""
+        return ",".join(sorted({"+".join(j.request.versions) for own in self._jobs for j in own}))
 
     def refuse(self, kind: str) -> None:
         """For a call that never reached the pipeline."""
@@ -52,7 +60,7 @@ class Call:
         """Around `count` requests. Add those that reach the queue to the list."""
         self.num_requests += count
         self.metrics.requests.value += count
-        jobs: list[Job] = []
+        self._jobs.append(jobs := list[Job]())
         cause: type = type(None)  # not the error itself, whose frames hold the prompts
         try:
             yield jobs
@@ -60,7 +68,6 @@ class Call:
             cause = type(error)
             raise
         finally:
-            self._jobs += jobs
             for job in jobs:
                 self._measure(job)
                 if self.span:
@@ -70,7 +77,7 @@ class Call:
                 self._fail(num_failed, next(n for kind, n in _FAILURES if issubclass(cause, kind)))
 
     def summary(self) -> dict[str, str | int | float | None]:
-        jobs = self._jobs
+        jobs = [job for own in self._jobs for job in own]
         if not jobs:
             return {"error": self.failure, "field": self.field_at_fault}
         finishes = [job.finish for job in jobs if job.finish]
@@ -78,6 +85,7 @@ class Call:
         firsts = [job.first_token_at - self.began_at for job in jobs if job.first_token_at]
         return {
             "adapter": jobs[0].request.parameters.adapter or None,
+            "version": self.version or None,
             "prompt_tokens": sum(len(job.request.prompt_ids) for job in jobs),
             "cached_tokens": sum(finish.cached_tokens for finish in finishes),
             "generated_tokens": sum(len(job.generated_ids) for job in jobs),

@@ -1,7 +1,7 @@
 """Every counter and histogram, under TGI's name where it has one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate
 
 from shardline_router.telemetry.instruments import (
@@ -47,6 +47,12 @@ class Metrics:
         )
         self.joins, self.prefill_size = Number(), Histogram(BATCH_SIZES)
         self.join_s, self.filter_s = Histogram(SECONDS), Histogram(SECONDS)
+
+    def keep_adapters(self, names: Collection[str]) -> None:
+        """Training loads a new one at every step, and their series must not pile up."""
+        for counts in (self.adapter_requests, self.adapter_tokens):
+            for name in counts.keys() - names:
+                del counts[name]
 
     def set_limits(self, max_input_tokens: int, max_total_tokens: int) -> None:
         """The lengths' buckets divide the limits, so they begin again if those change."""

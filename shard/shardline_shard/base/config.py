@@ -4,6 +4,9 @@ from dataclasses import dataclass, field, replace
 
 from shardline_shard.base.kinds import KINDS, Capabilities
 
+LIVE_LORA_SLOTS, USUAL_LORA_SLOTS = 8, 16
+MOST_LORA_RANK = 1024
+
 
 @dataclass(frozen=True)
 class ShardConfig:
@@ -20,6 +23,10 @@ class ShardConfig:
     rope_scaling: str | None = None
     rope_factor: float = 1.0
     lora_adapters: tuple[str, ...] = ()
+    max_loras: int | None = None
+    max_lora_rank: int | None = None
+    update_root: str | None = None
+    keep_folder: str | None = None  # `serve` gives one, for copies that outlive the shard
 
     device: str = "auto"
     dtype: str | None = None
@@ -95,6 +102,18 @@ class ShardConfig:
     @property
     def batch_size(self) -> int:
         return self.max_batch_size or self.kind.default_batch_size
+
+    @property
+    def num_lora_slots(self) -> int:
+        """Adapters that are on the device at a time."""
+        wanted = len(self.lora_adapters) + LIVE_LORA_SLOTS * bool(self.update_root)
+        return wanted and (self.max_loras or min(wanted, USUAL_LORA_SLOTS))
+
+    @property
+    def most_lora_rank(self) -> int:
+        """Of an adapter that is loaded after the start."""
+        kind = self.kind
+        return self.max_lora_rank or (kind.lora_rank if kind.static_shapes else MOST_LORA_RANK)
 
     def ranks_of(self, node: int) -> range:
         count = self.num_ranks // self.num_nodes

@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 
 class Refusal(Exception):
-    """The shard cannot start, or go on. The message names the cause and the remedy."""
+    """The shard cannot start, go on or update. The message names the cause and the remedy."""
 
 
 class ErrorCode(Enum):
@@ -16,6 +16,7 @@ class ErrorCode(Enum):
     DRAINING = auto()
     NON_FINITE = auto()
     INTERNAL = auto()
+    NO_VERSION = auto()
 
 
 class RequestError(Exception):
@@ -27,4 +28,4 @@ class RequestError(Exception):
 
     @property
     def retryable(self) -> bool:
-        return self.code in (ErrorCode.BUSY, ErrorCode.DRAINING)
+        return self.code in (ErrorCode.BUSY, ErrorCode.DRAINING, ErrorCode.NO_VERSION)

@@ -5,6 +5,7 @@ from torch import Tensor
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.plan import Step
 from shardline_shard.base.tensor_parallel import WHOLE
+from shardline_shard.base.versions import Drop, Load, Loaded
 
 
 class Group:
@@ -13,8 +14,12 @@ class Group:
     share = WHOLE
     is_recordable = False  # whether a device can record the collectives along with its own ops
 
-    def announce(self, step: Step) -> None:
-        """Hand a step from rank 0 to the others."""
+    def announce(self, step: Step | Load | Drop) -> None:
+        """Hand an order from rank 0 to the others."""
+
+    def answers_to(self, order: Load) -> list[Loaded]:
+        """Rank 0 waits for each of the others'. Steps go on meanwhile."""
+        return []
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks, the same on each."""

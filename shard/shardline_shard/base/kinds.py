@@ -32,6 +32,7 @@ class Capabilities:
     module: str = "cpu"  # under `executors`; its `load` takes a Loading and returns a Device
     one_process: bool = False  # the vendor's runtime drives all of a shard's devices from it
     static_shapes: bool = False
+    lora_rank: int = 0  # --update-root sets room aside for adapters of this rank, from the start
     codes: tuple[str, ...] = ("int4", "int8", "nf4", "fp4", "e2m1", "e4m3")  # that it holds packed
 
     block_size: int = 16
@@ -46,7 +47,9 @@ class Capabilities:
     default_prefill_tokens: int = 256
 
 
-_DEVICE = Capabilities(is_asynchronous=True, num_spares=1, kv_share=KV_SHARE_OF_DEVICE_MEMORY)
+_DEVICE = Capabilities(
+    is_asynchronous=True, lora_rank=16, num_spares=1, kv_share=KV_SHARE_OF_DEVICE_MEMORY
+)
 _GPU = replace(_DEVICE, module="gpu.load", scratch_bytes=2**29, default_prefill_tokens=2048)
 # A static shape costs compile time and memory whether or not it is used.
 _XLA = replace(

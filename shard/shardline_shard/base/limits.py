@@ -18,6 +18,7 @@ class Limits:
     max_draft_tokens: int = 0
     windows: tuple[int | None, ...] = (None,)  # as in the model's StateLayout
     num_slots: int = 0  # of recurrent state; none if the model has no such layer
+    max_loras: int = 2**31  # that one step can mix
     # With windows, how many blocks' worth of tokens each one holds while requests are long.
     block_worth: float = 1
 

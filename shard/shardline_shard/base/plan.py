@@ -30,6 +30,7 @@ class Span:
     adapter: str = ""
     slots: tuple[int, int] = (0, 0)
     num_drafted: int = 0  # the last so many tokens, and never the first
+    weights: str = ""  # as in Request. All of a step's spans have the same
 
     @property
     def end(self) -> int:
@@ -64,10 +65,9 @@ class Chunk:
 
     @property
     def span(self) -> Span:
-        lengths = len(self.request.prompt_ids), len(self.token_ids)
-        own = self.token_ids[self.start : self.end]
-        adapter = self.request.adapter
-        return Span(own, self.start, self.tables, *lengths, adapter, self.slots, self.num_drafted)
+        request, own = self.request, self.token_ids[self.start : self.end]
+        where = self.start, self.tables, len(request.prompt_ids), len(self.token_ids)
+        return Span(own, *where, request.adapter, self.slots, self.num_drafted, request.weights)
 
 
 class Choice(Struct, frozen=True):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from shardline_shard.base.errors import RequestError
+from shardline_shard.base.versions import Version
 
 
 class Guide(Protocol):
@@ -71,7 +72,9 @@ class Request:
     prompt_logprobs: bool = False
     sampler_logprobs: bool = False
     guide: Guide | None = None
-    adapter: str = ""
+    adapter: str = ""  # this and the next are the keys of versions
+    weights: str = ""
+    versions: tuple[Version, ...] = ()  # those versions, which stay loaded while this is alive
     stop_ids: tuple[int, ...] = ()
     bans: Bans = Bans()
     cache_salt: str = ""

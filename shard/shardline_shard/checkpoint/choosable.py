@@ -6,20 +6,30 @@ from dataclasses import dataclass
 
 import msgspec
 
-from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.config import MOST_LORA_RANK, ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.checkpoint import adapter, matching, names
 from shardline_shard.checkpoint.adapter import Adapter, Options
 from shardline_shard.checkpoint.entries import FLOAT_BYTES, Entry, Merged, Stored, Tensors
-from shardline_shard.checkpoint.folder import user_path
+from shardline_shard.checkpoint.folder import Folder, user_path
 from shardline_shard.checkpoint.hub import locate
 from shardline_shard.checkpoint.record import Record, blaming, size_text, some
 from shardline_shard.checkpoint.tokenizer import TextFormat, own_text_parts
 from shardline_shard.checkpoint.weight_files import hint
 from shardline_shard.model.layout import Form, Weight
-from shardline_shard.model.lora import changes as lora_changes
-from shardline_shard.model.lora.changes import LOOKED_UP, Changes, Copy, Correction, untied_table
+from shardline_shard.model.lora.changes import (
+    LOOKED_UP,
+    Changes,
+    Copy,
+    Correction,
+    Room,
+    copies_bytes,
+    room_bytes,
+    set_aside,
+    untied_table,
+    widened,
+)
 from shardline_shard.model.spec import ModelSpec
 
 FLAG = "--lora-adapters"
@@ -46,10 +56,11 @@ class Choosable:
     stored: Mapping[str, Stored]
     tensors: Tensors  # the whole model's, as if it were merged
     changes: Changes
+    flag: str = FLAG  # that it came by
 
 
-def blaming_adapter(name: str) -> AbstractContextManager[None]:
-    return blaming(f"The adapter {name!r} of {FLAG}")
+def blaming_adapter(name: str, flag: str = FLAG) -> AbstractContextManager[None]:
+    return blaming(f"The adapter {name!r} of {flag}")
 
 
 def parse(items: Sequence[str], model_id: str) -> list[Listed]:
@@ -95,13 +106,18 @@ def find(
             folder = locate(
                 each.location, each.revision, config, record, download=download, is_adapter=True
             )
-            if adapter.CONFIG_FILE not in folder.names:
-                remedy = hint(folder, "give an adapter that was saved with PEFT's save_pretrained")
-                raise Refusal(f"{folder} has no {adapter.CONFIG_FILE}. {remedy}")
-            found[each.name] = Adapter.read(folder)
-            if parts := own_text_parts(folder, text):
-                value = f"the adapter {each.name} has its own {' and '.join(parts)}"
-                record.note("warning", f"{value}, but the base model's serve for it", folder)
+            found[each.name] = read(each.name, folder, text, record)
+    return found
+
+
+def read(name: str, folder: Folder, text: TextFormat, record: Record) -> Adapter:
+    if adapter.CONFIG_FILE not in folder.names:
+        remedy = hint(folder, "give an adapter that was saved with PEFT's save_pretrained")
+        raise Refusal(f"{folder} has no {adapter.CONFIG_FILE}. {remedy}")
+    found = Adapter.read(folder)
+    if parts := own_text_parts(folder, text):
+        value = f"the adapter {name} has its own {' and '.join(parts)}"
+        record.note("warning", f"{value}, but the base model's serve for it", folder)
     return found
 
 
@@ -112,30 +128,65 @@ def fit(
     config: ShardConfig,
     dtype: str,
     record: Record,
+    flag: str = FLAG,
 ) -> Iterator[Choosable]:
     table = untied_table(spec, Share(0, config.num_parts))
     for name, lora in found.items():
-        with blaming_adapter(name):
+        with blaming_adapter(name, flag):
             stored = {names.usual_name(n, spec.family): t for n, t in lora.stored().items()}
             tensors = adapter.merge(base, stored, lora.options, Record(), spec.family)
             changes = _changes(spec, table, base, tensors)
-        size = lora_changes.loaded_bytes({name: changes}, table, FLOAT_BYTES[dtype], config.int8)
+            _require_support(changes, table, config)
+        size = own_bytes(changes, table, config, dtype)
         value = f"{name}: {_describe(changes, table)}; {size_text(size)}"
         if trained_on := lora.options.base_model_name_or_path:
             value += f"; trained on {trained_on}"
         sha = lora.folder.sha
         record.note("adapter", value, f"{lora.folder} at {sha}" if sha else lora.folder)
         options = msgspec.structs.replace(lora.options, base_model_name_or_path="", revision=None)
-        yield Choosable(name, options, stored, tensors, changes)
+        yield Choosable(name, options, stored, tensors, changes, flag)
+
+
+def first_room(adapters: Sequence[Choosable], spec: ModelSpec, config: ShardConfig) -> Room:
+    """What the slots hold at the start. With static shapes it is all that they ever will."""
+    kind, table = config.kind, untied_table(spec, Share(0, config.num_parts))
+    rank = config.update_root and kind.lora_rank and (config.max_lora_rank or kind.lora_rank)
+    room = set_aside(table, rank or 0, has_gains=kind.static_shapes)
+    return widened(room, (each.changes for each in adapters))
 
 
 def loaded_bytes(
     adapters: Sequence[Choosable], spec: ModelSpec, config: ShardConfig, dtype: str
 ) -> int:
-    """On each rank."""
-    changes = {each.name: each.changes for each in adapters}
-    table = untied_table(spec, Share(0, config.num_parts)) if adapters else {}
-    return lora_changes.loaded_bytes(changes, table, FLOAT_BYTES[dtype], config.int8)
+    """On each device."""
+    if not config.num_lora_slots:
+        return 0
+    table, size = untied_table(spec, Share(0, config.num_parts)), FLOAT_BYTES[dtype]
+    slots = room_bytes(first_room(adapters, spec, config), config.num_lora_slots, table, size)
+    return slots + sum(copies_bytes(each.changes, table, size, config.int8) for each in adapters)
+
+
+def own_bytes(
+    changes: Changes, table: Mapping[str, Weight], config: ShardConfig, dtype: str
+) -> int:
+    """Of one adapter alone, on each rank."""
+    size = FLOAT_BYTES[dtype]
+    factors = room_bytes(widened({}, [changes]), 1, table, size)
+    return factors + copies_bytes(changes, table, size, config.int8)
+
+
+def _require_support(changes: Changes, table: Mapping[str, Weight], config: ShardConfig) -> None:
+    for name, change in changes.items():
+        module = next(iter(table[name].modules))
+        if config.kind.static_shapes and (isinstance(change, Copy) or table[name].stacked):
+            what = "its own copy of" if isinstance(change, Copy) else "LoRA on experts, such as"
+            raise Refusal(
+                f"It has {what} {module}, which the graphs of --device {config.device} cannot "
+                f"choose for each request. {MERGE_INSTEAD}"
+            )
+        rank = max(change.lora_ranks.values(), default=0) if isinstance(change, Correction) else 0
+        if rank > (most := config.max_lora_rank or MOST_LORA_RANK):
+            raise Refusal(f"Its rank is {rank}, and --max-lora-rank is {most}. Raise that.")
 
 
 def _changes(

@@ -45,14 +45,15 @@ class WeightFiles:
         text = repr(self._describe(lambda tensor: hashing[tensor.path].result()[tensor.name]))
         return hashlib.sha256(text.encode()).digest()
 
-    def require_unchanged(self) -> None:
+    def require_unchanged(
+        self,
+        cause: str = "changed while it was being loaded. Start again once it has been written, or "
+        "serve a copy.",
+    ) -> None:
         """Or the model that was loaded is not the one that was hashed, and may be part of each."""
         for path, then in self._statuses.items():
             if (now := _status(path)).st_size != then.st_size or now.st_mtime != then.st_mtime:
-                raise Refusal(
-                    f"{path} changed while it was being loaded. Start again once it has been "
-                    "written, or serve a copy."
-                )
+                raise Refusal(f"{path} {cause}")
 
     def _describe(self, name_of: Callable[[Stored], object]) -> list[object]:
         def describe(part: object) -> object:

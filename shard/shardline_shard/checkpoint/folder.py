@@ -1,6 +1,7 @@
 """The folders that a shard uses: a checkpoint's, with its small files, and the temporary one."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import IO, Any
@@ -86,6 +87,33 @@ class Folder:
         if not isinstance(content, dict):
             raise Refusal(f"{self.path / name} must hold a JSON object. Export it again.")
         return content
+
+
+class ConfinedFolder(Folder):
+    """One that a caller has named. Nothing is read through it from outside --update-root."""
+
+    def __init__(self, text: str, root: str) -> None:
+        self._root = user_path(root).resolve()
+        if not (path := self._inside(self._root / text)).is_dir():
+            raise Refusal(f"{path} is not a folder.")
+        super().__init__(path)
+        for name in self.names:
+            self._inside(path / name)
+
+    def open(self, name: str) -> IO[bytes]:
+        self._inside(self.path / name)  # an index may name a file in a folder below
+        return super().open(name)
+
+    def _inside(self, path: Path) -> Path:
+        try:
+            real = Path(os.path.realpath(path))
+            if is_inside := real.is_relative_to(self._root):
+                real.exists()  # raises for a name that is too long
+        except (OSError, ValueError) as error:
+            raise Refusal(f"{str(path)[:200]!r} cannot be reached: {error}"[:400]) from None
+        if not is_inside:
+            raise Refusal(f"{path} leads outside --update-root, which is {self._root}.")
+        return real
 
 
 def _special_float(fields: dict[str, Any]) -> object:

@@ -32,9 +32,9 @@ from shardline_shard.checkpoint.foreign import ForeignModel
 from shardline_shard.checkpoint.hub import locate
 from shardline_shard.checkpoint.legacy_support import require_support
 from shardline_shard.checkpoint.model_config import find_family, read_spec, text_config
-from shardline_shard.checkpoint.record import Record, size_text
+from shardline_shard.checkpoint.record import Record, size_text, some
 from shardline_shard.checkpoint.rope_config import with_rope_flags
-from shardline_shard.checkpoint.tokenizer import TextFormat, read_text_format
+from shardline_shard.checkpoint.tokenizer import TextFormat, own_text_parts, read_text_format
 from shardline_shard.checkpoint.weight_files import has_weights, hint, read_overridden, read_stored
 from shardline_shard.model.spec import ModelSpec
 
@@ -55,11 +55,14 @@ class Checkpoint:
 
 def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoint:
     """All that can be refused without the weights is refused before they are downloaded."""
-    if config.lora_adapters and config.kind.static_shapes:
+    if config.num_lora_slots and config.kind.fixed_slots:
+        flag = "--lora-adapters" if config.lora_adapters else "--update-root"
         raise Refusal(
-            f"--device {config.device} compiles one model, and cannot take --lora-adapters. "
-            f"{MERGE_INSTEAD}"
+            f"--device {config.device} compiles one model, and cannot take {flag}. Use --device "
+            f"neuron. {MERGE_INSTEAD}"
         )
+    if (config.max_loras or config.max_lora_rank) and not config.num_lora_slots:
+        raise Refusal("--max-loras and --max-lora-rank need --lora-adapters or --update-root.")
     packings.check_device(config)
     folder = locate(config.model_id, config.revision, config, record, download=download)
     if folder.sha:
@@ -121,7 +124,7 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
         record.note("quantisation", value, "--quantize")
     where = f" on each of {config.num_parts} ranks" * (config.num_parts > 1)
     size = f"{size_text(weight_bytes)} of weights once loaded{where}"
-    size += ", adapters included" * bool(adapters)
+    size += ", adapters included" * bool(config.num_lora_slots)
     record.note("size", size, "the tensors' shapes")
     if isinstance(model, ModelSpec) and config.num_parts > 1:
         record.note("split", _describe_split(model, config.num_parts), "--num-shard")
@@ -129,6 +132,32 @@ def inspect(config: ShardConfig, record: Record, *, download: bool) -> Checkpoin
     return Checkpoint(
         folder, raw, defaults, model, tensors, text, vocab_size, dtype, weight_bytes, adapters
     )
+
+
+def inspect_successor(
+    folder: Folder, old: Checkpoint, config: ShardConfig, record: Record
+) -> Checkpoint:
+    """New weights for a model that is being served. Only their values may differ."""
+    if adapter.CONFIG_FILE in folder.names and not has_weights(folder):
+        raise Refusal(f"{folder} holds only an adapter. Load it as one.")
+    if "config.json" not in folder.names:
+        remedy = hint(folder, "give a model that was saved with save_pretrained")
+        raise Refusal(f"{folder} has no config.json. {remedy}")
+    remedy = "To serve it, start new shards."
+    if parts := own_text_parts(folder, old.text):
+        raise Refusal(f"{folder} has its own {' and '.join(parts)}. {remedy}")
+    raw = read_config(folder, config, record)
+    scheme = schemes.read_scheme(folder, raw)
+    if model := read_own(raw, folder, config, record):
+        tensors = _read_tensors(read_stored(folder, record), folder, None, scheme, model, record)
+        model, tensors = matching.match(tensors, model, folder, record)
+        model, tensors = packings.plan(model, tensors, config, record)
+    if model is None or model != old.model:
+        keys = sorted(raw.keys() & old.config.keys() - {"transformers_version", "_name_or_path"})
+        changed = [f"{k} is {raw[k]}, not {old.config[k]}" for k in keys if raw[k] != old.config[k]]
+        causes = some(changed) or "its layers, vocabulary or tied weights differ"
+        raise Refusal(f"{folder} is not built like the model in use: {causes}. {remedy}")
+    return replace(old, folder=folder, config=raw, model=model, tensors=tensors)
 
 
 def read_config(folder: Folder, config: ShardConfig, record: Record) -> dict[str, Any]:
@@ -187,6 +216,7 @@ def _read_foreign(
         (f"--device {config.device}", config.kind.static_shapes),
         ("a --num-shard above 1; use --replicas", config.num_parts > 1),
         ("--rope-scaling or --rope-factor", config.has_rope_flags),
+        ("--update-root", config.update_root),
         (f"--lora-adapters. {MERGE_INSTEAD.removesuffix('.')}", config.lora_adapters),
     ):
         if is_set:

@@ -91,6 +91,9 @@ class BlockPool:
                 del self._idle[block]
                 self._blank.append(block)
 
+    def withdraw_all(self) -> None:
+        self.withdraw([*self._key_by_block])
+
     def scatter(self) -> None:
         """Hand out a new pool's last blocks first, so that none follows its neighbour."""
         first = (self.num_blocks - offset for offset in (8, 5, 2, 7, 4, 1, 6, 3))

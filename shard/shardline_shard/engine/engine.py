@@ -11,7 +11,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -73,6 +73,7 @@ class Engine:
         self.step_began_at: float | None = None  # while the device is running one
         self.running_plan: dict[Sequence, Chunk] = {}  # that step's
         self.last_plan: dict[Sequence, Chunk] = {}  # what the latest call of `step` finished
+        self.on_step: Callable[[StepOutputs], None] | None = None  # for another thread's probes
         self._executor = executor
         self._scheduler = Scheduler(limits, capabilities)
         self._replies: dict[Sequence, Reply] = {}
@@ -96,13 +97,13 @@ class Engine:
             sequence.drafter = Drafter(sequence.token_ids)
         return Reply(sequence, self.vocabulary)
 
-    def admit(self, reply: Reply) -> Sequence:
-        """Raises RequestError if there is no room now."""
+    def admit(self, reply: Reply, *, waits: bool = False) -> Sequence:
+        """Unless it `waits` for room, raises RequestError if there is none now."""
         sequence = reply.sequence
         with self._changed:
-            if len(self._replies) >= self.limits.max_batch_size:
+            if not waits and len(self._replies) >= self.limits.max_batch_size:
                 raise RequestError(ErrorCode.BUSY, "The shard holds as many requests as it may.")
-            self._scheduler.add(sequence)
+            self._scheduler.add(sequence, waits=waits)
             self._replies[sequence] = reply
             self._changed.notify()
         if guide := sequence.request.guide:
@@ -154,7 +155,20 @@ class Engine:
             has_prompts = any(c.start < len(c.request.prompt_ids) for c in flight.plan.values())
             seconds = ran_at - flight.began_at, time.monotonic() - recording_at
             self._step_times.append(StepTime(self._num_steps, has_prompts, *seconds))
-            return outputs
+        if on_step := self.on_step:
+            on_step(outputs)
+        return outputs
+
+    def run_only(self, weights: str | None) -> None:
+        """Keep requests with any other weights waiting, until this is called with None."""
+        with self._changed:
+            self._scheduler.only_weights = weights
+            self._changed.notify()
+
+    def reset_prefix_cache(self) -> None:
+        with self._changed:
+            self._scheduler.states.blocks.withdraw_all()
+            self._scheduler.states.slots.withdraw_all()
 
     @contextmanager
     def rehearsing(self, step_tokens: int) -> Iterator[None]:
@@ -181,7 +195,7 @@ class Engine:
             return Load(
                 num_requests=len(self._replies),
                 kv_tokens_used=as_tokens(pool.num_blocks - pool.num_free),
-                free_requests=self.limits.max_batch_size - len(self._replies),
+                free_requests=max(0, self.limits.max_batch_size - len(self._replies)),
                 free_tokens=as_tokens(self._scheduler.num_spare_blocks),
             )
 

@@ -3,8 +3,11 @@
 Sequences are served by priority, and then oldest first. One that is decoding always gets its token;
 the others share the step's budget of prompt tokens. A sequence that needs blocks takes them from
 any whose caller has stopped collecting, and then from the last in line, so the first advances.
+
+A step has the weights of the first in line, and the adapters of as many as there are slots for.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from shardline_shard.base.errors import ErrorCode, RequestError
@@ -22,6 +25,7 @@ class Scheduler:
         self.states = StateManager(limits, capabilities.reuses_prefixes)
         self.sequences: dict[Sequence, None] = {}  # an ordered set: the line
         self.num_preemptions = 0
+        self.only_weights: str | None = None  # all others wait while these are checked
 
     @property
     def num_spare_blocks(self) -> int:
@@ -44,10 +48,10 @@ class Scheduler:
         if count := self.states.num_reusable_blocks(sequence):
             sequence.key(count - 1, self._limits.block_size)
 
-    def add(self, sequence: Sequence) -> None:
-        """Raises RequestError if there is no room for the blocks that would be its alone."""
+    def add(self, sequence: Sequence, *, waits: bool = False) -> None:
+        """Unless it `waits`, raises RequestError if there is no room for blocks of its own."""
         sequence.num_shared_blocks, leader = self._count_shared(sequence)
-        if self._own_blocks(sequence) > self.num_spare_blocks:
+        if not waits and self._own_blocks(sequence) > self.num_spare_blocks:
             raise RequestError(ErrorCode.BUSY, "The shard has no KV room for this prompt now.")
         last, self.sequences[sequence] = next(reversed(self.sequences), sequence), None
         if sequence.request.priority < last.request.priority:
@@ -67,11 +71,11 @@ class Scheduler:
         budget = self._limits.max_batch_prefill_tokens
         spare_rows = self._capabilities.most_decode_rows - len(self.sequences)
         self.states.begin_plan()
-        for sequence in self.sequences:
+        for sequence in self._in_turn():
             if sequence.num_left == 0:  # the step that is running chooses its last token
                 continue
             self._check_variant(sequence)
-            if self._is_held_up(sequence):
+            if sequence.is_compiling:
                 continue
             decoding = (
                 bool(sequence.tables) and self._num_wanted(sequence) <= sequence.num_to_redo + 1
@@ -120,6 +124,20 @@ class Scheduler:
             if chunk.start == chunk.end:
                 del plan[sequence]
                 self.states.stay(sequence)
+
+    def _in_turn(self) -> Iterator[Sequence]:
+        """Those whose weights and adapters the next step can have."""
+        weights, adapters = self.only_weights, {""}
+        for sequence in self.sequences:
+            if self._is_paused(sequence):
+                continue
+            request = sequence.request
+            weights = request.weights if weights is None else weights
+            if request.weights == weights:
+                if len(adapters) <= self._limits.max_loras:
+                    adapters.add(request.adapter)
+                if request.adapter in adapters:
+                    yield sequence
 
     def _reserve_prefill(self, sequence: Sequence, budget: int) -> int:
         """How many of its tokens this step takes."""
@@ -207,7 +225,9 @@ class Scheduler:
     def _choose_victim(self, needy: Sequence) -> Sequence | None:
         by_age = list(self.sequences)
         newer = by_age[by_age.index(needy) + 1 :]
-        candidates = newer + [s for s in by_age if self._is_paused(s)]
+        weights = needy.request.weights
+        resting = [s for s in by_age if self._is_paused(s) or s.request.weights != weights]
+        candidates = newer + resting
         return next((s for s in reversed(candidates) if s.tables), None)
 
     def _advance(self, sequence: Sequence, count: int) -> Chunk:

@@ -58,8 +58,9 @@ class Sequence:
         self.variant, self.keys = variant, []
 
     def _root_key(self) -> bytes:
-        """KV is shared only within one variant, one adapter and one salt."""
-        names = repr((self.request.adapter, self.request.cache_salt)).encode()
+        """KV is shared only within one variant, one salt, and one version of each kind."""
+        request = self.request
+        names = repr((request.weights, request.adapter, request.cache_salt)).encode()
         return block_key(names, [self.variant])
 
     def key(self, index: int, block_size: int) -> bytes:

@@ -16,7 +16,7 @@ def load(loading: Loading) -> Device:
     loading.require_host_memory()
     ops = select_ops(config, loading.reader.dtype)
     group.require_agreement(ops.block_size, "set of CPU kernels (see ATEN_CPU_CAPABILITY)")
-    weights, lora = loading.weights(ops, [group.share])
+    held = loading.hold(ops, [group.share])
 
     can = loading.capabilities
     if isinstance(ops, CpuOps):
@@ -25,8 +25,8 @@ def load(loading: Loading) -> Device:
         )
     memory = loading.plan_memory(can, loading.free_host_bytes())
     counts = memory.limits.num_blocks, memory.limits.num_slots
-    decoder = Decoder(spec, ops, weights, lora, group, *counts)
+    decoder = Decoder(spec, ops, held.weights, held.lora, group, *counts)
     ranks = f"{config.num_ranks} ranks of " * (config.num_ranks > 1)
     name = f"cpu ({ops.name}, {ranks}{threads} threads)"
-    executor = DecoderExecutor(decoder, loading.answerer)
-    return Device(name, executor, can, memory, partial(follow, decoder))
+    executor = DecoderExecutor(decoder, held, loading.answerer)
+    return Device(name, executor, can, memory, partial(follow, decoder, held), held)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardline_shard.base.errors import RequestError
 from shardline_shard.base.plan import Chunk, ChunkResult, Step
+from shardline_shard.executors.holdings import Holdings
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.sampling.answers import Answerer
 from shardline_shard.sampling.rows import predicting_positions
@@ -19,6 +20,7 @@ LOGIT_ROWS = 48  # logits are wide, so only this many rows of them exist at a ti
 @dataclass(frozen=True)
 class DecoderExecutor:
     decoder: Decoder
+    holdings: Holdings
     answerer: Answerer
     logit_rows: int = LOGIT_ROWS
     explaining_faults: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -32,6 +34,7 @@ class DecoderExecutor:
             first_row += chunk.end - chunk.start
         self.decoder.group.announce(step)
         with self.explaining_faults():
+            self.holdings.bring(step.spans)
             return self._answers(plan, _logits(self.decoder, step, self.logit_rows))
 
     @torch.inference_mode()
@@ -43,8 +46,9 @@ class DecoderExecutor:
 
 
 @torch.inference_mode()
-def follow(decoder: Decoder, step: Step, logit_rows: int = LOGIT_ROWS) -> None:
+def follow(decoder: Decoder, holdings: Holdings, step: Step, logit_rows: int = LOGIT_ROWS) -> None:
     """Play the part of a rank other than 0."""
+    holdings.bring(step.spans)
     for _ in _logits(decoder, step, logit_rows):
         pass
 
@@ -52,6 +56,9 @@ def follow(decoder: Decoder, step: Step, logit_rows: int = LOGIT_ROWS) -> None:
 def _logits(decoder: Decoder, step: Step, logit_rows: int) -> Iterator[Tensor]:
     """Every rank must take all the stretches."""
     states = decoder.forward(step.spans, step.rows)
-    adapters = decoder.adapters_of(step.spans, step.rows)
+    slots = decoder.slots_of(step.spans)
     stretches = (slice(start, start + logit_rows) for start in range(0, len(states), logit_rows))
-    return (decoder.logits(states[rows], adapters[rows]) for rows in stretches)
+    return (
+        decoder.logits(states[rows], None if slots is None else slots[step.rows[rows]])
+        for rows in stretches
+    )

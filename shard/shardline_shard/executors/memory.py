@@ -77,6 +77,7 @@ def plan_memory(
         block_size=can.block_size,
         max_draft_tokens=config.speculate,
         windows=needs.windows,
+        max_loras=config.num_lora_slots,
     )
     budget = min(int(free_bytes * can.kv_share), free_bytes - working_bytes)
     if needs.slot_bytes:

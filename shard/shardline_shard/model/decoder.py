@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -13,8 +13,9 @@ from shardline_shard.base.group import Group
 from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Recurrent
 from shardline_shard.base.tensor_parallel import WHOLE
-from shardline_shard.model.lora.applying import Lora, LoraOps
+from shardline_shard.model.lora.applying import LoraOps
 from shardline_shard.model.lora.merged import Corrected, CorrectingOps
+from shardline_shard.model.lora.slots import Lora
 from shardline_shard.model.rope import rotations
 from shardline_shard.model.spec import Block, ModelSpec, Pass
 from shardline_shard.ops.interface import KV, Activation, Norm, Ops, Step
@@ -28,6 +29,17 @@ class _Branch(NamedTuple):
     norm: Norm | None
     is_part: bool  # of a sum over the ranks
     out_norm: Norm | None
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    """The layers with adapters. A device keeps one set of recordings for all that are equal."""
+
+    decoder: "Decoder"
+    layout: int
+
+    def __call__(self, embedded: Tensor, step: Step, slots: Tensor) -> Tensor:
+        return self.decoder.run_layers(embedded, step, None, slots)
 
 
 class Decoder:
@@ -77,30 +89,34 @@ class Decoder:
         positions = [p for span in plan for p in range(span.start, span.end)]
         share = self.group.share
         size = share.of(self.spec.vocab_size).size
-        adapters = self.adapters_of(plan, range(len(token_ids)))
+        slots = self.slots_of(plan)
         # In NumPy: once the weights have flushed the caches, each call to torch takes 40 µs.
         ids = np.array(token_ids)
         arrays = ids % size, ids // size == share.rank, np.array(positions)
         table_rows, is_own, places = map(torch.from_numpy, arrays)
-        x = self.embed(table_rows, is_own, places, adapters)
-        can_replay = (share == WHOLE or self.group.is_recordable) and not adapters
-        if can_replay and len(rows) == len(token_ids):
-            return self._ops.replay(self.run_layers, x, step)
+        x = self.embed(table_rows, is_own, places, slots)
+        if len(rows) == len(token_ids):
+            if slots is None and (share == WHOLE or self.group.is_recordable):
+                return self._ops.replay(self.run_layers, x, step)
+            # Ranks may replace their stacks at different steps, and cannot record alone.
+            if slots is not None and share == WHOLE and self._lora and self._lora.is_replayable:
+                return self._ops.replay(_Adapted(self, self._lora.layout), x, step, slots)
         kept = torch.tensor(rows, dtype=torch.long, device=x.device)
-        return self.run_layers(x, step, kept, adapters)
+        return self.run_layers(x, step, kept, slots)
 
-    def adapters_of(self, plan: Sequence[Span], rows: Sequence[int]) -> list[str]:
-        """Each row's adapter, as the methods below take them. Empty if the plan uses none."""
-        if not any(span.adapter for span in plan):
-            return []
-        by_token = [span.adapter for span in plan for _ in span.token_ids]
-        return [by_token[row] for row in rows]
+    def slots_of(self, plan: Sequence[Span]) -> Tensor | None:
+        """[tokens, 1]: each one's LoRA slot, as the methods below take them, if any has one."""
+        if not (self._lora and any(span.adapter for span in plan)):
+            return None
+        slots = np.array(self._lora.slots([span.adapter for span in plan]), np.int32)
+        by_token = slots.repeat([len(span.token_ids) for span in plan])
+        return self._ops.vector(torch.from_numpy(by_token[:, None]))
 
     def embed(
-        self, table_rows: Tensor, is_own: Tensor, positions: Tensor, adapters: Sequence[str] = ()
+        self, table_rows: Tensor, is_own: Tensor, positions: Tensor, slots: Tensor | None = None
     ) -> Tensor:
         """[tokens] -> `Pass.embedded`. Each token is in the table of just one rank."""
-        ops, spec, weights = self._ops_for(adapters), self.spec, self._weights
+        ops, spec, weights = self._ops_for(slots), self.spec, self._weights
 
         def look_up(name: str) -> Tensor:
             rows = ops.embed(weights[name], table_rows)
@@ -122,9 +138,9 @@ class Decoder:
         return torch.cat([x, per_layer * 0.5**0.5], dim=1)
 
     def run_layers(
-        self, embedded: Tensor, step: Step, rows: Tensor | None = None, adapters: Sequence[str] = ()
+        self, embedded: Tensor, step: Step, rows: Tensor | None = None, slots: Tensor | None = None
     ) -> Tensor:
-        at = Pass(ops := self._ops_for(adapters), step, self.group.all_reduce, embedded)
+        at = Pass(ops := self._ops_for(slots), step, self.group.all_reduce, embedded)
         residual, update = embedded, None
         if self.spec.per_layer_size:
             residual = ops.columns(embedded, 0, self.spec.hidden_size)
@@ -137,22 +153,22 @@ class Decoder:
             if rows is not None and number == self._last_mixer:
                 # The other tokens were needed only for their state, which is now complete.
                 residual, x, embedded = (t.index_select(-2, rows) for t in (residual, x, embedded))
-                ops = self._ops_for([adapters[row] for row in rows.tolist()] if adapters else ())
+                ops = self._ops_for(None if slots is None else slots.index_select(0, rows))
                 at = at._replace(ops=ops, embedded=embedded)
             update = at.all_reduce(x) if is_part else x
             if out_norm:
                 _, update = ops.add_norm(update, None, out_norm)
         return ops.add_norm(residual, update, self._weights["final_norm"])[1]
 
-    def logits(self, states: Tensor, adapters: Sequence[str] = ()) -> Tensor:
+    def logits(self, states: Tensor, slots: Tensor | None = None) -> Tensor:
         """[rows, hidden] -> on rank 0, [rows, vocabulary] with no padding"""
-        ops, divisor = self._ops_for(adapters), self.spec.logit_divisor
+        ops, divisor = self._ops_for(slots), self.spec.logit_divisor
         logits = ops.linear(states if divisor == 1 else states / divisor, self._weights["head"])
         if cap := self.spec.logit_cap:
             logits = ops.activate(logits / cap, Activation.TANH, gated=False) * cap
         return self.group.gather(logits)[:, : self.spec.vocab_size]
 
-    def _ops_for(self, adapters: Sequence[str]) -> Ops:
-        if self._lora and any(adapters):
-            return cast(Ops, LoraOps(self._ops, self._lora, adapters))
+    def _ops_for(self, slots: Tensor | None) -> Ops:
+        if self._lora and slots is not None:
+            return cast(Ops, LoraOps(self._ops, self._lora, slots))
         return self._ops

@@ -1,7 +1,7 @@
 """A rank's weights on a device, loaded a stretch at a time as the model's table says."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from shardline_shard.base.tensor_parallel import Run, Share
 from shardline_shard.model.layout import Form, Weight
+from shardline_shard.model.lora.merged import Corrected
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.ops.codes import Codes
 from shardline_shard.ops.interface import Matrix, Norm, Ops, WideNorm
@@ -110,3 +111,17 @@ class Loader:
                 parts += self._source.stretches(module + suffix, run.stored, slice(None))
             parts.append(torch.zeros(run.padding, *row))
         return torch.cat([part.float() for part in parts]).view(-1, *row[-1:])
+
+
+def exchange(ops: Ops, own: Mapping[str, Any], spare: Mapping[str, Any]) -> None:
+    """Swap the values of two sets of weights that have one table. See `Ops.exchange`."""
+
+    def swap(ours: Any, theirs: Any) -> None:
+        if isinstance(ours, Norm | WideNorm | Corrected):
+            for field in fields(ours):
+                swap(getattr(ours, field.name), getattr(theirs, field.name))
+        elif not isinstance(ours, int | float | None):
+            ops.exchange(ours, theirs)
+
+    for name in {id(weight): name for name, weight in own.items()}.values():  # a tied one, once
+        swap(own[name], spare[name])

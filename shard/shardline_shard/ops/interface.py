@@ -151,6 +151,21 @@ class Ops(Protocol):
         `stacked`, a device's outputs are those of so many matrices in turn, for `grouped_linear`.
         """
 
+    def blank(self, stacked: int, shape: tuple[int, int], *, is_split: bool) -> Matrix:
+        """A stack of matrices of zeros, which `write` can change. The shape is one device's."""
+
+    def write(self, target: Matrix | Tensor, first: int, values: Tensor) -> None:
+        """Replace some matrices of a blank stack, or some rows of a vector of zeros.
+
+        `values` is [devices, count, ...], with one device unless the target is split over several.
+        """
+
+    def on_host(self) -> Ops:
+        """Ops that store weights in the same form, in the host's memory, and only to `exchange`."""
+
+    def exchange(self, own: Matrix | Tensor, spare: Matrix | Tensor) -> None:
+        """Swap the values of two weights, so that whatever was recorded or compiled still holds."""
+
     def paged(self, state: Paged, num_blocks: int) -> Any:
         """A cache of keys and values."""
 
@@ -164,9 +179,14 @@ class Ops(Protocol):
         the next call.
         """
 
-    def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
-        """`function(x, step)`, for a function of nothing but the ops below `embed`, which the
-        device may record once for each shape of `x`."""
+    def replay(
+        self, function: Callable[..., Tensor], x: Tensor, step: Step, *more: Tensor
+    ) -> Tensor:
+        """`function(x, step, *more)`, for a function of nothing but the ops below `embed`, which
+        the device may record once for each shape of `x`. The others have as many rows."""
+
+    def rows(self, vector: Tensor, ids: Tensor) -> Tensor:
+        """Of small weights that have two axes."""
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         """Rows of the matrix."""

@@ -30,7 +30,7 @@ from shardline_shard.ops.interface import (
 )
 from shardline_shard.ops.packing import INT8, Packing
 from shardline_shard.ops.plain_attention import Cache, inverse_root, normalise
-from shardline_shard.ops.plain_matrix import Matrix
+from shardline_shard.ops.plain_matrix import Matrix, tensors_of
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
@@ -89,6 +89,23 @@ class PlainOps:
             weight[end : (end := end + len(part))] = part
         return Matrix(weight, bias, stacked)
 
+    def blank(self, stacked: int, shape: tuple[int, int], *, is_split: bool) -> Matrix:
+        zeros, whole = torch.zeros(shape), (stacked * shape[0], shape[1])
+        return self.matrix([zeros] * stacked, whole, None, delicate=True, stacked=stacked)
+
+    def write(self, target: Matrix | Tensor, first: int, values: Tensor) -> None:
+        whole = target.weight if isinstance(target, Matrix) else target
+        whole.view(-1, *values.shape[2:])[first : first + values.shape[1]].copy_(values[0])
+
+    def on_host(self) -> "PlainOps":
+        return PlainOps(self._dtype, quantise=self._quantise)
+
+    def exchange(self, own: Matrix | Tensor, spare: Matrix | Tensor) -> None:
+        for ours, theirs in zip(tensors_of(own), tensors_of(spare), strict=True):
+            kept = ours.to("cpu", copy=True)
+            ours.copy_(theirs)
+            theirs.copy_(kept)
+
     def paged(self, state: Paged, num_blocks: int) -> Cache:
         size = 2 - state.is_latent, num_blocks * self.block_size, state.kv_heads, state.head_dim
         both = torch.empty(size, dtype=self._dtype, device=self._device)
@@ -100,8 +117,13 @@ class PlainOps:
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         return Step(plan, rotations)
 
-    def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
-        return function(x, step)
+    def replay(
+        self, function: Callable[..., Tensor], x: Tensor, step: Step, *more: Tensor
+    ) -> Tensor:
+        return function(x, step, *more)
+
+    def rows(self, vector: Tensor, ids: Tensor) -> Tensor:
+        return vector.index_select(-2, ids)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return table.rows(ids)

@@ -77,3 +77,10 @@ class Matrix:
         groups = None if self.groups is None else self.groups[0]
         codes = Codes(values, self.scales, self.zeros, self.gains, groups)
         return codes.widen(packing.kind, packing.group, self.table)
+
+
+def tensors_of(weight: Matrix | Tensor) -> list[Tensor]:
+    """Those that depend on a checkpoint's values."""
+    if isinstance(weight, Tensor):
+        return [weight]
+    return [own for name in (*BY_OUTPUT, "groups") if (own := getattr(weight, name)) is not None]

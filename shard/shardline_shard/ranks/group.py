@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -18,9 +18,10 @@ from shardline_shard.base.errors import Refusal
 from shardline_shard.base.group import Group
 from shardline_shard.base.plan import Step
 from shardline_shard.base.tensor_parallel import Share
+from shardline_shard.base.versions import Drop, Load, Loaded
 from shardline_shard.ops.gpu.runtime import VENDORS, open_gpu
 from shardline_shard.ranks.leader import Leader
-from shardline_shard.ranks.messages import Link, Meet, Pulse, broadcast
+from shardline_shard.ranks.messages import Meet, Pulse, broadcast
 
 NO_TIMEOUT = timedelta(days=7)  # rank 0 keeps the deadlines, since it can tell whom they wait for
 BLAME_WAIT_S = 3  # for the rank that caused a failed collective to be named first
@@ -29,13 +30,16 @@ BLAME_WAIT_S = 3  # for the rank that caused a failed collective to be named fir
 class SplitGroup(Group):
     _backend: dist.ProcessGroup | None = None  # for activations, if not Gloo
 
-    def __init__(self, pulse: Pulse, num_ranks: int, links: Sequence[Link]) -> None:
-        """Only rank 0 has `links`, which lead to all the others."""
+    def __init__(self, pulse: Pulse, num_ranks: int, leader: Leader | None) -> None:
+        """Only rank 0 has the `leader`."""
         self.share = Share(pulse.rank, num_ranks)
-        self._pulse, self._links = pulse, links
+        self._pulse, self._leader = pulse, leader
 
-    def announce(self, step: Step) -> None:
-        broadcast(step, self._links)
+    def announce(self, step: Step | Load | Drop) -> None:
+        broadcast(step, self._leader.links if self._leader else ())
+
+    def answers_to(self, order: Load) -> list[Loaded]:
+        return self._leader.answers_to(order) if self._leader else []
 
     def all_reduce(self, x: Tensor) -> Tensor:
         # Gloo's own sum adds in an order that depends on a value's place in the tensor, and so on
@@ -119,17 +123,17 @@ def lead(config: ShardConfig, leader: Leader) -> Group:
         master_listen_fd=listener.detach(),
     )
     broadcast(meet, leader.links)
-    return _form(config, leader.pulse, leader.links, meet, store)
+    return _form(config, leader.pulse, leader, meet, store)
 
 
 def join(config: ShardConfig, pulse: Pulse, meet: Meet) -> Group:
-    return _form(config, pulse, (), meet, TCPStore(meet.host, meet.port, timeout=NO_TIMEOUT))
+    return _form(config, pulse, None, meet, TCPStore(meet.host, meet.port, timeout=NO_TIMEOUT))
 
 
 def _form(
-    config: ShardConfig, pulse: Pulse, links: Sequence[Link], meet: Meet, store: TCPStore
+    config: ShardConfig, pulse: Pulse, leader: Leader | None, meet: Meet, store: TCPStore
 ) -> Group:
-    group = (GpuGroup if config.device in VENDORS else SplitGroup)(pulse, config.num_ranks, links)
+    group = (GpuGroup if config.device in VENDORS else SplitGroup)(pulse, config.num_ranks, leader)
     if config.num_nodes == 1 or "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(meet.own_address)
     with _together(pulse):

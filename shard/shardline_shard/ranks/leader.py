@@ -1,11 +1,13 @@
 """Rank 0's hold on the other ranks: start them, hand them steps, and name the one that fails."""
 
+import queue
 import threading
 import time
 from collections.abc import Callable
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
+from shardline_shard.base.versions import Load, Loaded
 from shardline_shard.ranks.messages import PULSE_S, End, Leaving, Link, Pulse, Ready, broadcast
 from shardline_shard.ranks.processes import RankProcess, end_all
 from shardline_shard.ranks.rendezvous import SILENCE_S, accept_nodes
@@ -27,6 +29,7 @@ class Leader:
         self._on_failure = on_failure
         self._on_leaving = on_leaving
         self.links: list[Link] = []  # to this host's ranks, and to each other node
+        self._answers = queue.SimpleQueue[Loaded]()
         self._nodes: dict[int, Link] = {}
         self._progress = dict.fromkeys(range(1, config.num_ranks), 0)
         self._silence_s = dict.fromkeys(config.ranks_of(0)[1:], 0.0)
@@ -52,6 +55,18 @@ class Leader:
         self._patience_s = SILENCE_S
         broadcast(Ready(), self.links)
 
+    def answers_to(self, order: Load) -> list[Loaded]:
+        waiting, answers = set(self._progress), []
+        while waiting:
+            try:
+                answer = self._answers.get(timeout=self._config.start_timeout)
+            except queue.Empty:
+                raise Refusal(f"{_named(sorted(waiting))} did not finish loading it.") from None
+            if answer.key == order.key:
+                waiting.remove(answer.rank)
+                answers.append(answer)
+        return answers
+
     def laggards(self) -> str:
         """A sentence on whom the group is waiting for."""
         if absent := [n for n in range(1, self._config.num_nodes) if n not in self._nodes]:
@@ -76,6 +91,8 @@ class Leader:
                 match message:
                     case Pulse(rank, progress):
                         self._progress[rank], self._silence_s[rank] = progress, 0
+                    case Loaded():
+                        self._answers.put(message)
                     case Leaving():
                         self._on_leaving()
                     case End(cause):

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from shardline_shard.base.plan import Step
+from shardline_shard.base.versions import Drop, Load, Loaded
 
 MAX_MESSAGE_BYTES = 2**26
 PULSE_S = 0.5  # how often a rank says that it is alive
@@ -56,7 +57,7 @@ class End(Struct, tag=True):
     cause: str | None
 
 
-Message = Hello | Meet | Step | Pulse | Ready | Leaving | End
+Message = Hello | Meet | Step | Pulse | Ready | Leaving | End | Load | Loaded | Drop
 
 _decode = msgspec.msgpack.Decoder(Message).decode
 

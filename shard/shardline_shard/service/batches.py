@@ -99,6 +99,12 @@ class Batch:
         is_last = output.end is not None
         self.cursor += 1
         message = output_message(request_id, output)
+        if message.HasField("finish"):
+            ids = (each.id for each in self.running[request_id].request.versions)
+            message.finish.weights_version, message.finish.adapter_version = (
+                next(ids),
+                next(ids, ""),
+            )
         if admitted_at := self._admitted_at.pop(request_id, None):
             started_at = self.running[request_id].started_at or time.monotonic()
             message.queue_s = started_at - admitted_at

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
+from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from shardline_proto import shard_pb2 as pb
@@ -40,9 +41,16 @@ def error_message(error: RequestError) -> pb.Error:
 
 
 def model_message(model: LoadedModel) -> pb.Model:
+    changes, served = model.versions.changes, model.versions.served
     return filled(
         pb.Model,
         model,
+        changes=changes,
+        weights_version=served.weights,
+        adapter_versions=served.adapters,
+        first_adapters=model.versions.started.adapters,
+        held_versions=model.versions.usable,
+        catalog=to_builtins(model.versions.catalog),
         eos_token_ids=sorted(model.engine.vocabulary.eos_ids),
         capabilities=filled(pb.Capabilities, model.engine.capabilities, takes_bans=True),
         decisions=[filled(pb.Decision, decision) for decision in model.decisions],
@@ -58,6 +66,7 @@ def limits_message(limits: Limits, config: ShardConfig) -> pb.Limits:
         max_requests_per_caller=config.requests_per_caller,
         max_prefill_requests=config.most_requests,
         max_message_bytes=MAX_MESSAGE_BYTES,
+        max_lora_rank=config.most_lora_rank,
     )
 
 
@@ -67,4 +76,5 @@ def _token(token: Token | Candidate) -> Any:
 
 
 def _finish(finish: Finish) -> pb.Finish:
-    return filled(pb.Finish, finish, reason=f"FINISH_REASON_{finish.reason.name}")
+    reason = f"FINISH_REASON_{finish.reason.name}"
+    return filled(pb.Finish, finish, reason=reason, weights_version="", adapter_version="")

@@ -91,8 +91,9 @@ def _read(message: pb.Request, model: LoadedModel, guide: "Guide | None") -> Rep
         raise invalid("prompt_logprobs cannot be combined with generated_ids.")
     if message.logprob_source not in pb.LogprobSource.values():
         raise invalid("logprob_source is unknown.")
-    if (name := message.adapter) not in ("", *model.adapters):
-        raise invalid(f"There is no adapter {name[:100]!r}. This shard has {list(model.adapters)}.")
+    versions = model.versions.choose(
+        message.adapter, message.weights_version, message.adapter_version
+    )
     if guide and message.ignore_eos:
         raise invalid("A grammar cannot go with ignore_eos.")
     request = Request(
@@ -106,7 +107,9 @@ def _read(message: pb.Request, model: LoadedModel, guide: "Guide | None") -> Rep
         top_n_tokens=message.top_n_tokens,
         prompt_logprobs=message.prompt_logprobs,
         sampler_logprobs=message.logprob_source == pb.LOGPROB_SOURCE_SAMPLER,
-        adapter=message.adapter,
+        adapter="".join(each.key for each in versions[1:]),
+        weights=versions[0].key,
+        versions=versions,
         guide=guide,
         stop_ids=tuple(message.stop_token_ids),
         bans=Bans(

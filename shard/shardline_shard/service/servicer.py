@@ -27,6 +27,7 @@ from shardline_shard.service.statuses import (
     status_of,
     too_many,
 )
+from shardline_shard.service.updates import Updates
 
 TOKENIZER_CHUNK_BYTES = 2**16
 MAX_DROP_IDS = 2**16
@@ -39,9 +40,9 @@ WAITING = "An earlier request is waiting for room."
 STALLED = "A step is far past its usual time."
 
 
-class Servicer(ShardServicer):
+class Servicer(Updates, ShardServicer):
     def __init__(self, shard: Lifecycle) -> None:
-        self._shard = shard
+        super().__init__(shard)
         self._overdue: dict[Caller, None] = {}  # those that have long waited for room, in order
         self._at_cap = (
             "You have as many requests here, running or uncollected, as the shard's "
@@ -224,6 +225,7 @@ class Servicer(ShardServicer):
             is_stalled=shard.is_stalled,
         )
         if shard.serving:
+            status.model_changes = shard.serving.model.versions.changes
             load = shard.serving.model.engine.load()
             status.num_requests, status.kv_tokens_used = load.num_requests, load.kv_tokens_used
             if shard.is_ready and not self._must_give_way(CALLER.get()):

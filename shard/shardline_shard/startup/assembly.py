@@ -1,19 +1,18 @@
 """From settings to an engine that has checked itself. Importing this module imports torch."""
 
-import hashlib
 import logging
 import struct
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import import_module
-
-import torch
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.group import Group
 from shardline_shard.base.host import return_freed_memory
 from shardline_shard.base.phases import Phase
 from shardline_shard.base.plan import Step
+from shardline_shard.base.versions import Drop, Load, Loaded, Version
 from shardline_shard.checkpoint.digest import WeightFiles
 from shardline_shard.checkpoint.inspection import Checkpoint, inspect
 from shardline_shard.checkpoint.reader import Reader
@@ -21,13 +20,17 @@ from shardline_shard.checkpoint.record import Record, size_text
 from shardline_shard.engine.engine import Engine
 from shardline_shard.executors.backend import Device, Loading
 from shardline_shard.executors.gpu.precision import lacks_bfloat16, without_bfloat16
+from shardline_shard.model.lora.changes import leans_on_base
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.sampling.answers import Answerer
 from shardline_shard.sampling.detokenizer import Vocabulary
 from shardline_shard.sampling.grammar import Grammars
 from shardline_shard.startup.loaded import LoadedModel
-from shardline_shard.startup.selfcheck.adapters import check_adapters
+from shardline_shard.startup.selfcheck.adapters import AdapterChecks
 from shardline_shard.startup.selfcheck.verdict import Subject, Verdict, check
+from shardline_shard.startup.staging import Found, Stager, adapter_id, weights_id
+from shardline_shard.startup.updating import Updater
+from shardline_shard.startup.versions import Versions
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +44,8 @@ def load_model(
     """Call this on the thread that will step the engine. `enter` is told of each phase."""
     enter(Phase.DOWNLOADING, f"finding {config.model_id}")
     record = Record()
-    checkpoint, reader, files, fingerprint = _find(config, group, record)
+    found, adapter_files, versions = _find(config, group, record)
+    checkpoint, reader = found.checkpoint, found.reader()
     for decision in record:
         log.log(logging.WARNING if decision.topic == "warning" else logging.INFO, "  %s", decision)
 
@@ -49,7 +53,8 @@ def load_model(
     text, tokenizer_json = checkpoint.text, checkpoint.text.tokenizer.to_str()
     grammars = Grammars(tokenizer_json, checkpoint.vocab_size, text.eos_ids)
     device = _load_device(config, checkpoint, reader, group, enter)
-    files.require_unchanged()
+    for files in (found.files, adapter_files):
+        files.require_unchanged()
     if config.speculate and not device.capabilities.checks_drafts:
         log.info("--speculate has nothing to do: this executor cannot take back a token.")
     limits, vocabulary = device.memory.limits, Vocabulary(text.tokenizer, text.eos_ids)
@@ -60,24 +65,31 @@ def load_model(
         Phase.CHECKING,
         f"on {device.name}, with KV for {limits.max_batch_total_tokens} tokens (up to {kv_size})",
     )
-    subject = Subject(config, checkpoint, fingerprint, reader, engine)
-    verdict = examine(subject)
-    for name, own in check_adapters(subject):
-        record.note("adapter check", f"{name} is {own.level.value}: {own.detail}", "the probes")
-        log.info("  %s", record[-1])
-        enter(Phase.CHECKING, "the adapters")  # so that each has the phase's whole deadline
+    subject = Subject(config, checkpoint, versions.served.fingerprint, reader, engine)
+    verdict, checks = examine(subject), AdapterChecks()
+    for adapter in checkpoint.adapters:
+        if own := checks.check(subject, adapter, adapter.name):
+            value = f"{adapter.name} is {own.level.value}: {own.detail}"
+            record.note("adapter check", value, "the probes")
+            log.info("  %s", record[-1])
+            enter(Phase.CHECKING, "the adapters")  # so that each has the phase's whole deadline
     return_freed_memory()
     source = "--skip-self-check" if config.skip_self_check else "the probes"
     record.note("self-check", f"{verdict.level.value}: {verdict.detail}", source)
     log.info("  %s", record[-1])
+    log.info("  The weights are version %s", found.id)
 
+    updater, model = None, checkpoint.model
+    if config.update_root and device.holdings:
+        stager = Stager(config, 0, found, device.holdings)
+        updater = Updater(versions, stager, group, subject, checks)
     return LoadedModel(
         engine=engine,
         tokenizer_json=tokenizer_json.encode(),
         id=config.model_id,
         sha=checkpoint.folder.sha,
         pipeline_tag=checkpoint.folder.pipeline_tag,
-        fingerprint=fingerprint,
+        shape=f"{len(model.layers)} x {model.hidden_size}" if isinstance(model, ModelSpec) else "",
         family=checkpoint.config["model_type"],
         dtype=checkpoint.dtype,
         device=device.name,
@@ -88,23 +100,39 @@ def load_model(
         self_check=verdict.level,
         grammars=grammars,
         sampling_defaults=text.sampling_defaults,
-        adapters=[adapter.name for adapter in checkpoint.adapters],
+        versions=versions,
+        updater=updater,
     )
 
 
-def load_share(config: ShardConfig, group: Group) -> Callable[[Step], None]:
-    """What `load_model` is to rank 0, for each other rank. Returns what runs a step."""
-    checkpoint, reader, files, _ = _find(config, group, Record())
-    follow = _load_device(config, checkpoint, reader, group, lambda phase, detail: None).follow
-    files.require_unchanged()
-    assert follow is not None
-    return follow
+def load_share(
+    config: ShardConfig, group: Group, answer: Callable[[Loaded], object] = lambda _: None
+) -> Callable[[Step | Load | Drop], object]:
+    """What `load_model` is to rank 0, for each other rank. Returns what carries out an order."""
+    found, adapter_files, _ = _find(config, group, Record())
+    device = _load_device(config, found.checkpoint, found.reader(), group, lambda *_: None)
+    for files in (found.files, adapter_files):
+        files.require_unchanged()
+    follow, rank, aside = device.follow, group.share.rank, ThreadPoolExecutor(1, "updates")
+    assert follow and device.holdings  # noqa: PT018
+    stager = Stager(config, rank, found, device.holdings)
+
+    def update(order: Load | Drop) -> None:
+        if isinstance(order, Drop):
+            stager.drop(order.key)
+            return_freed_memory()
+            return
+        try:
+            stager.load(order, new := stager.find(order, Record()))
+            answer(Loaded(order.key, rank, new.id))
+        except Exception as error:
+            answer(Loaded(order.key, rank, refusal=str(error) or repr(error)))
+
+    return lambda order: follow(order) if isinstance(order, Step) else aside.submit(update, order)
 
 
-def _find(
-    config: ShardConfig, group: Group, record: Record
-) -> tuple[Checkpoint, Reader, WeightFiles, str]:
-    """The checkpoint, a reader of it, its files and its fingerprint, which all ranks agree on."""
+def _find(config: ShardConfig, group: Group, record: Record) -> tuple[Found, WeightFiles, Versions]:
+    """The checkpoint, its adapters' files, and the versions, which all ranks agree on."""
     needs_float16 = lacks_bfloat16(config, group)
     own_ranks = config.ranks_of(config.node_rank)
     downloads = group.share.rank == own_ranks[0]  # for its whole host, while the others wait
@@ -116,14 +144,24 @@ def _find(
     if needs_float16:
         checkpoint = without_bfloat16(checkpoint, record)
 
-    reader = Reader(checkpoint.tensors, getattr(torch, checkpoint.dtype))
-    adapters = sorted(checkpoint.adapters, key=lambda adapter: adapter.name)
-    files = WeightFiles(checkpoint.tensors, *(adapter.stored for adapter in adapters))
+    files = WeightFiles(checkpoint.tensors)
+    adapter_files = WeightFiles(*(adapter.stored for adapter in checkpoint.adapters))
     digest = files.digest(config.cache_dir) if downloads else bytes(16)
     halves = [group.exchange(half)[own_ranks[0]] for half in struct.unpack_from("<2q", digest)]
-    fingerprint = _fingerprint(config, checkpoint, halves)
-    group.require_agreement(int(fingerprint[:15], 16), "model, adapter, --dtype or --quantize")
-    return checkpoint, reader, files, fingerprint
+    weights = Version(weights_id(config, checkpoint, struct.pack("<2q", *halves)), "")
+    adapters = {
+        each.name: Version(
+            adapter_id(config, each),
+            each.name,
+            is_adapter=True,
+            only_with=weights.id if leans_on_base(each.changes) else None,
+        )
+        for each in checkpoint.adapters
+    }
+    versions = Versions(config.model_id, weights, adapters)
+    number = int(versions.served.fingerprint[:15], 16)
+    group.require_agreement(number, "model, adapter, --dtype or --quantize")
+    return Found(checkpoint, files, weights.id), adapter_files, versions
 
 
 def _load_device(
@@ -140,13 +178,3 @@ def _load_device(
     text = checkpoint.text
     answerer = Answerer(checkpoint.vocab_size, text.tokenizer.get_vocab().values(), text.eos_ids)
     return load(Loading(config, checkpoint, reader, group, answerer, enter))
-
-
-def _fingerprint(config: ShardConfig, checkpoint: Checkpoint, weights_digest: list[int]) -> str:
-    model, text = checkpoint.model, checkpoint.text
-    shape = model if isinstance(model, ModelSpec) else checkpoint.config
-    adapters = sorted((each.name, each.options) for each in checkpoint.adapters)
-    chat = text.chat_template, sorted(text.special_tokens.items()), text.sampling_defaults
-    settings = (shape, checkpoint.dtype, config.int8, text.eos_ids, chat, adapters)
-    content = repr((settings, weights_digest)) + text.tokenizer.to_str()
-    return hashlib.sha256(content.encode()).hexdigest()[:32]

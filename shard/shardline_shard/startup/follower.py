@@ -13,6 +13,7 @@ from shardline_proto.telemetry.logs import start_logging
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.plan import Step
+from shardline_shard.base.versions import Drop, Load
 from shardline_shard.ranks.messages import End, Link, Meet, Pulse
 from shardline_shard.ranks.processes import die_with_parent
 
@@ -45,13 +46,13 @@ def _follow(config: ShardConfig, pulse: Pulse, link: Link) -> None:
 
     if not isinstance(meet := link.receive(), Meet):
         return
-    run_step = load_share(config, join(config, pulse, meet))
+    obey = load_share(config, join(config, pulse, meet), link.send)
     gc.collect()
     gc.freeze()
     gc.enable()
     for message in link:
-        if isinstance(message, Step):
-            run_step(message)
+        if isinstance(message, Step | Load | Drop):
+            obey(message)
 
 
 if __name__ == "__main__":

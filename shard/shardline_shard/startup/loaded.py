@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 from shardline_shard.base.phases import SelfCheck
 from shardline_shard.checkpoint.record import Decision
 from shardline_shard.engine.engine import Engine
+from shardline_shard.startup.versions import Versions
 
 if TYPE_CHECKING:
     from shardline_shard.sampling.grammar import Grammars
+    from shardline_shard.startup.updating import Updater
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class LoadedModel:
     id: str
     sha: str | None
     pipeline_tag: str | None
-    fingerprint: str
+    shape: str
     family: str
     dtype: str
     device: str
@@ -32,4 +34,13 @@ class LoadedModel:
     self_check: SelfCheck
     grammars: "Grammars"
     sampling_defaults: Mapping[str, float]
-    adapters: Sequence[str] = ()
+    versions: Versions
+    updater: "Updater | None"
+
+    @property
+    def fingerprint(self) -> str:
+        return self.versions.served.fingerprint
+
+    @property
+    def adapters(self) -> list[str]:
+        return [*self.versions.served.adapters]

@@ -24,6 +24,7 @@ from tests.support.fake_gpu.tensors import CPU, HOST_READS, GpuTensors
 from tests.support.gpus import assert_greedy
 from tests.support.models import FAMILIES, POISON, Reference, edit_json, save_tiny
 from tests.support.sampling import SAMPLER_FAULTS, random_step
+from tests.support.updating import assert_updates_match
 
 SMALL_HYBRID = {
     "num_hidden_layers": 2,
@@ -267,3 +268,15 @@ def test_packed_weights_are_captured_and_compile_nothing_after_start_up(plug_in,
     runtime.num_replays, at_start = 0, set(runtime.compiled)
     assert_greedy(reference, engine, lengths=(19, 2), counts=(2, 4))
     assert (runtime.compiled, runtime.num_replays) == (at_start, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_updates_compile_nothing_and_the_captured_graphs_follow_them(plug_in, tmp_path):
+    old, new = (save_tiny(tmp_path / str(seed), seed=seed, num_hidden_layers=1) for seed in (1, 2))
+    runtime = plug_in(processors=1)
+    own = {"update_root": str(tmp_path), "max_loras": 2, "max_lora_rank": 4}
+    model = load(old, device="cuda", cuda_graphs=(1, 4), **own)
+    at_start = set(runtime.compiled)
+    assert_updates_match(model, tmp_path, old, new, count=3)
+    assert runtime.compiled == at_start

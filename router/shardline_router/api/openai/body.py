@@ -63,7 +63,7 @@ class CommonBody(SamplingBody, kw_only=True):
     REFUSED: ClassVar = refused(
         "use_beam_search logits_processors prompt_embeds kv_transfer_params vllm_xargs "
         "mm_processor_kwargs media_io_kwargs structural_tag guided_whitespace_pattern "
-        "return_tokens_as_token_ids logprob_token_ids repetition_detection",
+        "logprob_token_ids repetition_detection",
         length_penalty=1,
     )
     HARMLESS: ClassVar = frozenset(
@@ -94,6 +94,7 @@ class CommonBody(SamplingBody, kw_only=True):
     spaces_between_special_tokens: bool | None = None
     prompt_logprobs: CountOrZero | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
 
     @property
     def length(self) -> int | None:
@@ -131,6 +132,8 @@ class CommonBody(SamplingBody, kw_only=True):
             top_n_tokens=self.prompt_logprobs or 0,
             prompt_logprobs=self.prompt_logprobs is not None,
             shows_special_tokens=self.skip_special_tokens is False,
+            spells_ids=bool(self.return_tokens_as_token_ids),
+            sampler_logprobs=model.has_sampler_logprobs,
             grammar=self._grammar(),
             adapter=self._adapter(model),
             num_choices=self.n or 1,
@@ -158,7 +161,8 @@ class CommonBody(SamplingBody, kw_only=True):
             if self.adapter_id not in (None, "", name):
                 raise Invalid("`model` and `adapter_id` name different adapters. Give one.")
             return name
-        if model.adapters and name not in (model.id, *model.names, *PLACEHOLDER_MODELS):
+        has_adapters = model.adapters or model.takes_updates  # or had, until one was unloaded
+        if has_adapters and name not in (model.id, *model.names, *PLACEHOLDER_MODELS):
             raise unknown_model(name, model)
         return self.adapter_id or ""
 

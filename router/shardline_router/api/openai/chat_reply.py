@@ -47,7 +47,7 @@ async def chatting(request: web.Request, body: ChatBody) -> AsyncIterator[tuple[
     """For any dialect. It also gives the number of characters in the messages."""
     pipeline, pace = request.app[PIPELINE], PACE.get()
     prompt = await pace.run(body.prompt)
-    parameters = await pace.run(body.translate, pipeline.model())
+    parameters = await pace.run(body.translate, pipeline.choose_model(body.model, body.adapter_id))
     check_size(pipeline, 1, parameters.num_choices)
     async with generating(request, [prompt], parameters) as generation:
         yield generation, sum(len(message["content"]) for message in prompt.messages)
@@ -65,17 +65,17 @@ async def answer_chat(request: web.Request, body: ChatBody) -> web.StreamRespons
     repeats_role = bool(TGIS_CLIENT.match(agent)) if request.path.startswith("/v1/") else True
     async with chatting(request, body) as (generation, num_characters):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        readers = enumerate(generation.readers)
-        writers = [ChatWriter(index, body, reader, repeats_role) for index, reader in readers]
+        readers = generation.readers
+        writers = [ChatWriter(index, body, readers, repeats_role) for index in range(len(readers))]
         envelope = new_envelope(kind, "chatcmpl", model_name(request, body))
         return await send_reply(request, body, generation, envelope, writers, num_characters)
 
 
 class ChatWriter:
     def __init__(
-        self, index: int, body: ChatBody, reader: ReplyReader | None, repeats_role: bool
+        self, index: int, body: ChatBody, readers: Sequence[ReplyReader | None], repeats_role: bool
     ) -> None:
-        self._index, self._body, self._reader = index, body, reader
+        self._index, self._body, self._readers = index, body, readers
         self.has_logprobs = bool(body.logprobs)
         self._role: str | None = "assistant"
         self._later_role = self._role if repeats_role else None
@@ -96,7 +96,7 @@ class ChatWriter:
         if parts is None:
             content = "".join([token.text for token in tokens])
         else:
-            if reason == "stop" and self._reader and self._reader.has_whole_calls:
+            if reason == "stop" and (own := self._readers[self._index]) and own.has_whole_calls:
                 reason = "tool_calls"
             reasoning = parts.reasoning or None if body.include_reasoning is not False else None
             calls = [*map(self._call, parts.calls)] or None

@@ -30,6 +30,7 @@ from shardline_router.generation import (
 )
 from shardline_router.model import ServedModel
 from shardline_router.pacing import PACE
+from shardline_router.scheduling.job import Job
 
 
 class CompletionBody(CommonBody):
@@ -75,7 +76,7 @@ class TextChoice(Struct, omit_defaults=True, gc=False):
 async def answer_completion(request: web.Request, body: CompletionBody) -> web.StreamResponse:
     # Decoded ids take much room, so a burst of them must not all wait for a turn here.
     pipeline, entries = request.app[PIPELINE], PACE.get().at_once(body.entries)
-    model = pipeline.model()
+    model = pipeline.choose_model(body.model, body.adapter_id)
     parameters = await PACE.get().run(body.translate, model)
     check_size(pipeline, len(entries), parameters.num_choices)
     truncate, adds = body.truncate, body.add_special_tokens is not False
@@ -93,7 +94,7 @@ async def answer_completion(request: web.Request, body: CompletionBody) -> web.S
         firsts = zip(prompts, generation.jobs[:: parameters.num_choices], strict=True)
         echoes = [await echo_of(p, j.request.prompt_ids) if body.echo else "" for p, j in firsts]
         writers = [
-            TextWriter(index, echoes[index // parameters.num_choices], body, job.request.prompt_ids)
+            TextWriter(index, echoes[index // parameters.num_choices], body, job)
             for index, job in enumerate(generation.jobs)
         ]
         envelope = new_envelope("text_completion", "cmpl", parameters.adapter or model.names[0])
@@ -104,14 +105,14 @@ async def answer_completion(request: web.Request, body: CompletionBody) -> web.S
 
 
 class TextWriter:
-    def __init__(self, index: int, echo: str, body: CompletionBody, prompt: Sequence[int]) -> None:
+    def __init__(self, index: int, echo: str, body: CompletionBody, job: Job) -> None:
         self._index, self._echo, self._body, self.has_logprobs = (
             index,
             echo,
             body,
             body.has_logprobs,
         )
-        self._prompt_ids = [*prompt] if body.return_token_ids else None
+        self._unsent: Job | None = job  # whose prompt's ids go with the first write
         self._offset = self._num_sent = len(echo)
 
     def write(
@@ -136,7 +137,8 @@ class TextWriter:
         choice = TextChoice(self._index, text, logprobs, finish_reason(finish) if finish else None)
         if body.return_token_ids:
             choice.token_ids = [token.id for token in tokens]
-            choice.prompt_token_ids, self._prompt_ids = self._prompt_ids, None
+            job, self._unsent = self._unsent, None
+            choice.prompt_token_ids = [*job.request.prompt_ids] if job else None
         if body.prompt_logprobs is not None:
             choice.prompt_logprobs = prompt_logprobs(scored, body.prompt_logprobs)
         return choice

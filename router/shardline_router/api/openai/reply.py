@@ -20,6 +20,7 @@ from shardline_router.errors import TooManyPrompts
 from shardline_router.following import Generation
 from shardline_router.generation import Candidate, Event, Finish, FinishReason, Parts, Token
 from shardline_router.pipeline import Pipeline
+from shardline_router.scheduling.job import Job
 
 
 class Envelope(Struct, gc=False):
@@ -52,7 +53,7 @@ class Writer(Protocol):
 
 def new_envelope(kind: str, id_prefix: str, model: str) -> Envelope:
     reply_id = f"{id_prefix}-{secrets.token_hex(12)}"
-    return Envelope(kind, reply_id, int(time.time()), model, f"{VERSION}-native")
+    return Envelope(kind, reply_id, int(time.time()), model, "")
 
 
 def finish_reason(finish: Finish) -> str:
@@ -81,14 +82,13 @@ async def send_reply(
     """`usage_on_finish` is TGI's form: usage with each choice's last chunk, without being asked."""
     headers = compute_headers(request, num_characters)
     is_chat = envelope.object.startswith("chat")
-    if body.return_token_ids and is_chat:
-        envelope.prompt_token_ids = [*generation.jobs[0].request.prompt_ids]
     if body.stream:
         produce = partial(_stream, body, generation, envelope, writers, usage_on_finish)
         return await stream_events(request, headers, produce, error_body, b"data: [DONE]\n\n")
 
     done = await generation.completions()
     headers |= timing_headers(generation, done)
+    _stamp(envelope, body, generation.jobs[0])
     if body.length == 0:
         done = [
             replace(each, tokens=(), finish=_without_token(each.finish), parts=None)
@@ -129,8 +129,10 @@ async def _stream(
     )
     scored: dict[int, list[Candidate]] = {}
     finishes: dict[int, Finish] = {}
+    stamped: tuple[str, ...] | None = None
 
     def on_event(index: int, event: Event) -> None:
+        nonlocal stamped
         if (token := event.token) is None:
             scored.setdefault(index, []).extend(event.prompt_tokens)
             return
@@ -139,6 +141,9 @@ async def _stream(
         tokens, parts = ((), None) if is_empty else ((token,), event.parts)
         choice = writers[index].write(scored.pop(index, ()), tokens, finish, parts)
         if choice is not None:
+            if (job := generation.jobs[index]).request.versions != stamped:
+                stamped = job.request.versions
+                _stamp(envelope, body, job)
             envelope.choices = (choice,)
             has_usage = finish and usage_on_finish and not usage_at_end
             envelope.usage = _usage([finishes[index]], 1) if has_usage else None
@@ -152,6 +157,13 @@ async def _stream(
     if usage_at_end:
         in_order = [finishes[index] for index in range(len(writers))]
         send(replace(envelope, choices=(), usage=_usage(in_order, body.n or 1, generation)))
+
+
+def _stamp(envelope: Envelope, body: CommonBody, job: Job) -> None:
+    """What is certain only once the job has begun."""
+    envelope.system_fingerprint = f"{VERSION}-native-{'+'.join(job.request.versions)}"
+    if body.return_token_ids and envelope.object.startswith("chat"):
+        envelope.prompt_token_ids = [*job.request.prompt_ids]
 
 
 def prompt_logprobs(scored: Sequence[Candidate], num_top: int) -> list[Any]:

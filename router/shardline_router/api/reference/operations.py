@@ -5,13 +5,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from shardline_router.api import sagemaker
+from shardline_router.api import sagemaker, updates
 from shardline_router.api.anthropic.body import MessagesBody
 from shardline_router.api.located import LocatedToken
 from shardline_router.api.openai import ChatBody, CompletionBody, DetokenizeBody
 from shardline_router.api.openai.responses_body import ResponsesBody
 from shardline_router.api.reference import v1_replies as v1
-from shardline_router.api.status import Info
+from shardline_router.api.status import Info, Version
 from shardline_router.api.tgi_bodies import GenerateBody
 from shardline_router.api.tgi_replies import GenerateReply, StreamEvent
 from shardline_router.api.vertex import VertexBody, VertexReply
@@ -99,6 +99,29 @@ OPERATIONS = {
         {"instances": [TEXT, CHAT]},
         [VertexReply],
     ),
+    "load_adapter": Operation(
+        "Check an adapter, and serve it",
+        [updates.LoadBody],
+        {"lora_name": "mine", "lora_path": "checkpoint-500"},
+        [updates.Done],
+    ),
+    "unload_adapter": Operation(
+        "Stop serving an adapter", [updates.UnloadBody], {"lora_name": "mine"}, [updates.Done]
+    ),
+    "update_weights": Operation(
+        "Check new weights of the same shape, and serve them",
+        [updates.WeightsBody],
+        {"model_path": "checkpoint-500"},
+        [updates.Done],
+    ),
+    "pause": Operation("Hold requests back", replies=[updates.Paused]),
+    "resume": Operation("Let them go on", replies=[updates.Paused], needs_shard=False),
+    "is_paused": Operation(
+        "Say whether they are held", replies=[updates.Paused], needs_shard=False
+    ),
+    "reset_prefix_cache": Operation("Empty the prefix cache", replies=[updates.Done]),
+    "server_info": Operation("Show the settings that trainers read", replies=[updates.ServerInfo]),
+    "own_version": Operation("Show Shardline's version", replies=[Version], needs_shard=False),
     "health": Operation("Say whether requests are being taken"),
     "live": Operation("Say that the process is alive", needs_shard=False),
     "info": Operation("Show the model and the limits", replies=[Info]),

@@ -53,14 +53,14 @@ def load(loading: Loading) -> Device:
         has_plain_attention=not config.use_flash_attention,
     )
     with explaining_exhaustion(config):
-        weights, lora = loading.weights(ops, [group.share])
+        held = loading.hold(ops, [group.share])
         # Attention is plain too where Triton has turned out not to work.
         as_run = replace(config, use_flash_attention=not ops.has_plain_attention)
         needs = Needs.of(spec, as_run, can := loading.capabilities, loading.checkpoint.dtype)
         plan = loading.plan_memory(can, memory.free_bytes(), needs)
         limits = plan.limits
         decoder = Decoder(
-            spec, ops, weights, lora, group, limits.num_blocks + 1, limits.num_slots + 1
+            spec, ops, held.weights, held.lora, group, limits.num_blocks + 1, limits.num_slots + 1
         )
         _warm_up(loading, gpu, ops, decoder, limits)
 
@@ -70,11 +70,12 @@ def load(loading: Loading) -> Device:
         f"{config.device} ({f'{config.num_ranks} x ' * (config.num_ranks > 1)}{gpu.name}, "
         f"{ops.name}{graphs})",
         DecoderExecutor(
-            decoder, loading.answerer, LOGIT_ROWS, partial(explaining_exhaustion, config)
+            decoder, held, loading.answerer, LOGIT_ROWS, partial(explaining_exhaustion, config)
         ),
         can,
         plan,
-        partial(follow, decoder, logit_rows=LOGIT_ROWS),
+        partial(follow, decoder, held, logit_rows=LOGIT_ROWS),
+        held,
     )
 
 

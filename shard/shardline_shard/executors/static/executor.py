@@ -11,6 +11,7 @@ from torch import Tensor
 from shardline_shard.base.errors import Refusal, RequestError
 from shardline_shard.base.group import Group
 from shardline_shard.base.plan import Chunk, ChunkResult, Span, Step
+from shardline_shard.executors.holdings import Holdings
 from shardline_shard.executors.static.buckets import BLOCK_SIZE, Bucket
 from shardline_shard.executors.static.graph import Graph, Inputs
 from shardline_shard.executors.static.sampling import sample
@@ -32,10 +33,16 @@ class Piece:
 
 class StaticExecutor:
     def __init__(
-        self, graph: Graph, compiled: Mapping[Bucket, Compiled], group: Group, answerer: Answerer
+        self,
+        graph: Graph,
+        holdings: Holdings,
+        compiled: Mapping[Bucket, Compiled],
+        group: Group,
+        answerer: Answerer,
     ) -> None:
         """`compiled` is smallest first."""
         self._graph = graph
+        self._holdings = holdings
         self._compiled = compiled
         self._group = group
         self._answerer = answerer
@@ -108,6 +115,8 @@ class StaticExecutor:
             and each.tokens >= tokens
             and each.blocks * BLOCK_SIZE >= end
         )
+        self._holdings.bring(spans)
+        self._graph.store.flush()
         return bucket.sequences, self._compiled[bucket](self._graph.inputs(bucket, spans, draws))
 
 

@@ -15,6 +15,7 @@ from shardline_shard.base.tensor_parallel import Share
 from shardline_shard.executors.static.buckets import SPARE_BLOCKS, Bucket
 from shardline_shard.executors.static.sampling import NUM_UNFILTERED, SamplerGraph, choose
 from shardline_shard.model.decoder import Decoder
+from shardline_shard.model.lora.slots import Lora
 from shardline_shard.model.rope import rotations
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.ops.static.ops import StaticOps
@@ -54,10 +55,12 @@ class Graph:
         group: Group,
         limits: Limits,
         spelled_mask: Tensor,
+        lora: Lora | None = None,
     ) -> None:
         """`group` has the collectives inside the graph."""
         self.spec = spec
         self.store = store
+        self._lora = lora
         ranks = torch.tensor([[share.rank] for share in shares], dtype=torch.int32)
         self._ranks = store.add_weight(ranks, 0) if len(shares) > 1 else store.add_weight(ranks[0])
         self._table_size = shares[0].of(spec.vocab_size).size
@@ -66,7 +69,7 @@ class Graph:
         self._spelled_mask = store.add_weight(spelled_mask[None])
         self._sampler = SamplerGraph(spelled_mask, spec.vocab_size)
         sizes = limits.num_blocks + SPARE_BLOCKS, limits.num_slots + 1
-        self._decoder = Decoder(spec, ops, weights, None, group, *sizes)
+        self._decoder = Decoder(spec, ops, weights, lora, group, *sizes)
         ops.allocate()
 
     def of(self, bucket: Bucket) -> "Graph | SamplerGraph":
@@ -91,14 +94,14 @@ class Graph:
         """
         owners, ids, positions, last, slots, *rest = _unpack(inputs[0], self._integers(bucket, ()))
         turns, draws = _unpack(inputs[1], self._floats(bucket, (), ()))
+        adapters = rest.pop() if self._lora else None
         tables = [Table(*rest[at : at + 3]) for at in range(0, len(rest), 3)]
         step = Step(positions, last, slots, tables, turns)
         decoder, store = self._decoder, self.store
         with store.binding(weights, caches), TypedScalars():
             x = decoder.embed(ids, owners == store[self._ranks], positions.flatten())
-            logits = decoder.logits(
-                decoder.run_layers(x, step, last if bucket.tokens > 1 else None)
-            )
+            states = decoder.run_layers(x, step, last if bucket.tokens > 1 else None, adapters)
+            logits = decoder.logits(states, None if adapters is None else adapters[: len(states)])
             choices, _ = choose(logits, logits, store[self._spelled_mask], draws)
             return [*(store[handle] for handle in store.caches), choices, logits]
 
@@ -112,6 +115,10 @@ class Graph:
         shape = bucket.sequences, bucket.tokens, bucket.blocks
         for table, window in enumerate(self._windows):
             arrays += table_arrays(spans, table, window, shape, self._spare_block)
+        if self._lora:
+            slots = np.full((bucket.sequences, bucket.tokens), -1)
+            slots[: len(spans)].T[:] = self._lora.slots([span.adapter for span in spans])
+            arrays.append(slots.reshape(-1, 1))
         return arrays
 
     def _floats(

@@ -35,6 +35,9 @@ class Runtime(Protocol):
 
     def place(self, values: Tensor, split_axis: int | None) -> Tensor: ...
 
+    def fetch(self, values: Tensor, split_axis: int | None) -> Tensor:
+        """Back to the host, with no graph."""
+
     def collectives(self, store: Store) -> Group:
         """Those that are traced into the graphs."""
 
@@ -47,7 +50,7 @@ class Runtime(Protocol):
 
 def load_static(loading: Loading, runtime: Runtime) -> Device:
     config, spec, group, shares = loading.config, loading.spec, loading.group, runtime.shares
-    store = Store(runtime.place)
+    store = Store(runtime.place, runtime.fetch)
     dtype, pool_bytes = loading.reader.dtype, runtime.least_pool_bytes
     ops = StaticOps(store, dtype, len(shares), config.int8, pool_bytes)
 
@@ -58,9 +61,9 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
     group.require_agreement(hash((*buckets,)), "set of limits")
     buckets += sampler_buckets(limits)
 
-    (weights, _), spelled = loading.weights(ops, shares), loading.answerer.spelled_mask
-    inner = runtime.collectives(store)
-    graph = Graph(spec, store, ops, weights, shares, inner, limits, torch.from_numpy(spelled))
+    held, spelled = loading.hold(ops, shares), loading.answerer.spelled_mask
+    inner, mask = runtime.collectives(store), torch.from_numpy(spelled)
+    graph = Graph(spec, store, ops, held.weights, shares, inner, limits, mask, held.lora)
 
     runtime.prepare(graph, buckets)
     compiled, num_cached = {}, 0
@@ -81,6 +84,6 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
         num_cached += was_cached
     log.info("  Compiled %d graphs, and found %d in the cache", count - num_cached, num_cached)
 
-    executor = StaticExecutor(graph, compiled, group, loading.answerer)
+    executor = StaticExecutor(graph, held, compiled, group, loading.answerer)
     can = replace(loading.capabilities, most_decode_rows=limits.max_batch_size)
-    return Device(runtime.name, executor, can, memory, executor.follow)
+    return Device(runtime.name, executor, can, memory, executor.follow, held)

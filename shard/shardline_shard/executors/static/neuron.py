@@ -67,6 +67,9 @@ class NeuronRuntime:
     def place(self, values: Tensor, split_axis: int | None) -> Tensor:
         return values.contiguous().to(CORE)
 
+    def fetch(self, values: Tensor, split_axis: int | None) -> Tensor:
+        return values.cpu()
+
     def collectives(self, store: Store) -> Group:
         return Group() if self._group.share == WHOLE else Collectives(self._group.share, store)
 
@@ -94,10 +97,11 @@ class NeuronRuntime:
         if share != WHOLE and not bucket.stage:  # rank 0 runs the sampler's graphs alone
             torch.ops.neuron._load_collectives_neuron(program, 0, 1, share.rank, share.num_ranks)
             self._group.exchange(0)  # a run would time out, waiting for a rank that is loading
-        weights, order = [*graph.store.weights.values()], json.loads((folder / WEIGHTS).read_text())
-        held = [*graph.store.caches.values(), *(weights[index] for index in order)]
+        store, handles = graph.store, [*graph.store.weights]
+        used = [handles[index] for index in json.loads((folder / WEIGHTS).read_text())]
 
         def run(inputs: Inputs) -> Sequence[Tensor]:
+            held = *store.caches.values(), *(store.weights[handle] for handle in used)
             # With any input on the host, every result would be copied there, the caches too.
             given = [*(each.to(CORE) for each in inputs[:2]), *inputs[2:], *held]
             results: Sequence[Tensor] = torch.ops.neuron.forward_v2(given, program)

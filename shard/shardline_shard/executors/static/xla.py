@@ -85,6 +85,14 @@ class XlaRuntime:
     def place(self, values: Tensor, split_axis: int | None) -> Tensor:
         return self.shard(values.to(self._device), split_axis)
 
+    def fetch(self, values: Tensor, split_axis: int | None) -> Tensor:
+        if not self._mesh:
+            return values.cpu()
+        # Asked for the whole, torch-xla would compile a graph that gathers it.
+        [shards] = self._core._get_local_shards([values])
+        parts: list[Tensor] = [part for part, _ in shards]
+        return parts[0] if split_axis is None else torch.cat(parts, split_axis)
+
     def shard(self, values: Tensor, split_axis: int | None = None) -> Tensor:
         if self._mesh:
             axes = tuple("parts" if axis == split_axis else None for axis in range(values.ndim))
@@ -98,16 +106,16 @@ class XlaRuntime:
         """XLA compiles in this process, one graph at a time."""
 
     def compile(self, graph: Graph | SamplerGraph, bucket: Bucket) -> tuple[Compiled, bool]:
-        core, caches = self._core, graph.store.caches
-        varying = [*caches.values(), *self._send(graph.inputs(bucket))]
+        core, caches, weights = self._core, graph.store.caches, graph.store.weights
+        sent = self._send(graph.inputs(bucket))
+        varying = [*weights.values(), *caches.values(), *sent]
         for cache in caches.values():
             core._set_buffer_donation(cache, True)
         places = {core._xla_get_tensor_id(tensor): place for place, tensor in enumerate(varying)}
-        weights = [*graph.store.weights.values()]
         with torch.no_grad():
-            results = graph.run(bucket, weights, varying[: len(caches)], varying[len(caches) :])
+            results = graph.run(bucket, [*weights.values()], [*caches.values()], sent)
 
-        # The graph's arguments, in its own order: the weights, scalars, and those that vary.
+        # The graph's arguments, in its own order: scalars, and those that vary.
         ids, traced = core._get_tensors_xla_device_data_node(results)
         sources = [places.get(own_id, tensor) for own_id, tensor in zip(ids, traced, strict=True)]
         num_compiles = self._num_compiles()
@@ -116,7 +124,7 @@ class XlaRuntime:
             core._xla_warm_up_cache(results, [])
 
         def run(inputs: Inputs) -> Sequence[Tensor]:
-            now = [*caches.values(), *self._send(inputs[:2]), *inputs[2:]]
+            now = [*weights.values(), *caches.values(), *self._send(inputs[:2]), *inputs[2:]]
             arguments = [now[each] if isinstance(each, int) else each for each in sources]
             outputs: Sequence[Tensor] = core._run_cached_graph(key, arguments)
             caches.update(zip(caches, outputs, strict=False))

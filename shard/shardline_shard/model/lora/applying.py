@@ -4,50 +4,31 @@ The base model computes every row. Each row's slot then picks its factors from a
 picks its expert, so a product costs two more calls however many adapters the step mixes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardline_shard.model.lora.slots import Lora
 from shardline_shard.ops.interface import Matrix, Norm, Ops
 
 
-@dataclass(frozen=True)
-class Slots:
-    """All adapters' corrections to one weight. A slot has an entry for each of its experts."""
-
-    names: Sequence[str]  # of the adapter in each slot
-    entries: int
-    factors: tuple[Matrix, Matrix] | None  # stacks: down, and then up
-    gains: Tensor | None  # [entries of all slots and then one for no adapter, outputs]
-    offsets: Tensor | None
-
-
-@dataclass(frozen=True)
-class Lora:
-    """Each is keyed by the `id` of the base's weight. A tied one is both a table and a matrix."""
-
-    slots: dict[int, Slots] = field(default_factory=dict)
-    copies: dict[int, dict[str, Matrix | Norm]] = field(default_factory=dict)  # by adapter
-    tables: dict[int, dict[str, Matrix]] = field(default_factory=dict)
-
-
 class LoraOps:
-    def __init__(self, ops: Ops, lora: Lora, adapters: Sequence[str]) -> None:
-        """`adapters` has each row's, or "" for the base model."""
+    def __init__(self, ops: Ops, lora: Lora, slots: Tensor) -> None:
+        """`slots` is [rows, 1], with -1 for the base model."""
         self._ops = ops
         self._lora = lora
-        self._adapters = adapters
-        self._indices: dict[Sequence[str], Tensor] = {}
+        self._slots = slots
+        self._stacks = {id(stack.base): stack for stack in lora.stacks.values()}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         out = self._ops.embed(table, ids)
-        for own, rows in self._rows_with(self._lora.tables.get(id(table)), out):
+        for own, rows in self._rows_with(table, is_table=True):
             out[rows] = self._ops.embed(own, ids)[rows]
         return out
 
@@ -55,57 +36,59 @@ class LoraOps:
         self, residual: Tensor, update: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         residual, out = self._ops.add_norm(residual, update, norm)
-        for own, rows in self._rows_with(self._lora.copies.get(id(norm)), out):
+        for own, rows in self._rows_with(norm):
             out[rows] = self._ops.add_norm(residual[rows], None, own)[1]
         return residual, out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = self._corrected(x, self._ops.linear(x, matrix), matrix, None)
-        for own, rows in self._rows_with(self._lora.copies.get(id(matrix)), out):
+        for own, rows in self._rows_with(matrix):
             out[rows] = self._ops.linear(x[rows], own)
         return out
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         out = self._ops.linear_by_head(x, stack)
-        for own, rows in self._rows_with(self._lora.copies.get(id(stack)), out):
+        for own, rows in self._rows_with(stack):
             out[rows] = self._ops.linear_by_head(x[rows], own)
         return out
 
     def grouped_linear(self, x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
         out = self._corrected(x, self._ops.grouped_linear(x, stack, chosen), stack, chosen)
-        for own, rows in self._rows_with(self._lora.copies.get(id(stack)), out):
+        for own, rows in self._rows_with(stack):
             by_token = *chosen.shape, -1
             theirs = self._ops.grouped_linear(x, own, chosen)
             out.view(by_token)[rows] = theirs.view(by_token)[rows]
         return out
 
     def _corrected(self, x: Tensor, out: Tensor, weight: Matrix, experts: Tensor | None) -> Tensor:
-        ops, slots = self._ops, self._lora.slots.get(id(weight))
-        if slots is None:
+        ops, chosen, dtype = self._ops, self._slots, out.dtype
+        if (stack := self._stacks.get(id(weight))) is None:
             return out
-        chosen, dtype = self._slot_of_each(slots.names, out.device), out.dtype
         if experts is not None:
-            chosen = (chosen * slots.entries + experts).clamp(min=-1)
-        if slots.factors:
-            down, up = slots.factors
-            out = ops.add(out, ops.grouped_linear(ops.grouped_linear(x, down, chosen), up, chosen))
-        if slots.gains is not None:
-            out = out * slots.gains[chosen.flatten()]
-        if slots.offsets is not None:
-            out = out + slots.offsets[chosen.flatten()]
-        return out.to(dtype)
+            chosen = (chosen * stack.shape[1] + experts).clamp(min=-1)
+        if stack.factors:
+            out = ops.add(out, self._low_rank(x, *stack.factors, chosen))
+        if stack.gains is not None:
+            out = (out * (1 + ops.rows(stack.gains, chosen.flatten() + 1))).to(dtype)
+        if stack.offsets is not None:
+            out = (out + ops.rows(stack.offsets, chosen.flatten() + 1)).to(dtype)
+        return out
 
-    def _slot_of_each(self, names: Sequence[str], device: torch.device) -> Tensor:
-        """[rows, 1], with -1 for a row whose adapter is none of these."""
-        if names not in self._indices:
-            slot_of = {name: slot for slot, name in enumerate(names)}
-            slots = [[slot_of.get(adapter, -1)] for adapter in self._adapters]
-            self._indices[names] = torch.tensor(slots, dtype=torch.int32, device=device)
-        return self._indices[names]
+    def _low_rank(self, x: Tensor, down: Matrix, up: Matrix, chosen: Tensor) -> Tensor:
+        ops, is_dense = self._ops, self._lora.is_traced and len(chosen) > 1
+        chosen = self._by_slot if is_dense else chosen
+        out = ops.grouped_linear(ops.grouped_linear(x, down, chosen), up, chosen)
+        return ops.weighted_sum(out, (chosen >= 0).float()) if is_dense else out
 
-    def _rows_with(
-        self, copies: Mapping[str, Any] | None, like: Tensor
-    ) -> Iterator[tuple[Any, Tensor]]:
-        for name, own in (copies or {}).items():
-            if rows := [row for row, adapter in enumerate(self._adapters) if adapter == name]:
-                yield own, torch.tensor(rows, device=like.device)
+    @cached_property
+    def _by_slot(self) -> Tensor:
+        """A column for each slot. A graph would otherwise copy a slot's factors for each row."""
+        numbers = torch.arange(self._lora.num_slots, dtype=torch.int32, device=self._slots.device)
+        return numbers.expand(len(self._slots), -1).masked_fill(self._slots != numbers, -1)
+
+    def _rows_with(self, weight: object, is_table: bool = False) -> Iterator[tuple[Any, Tensor]]:
+        """Each adapter's own copy of the weight, and the rows that it is for."""
+        for slot, adapter in self._lora.with_copies:
+            own = (adapter.tables if is_table else adapter.copies).get(id(weight))
+            if own is not None and len(rows := (self._slots[:, 0] == slot).nonzero()[:, 0]):
+                yield own, rows

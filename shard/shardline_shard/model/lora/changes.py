@@ -1,10 +1,11 @@
 """How an adapter that a request may choose differs from its base, in each weight of the table."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from shardline_shard.base.tensor_parallel import WHOLE, Share
-from shardline_shard.model.layout import Weight
+from shardline_shard.model.layout import Form, Weight
 from shardline_shard.model.spec import ModelSpec
 
 LOOKED_UP = ("embedding", "positions", "per_layer_table")
@@ -39,26 +40,54 @@ def untied_table(spec: ModelSpec, share: Share = WHOLE) -> dict[str, Weight]:
     return untied(spec).weights(share)
 
 
-def corrections(adapters: Mapping[str, Changes]) -> dict[str, dict[str, Correction]]:
-    """For each weight, the adapters that have a slot in its stack."""
-    found: dict[str, dict[str, Correction]] = {}
-    for adapter, changes in adapters.items():
-        for name, change in changes.items():
-            if isinstance(change, Correction):
-                found.setdefault(name, {})[adapter] = change
-    return found
+class Space(NamedTuple):
+    """What each slot has for one weight."""
+
+    rank: int = 0
+    has_gain: bool = False
+    has_offset: bool = False
 
 
-def loaded_bytes(
-    adapters: Mapping[str, Changes], table: Mapping[str, Weight], value_bytes: int, int8: bool
-) -> int:
-    """Corrections are never quantised, and each slot is as large as its stack's largest."""
-    copied = (n for changes in adapters.values() for n, each in changes.items() if each == Copy(n))
-    total = sum(table[name].loaded_bytes(value_bytes, int8) for name in copied)
-    for name, by_adapter in corrections(adapters).items():
-        own, entries = by_adapter.values(), len(table[name].entries)
+Room = Mapping[str, Space]  # by the table's names
+
+
+def set_aside(table: Mapping[str, Weight], rank: int, *, has_gains: bool) -> Room:
+    """For any adapter of this rank on the layers' own products."""
+    return {
+        name: Space(rank * len(weight.modules), has_gains, has_gains and weight.has_bias)
+        for name, weight in table.items()
+        if rank and "." in name and weight.form is Form.MATRIX and not weight.stacked
+    }
+
+
+def widened(room: Room, adapters: Iterable[Changes]) -> Room:
+    """The least that holds these too."""
+    wider = dict(room)
+    for name, change in (item for changes in adapters for item in changes.items()):
+        if isinstance(change, Correction):
+            own = change.rank, change.has_gain, change.has_offset
+            wider[name] = Space._make(map(max, own, wider.get(name, Space())))
+    return wider
+
+
+def room_bytes(room: Room, num_slots: int, table: Mapping[str, Weight], value_bytes: int) -> int:
+    """Corrections are never quantised."""
+    total = 0
+    for name, space in room.items():
+        entries = len(table[name].entries)
         outputs, inputs = table[name].shape[0] // entries, table[name].shape[1]
-        factors = max(each.rank for each in own) * (outputs + inputs) * value_bytes
-        vectors = any(each.has_gain for each in own) + any(each.has_offset for each in own)
-        total += len(own) * entries * factors + (len(own) * entries + 1) * vectors * 4 * outputs
+        total += num_slots * entries * space.rank * (outputs + inputs) * value_bytes
+        total += (num_slots * entries + 1) * (space.has_gain + space.has_offset) * 4 * outputs
     return total
+
+
+def copies_bytes(
+    changes: Changes, table: Mapping[str, Weight], value_bytes: int, int8: bool
+) -> int:
+    copied = (name for name, each in changes.items() if each == Copy(name))
+    return sum(table[name].loaded_bytes(value_bytes, int8) for name in copied)
+
+
+def leans_on_base(changes: Changes) -> bool:
+    """Whether some of what is loaded for it is computed from the base's values."""
+    return any(isinstance(c, Copy) or c.has_gain or c.has_offset for c in changes.values())

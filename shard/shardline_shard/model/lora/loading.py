@@ -10,16 +10,15 @@ from torch.nn import functional as F
 
 from shardline_shard.base.tensor_parallel import Run, Share
 from shardline_shard.model.layout import Weight
-from shardline_shard.model.lora.applying import Lora, Slots
 from shardline_shard.model.lora.changes import (
     LOOKED_UP,
     Changes,
     Copy,
-    corrections,
     untied,
     untied_table,
 )
 from shardline_shard.model.lora.merged import Corrected
+from shardline_shard.model.lora.slots import Adapter, Parts
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.model.weights import Loader, TensorSource
 from shardline_shard.ops.interface import Ops
@@ -53,53 +52,41 @@ def keep_apart(
             if source.is_merged(key := f"{module}.weight"):
                 down, up, gain = source.factors(key)
                 factors[module] = down, up if gain is None else up * gain[:, None], None
-        parts = (table[name] for table in tables)
+        parts = [table[name] for table in tables] if weight.is_split else [weight]
         pairs = [_fuse(w, rows, factors, w.lora_rank) for w in parts for rows in w.entries]
-        sides = (_stack(ops, each, weight.stacked) for each in zip(*pairs, strict=True))
+        sides = (_stack(ops, each, weight) for each in zip(*pairs, strict=True))
         weights[name] = Corrected(weights[name], *sides)
 
 
-def load_lora(
+def load_adapter(
     spec: ModelSpec,
     ops: Ops,
-    share: Share,
+    shares: Sequence[Share],
     base: tuple[Mapping[str, Any], TensorSource],
-    changes: Mapping[str, Changes],
-    sources: Mapping[str, AdapterSource],
-) -> Lora:
-    """`changes` and `sources` are by the adapters' names."""
-    (weights, base_source), lora = base, Lora()
-    spec, table = untied(spec), untied_table(spec, share)
-    base_loader = Loader(spec, ops, base_source, [share])
-    loaders = {name: Loader(spec, ops, source, [share]) for name, source in sources.items()}
-    for adapter, own in changes.items():
-        copy_of = cache(loaders[adapter].load)
-        for name, change in own.items():
-            if isinstance(change, Copy):
-                copies = lora.tables if name in LOOKED_UP else lora.copies
-                copies.setdefault(id(weights[name]), {})[adapter] = copy_of(change.name)
-
-    for name, by_adapter in corrections(changes).items():
-        weight, pairs, gains, offsets = table[name], [], [], []
-        rank = max(each.rank for each in by_adapter.values())
-        for adapter, correction in by_adapter.items():
-            factors = {m: sources[adapter].factors(f"{m}.weight") for m in correction.lora_ranks}
-            pairs += [_fuse(weight, rows, factors, rank) for rows in weight.entries]
-            gains.append(_gain(weight, factors))
-            biases = [each.bias(weight, share.rank) for each in (loaders[adapter], base_loader)]
-            offsets.append(biases[0] - gains[-1] * biases[1])  # the outputs have the base's bias
-        down, up = (
-            _stack(ops, each, len(each)) if rank else None for each in zip(*pairs, strict=True)
-        )
-        outputs, kinds = len(pairs[0][1]), by_adapter.values()
-        lora.slots[id(weights[name])] = Slots(
-            tuple(by_adapter),
-            len(weight.entries),
-            (down, up) if rank else None,
-            _by_entry(ops, gains, outputs, 1) if any(each.has_gain for each in kinds) else None,
-            _by_entry(ops, offsets, outputs, 0) if any(each.has_offset for each in kinds) else None,
-        )
-    return lora
+    changes: Changes,
+    source: AdapterSource,
+    dtype: torch.dtype,
+) -> Adapter:
+    (weights, base_source), spec = base, untied(spec)
+    loader, base_loader = (Loader(spec, ops, each, shares) for each in (source, base_source))
+    copy_of, by_share = cache(loader.load), [(s.rank, untied_table(spec, s)) for s in shares]
+    parts, copies, tables = {}, dict[int, Any](), dict[int, Any]()
+    for name, change in changes.items():
+        if isinstance(change, Copy):
+            (tables if name in LOOKED_UP else copies)[id(weights[name])] = copy_of(change.name)
+            continue
+        factors = {module: source.factors(f"{module}.weight") for module in change.lora_ranks}
+        each_share = []
+        for rank, table in by_share if by_share[0][1][name].is_split else by_share[:1]:
+            weight, offset = table[name], torch.zeros(table[name].shape[0])
+            pairs = [_fuse(weight, rows, factors, change.rank) for rows in weight.entries]
+            down, up = (torch.stack(side).to(dtype) for side in zip(*pairs, strict=True))
+            gain = _gain(weight, factors)
+            if change.has_offset:  # the outputs have the base's bias already
+                offset = loader.bias(weight, rank) - gain * base_loader.bias(weight, rank)
+            each_share.append((down, up, (gain - 1).view(len(up), -1), offset.view(len(up), -1)))
+        parts[name] = Parts(*map(torch.stack, zip(*each_share, strict=True)))
+    return Adapter(parts, copies, tables)
 
 
 def _fuse(
@@ -132,10 +119,8 @@ def _part(matrix: Tensor, rows: Run, is_own: bool = True) -> Tensor:
     return F.pad(part, (0, 0, 0, rows.size - len(part)))
 
 
-def _stack(ops: Ops, matrices: Sequence[Tensor], stacked: int) -> Any:
+def _stack(ops: Ops, matrices: Sequence[Tensor], like: Weight) -> Any:
     shape = len(matrices) * len(matrices[0]), matrices[0].shape[1]
-    return ops.matrix(matrices, shape, None, delicate=True, stacked=stacked)
-
-
-def _by_entry(ops: Ops, values: Sequence[Tensor], outputs: int, neutral: float) -> Tensor:
-    return ops.vector(F.pad(torch.cat([*values]).view(-1, outputs), (0, 0, 0, 1), value=neutral))
+    return ops.matrix(
+        matrices, shape, None, delicate=True, is_split=like.is_split, stacked=like.stacked
+    )

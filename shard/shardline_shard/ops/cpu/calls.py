@@ -51,7 +51,7 @@ class Tape(TorchFunctionMode):
 class Recording:
     calls: "ctypes.Array[CallStruct]"
     operands: list[object]
-    input: Tensor
+    inputs: list[Tensor]
     output: Tensor
 
 
@@ -115,29 +115,35 @@ class Caller:
             tape.operands.append(operand)
         return out
 
-    def replay(self, function: Callable[[Tensor], Tensor], x: Tensor, key: object) -> Tensor:
-        """`function(x)`. Functions with one key must make the same calls for the same shapes."""
-        if len(x) > MAX_REPLAYED_ROWS:
-            return function(x)
-        x, key = checked(x, shape_of(x)), (key, x.shape, self.step.form)
+    def replay(self, function: Callable[..., Tensor], inputs: list[Tensor], key: object) -> Tensor:
+        """`function(*inputs)`. Functions with one key make the same calls for the same shapes."""
+        if len(x := inputs[0]) > MAX_REPLAYED_ROWS:
+            return function(*inputs)
+        key = key, checked(x, shape_of(x)).shape, self.step.form
         if recording := self._recordings.get(key):
-            recording.input.copy_(x)
+            for own, given in zip(recording.inputs, inputs, strict=True):
+                own.copy_(given)
             self._run(recording.calls, len(recording.calls), self._step_address, self._threads)
         else:
-            recording = self._recordings[key] = self._record(function, x)
+            recording = self._recordings[key] = self._record(function, inputs)
         return recording.output.clone()
 
-    def _record(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Recording:
+    def forget(self) -> None:
+        """Weights have changed, and what was built from them may hold copies."""
+        self._built.clear()
+        self._recordings.clear()
+
+    def _record(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> Recording:
         tape = self._tape = Tape()
         try:
-            own_x = self.empty(*shape_of(x)).copy_(x)
+            own = [self.empty(*shape_of(each), each.dtype).copy_(each) for each in inputs]
             with tape:
-                output = function(own_x)
+                output = function(*own)
         finally:
             self._tape = None
         calls = (CallStruct * len(tape.calls))(*tape.calls)
         # Detached, so that the borrowed tensors die and other recordings can have their buffers.
-        return Recording(calls, tape.operands, own_x.detach(), output.detach())
+        return Recording(calls, tape.operands, [each.detach() for each in own], output.detach())
 
     @contextmanager
     def _unrecorded(self) -> Iterator[None]:

@@ -28,10 +28,26 @@ Stretches = Iterator[tuple[slice, Tensor]]  # which panels, and their [panels, c
 @dataclass(frozen=True)
 class Matrix:
     struct: MatrixStruct
-    memory: tuple[Tensor | None, ...]  # what the struct points into
+    memory: list[Tensor | None]  # what the struct points into
     outputs: int  # of each entry, if it is a stack
     inputs: int
     rounded_width: int  # the scratch that a row of x needs
+
+    def write(self, first: int, entries: Tensor) -> None:
+        """[count, outputs, inputs], into a stack of plain floats."""
+        panels = self.memory[0]
+        assert panels is not None
+        width, each = panels.shape[2], len(panels) // self.struct.entries
+        rows = F.pad(entries, (0, 0, 0, each * width - self.outputs)).reshape(
+            -1, width, self.inputs
+        )
+        panels[first * each : first * each + len(rows), : self.inputs, :, 0] = rows.mT
+
+    def exchange(self, other: "Matrix") -> None:
+        ours, theirs = bytes(self.struct), bytes(other.struct)
+        ctypes.memmove(ctypes.byref(self.struct), theirs, len(theirs))
+        ctypes.memmove(ctypes.byref(other.struct), ours, len(ours))
+        self.memory[:], other.memory[:] = [*other.memory], [*self.memory]
 
 
 class Store:
@@ -66,7 +82,7 @@ class Store:
         else:
             memory = self._unpacked(struct, panels, size, form)
         rounded_width = self._library.rounded_width(ctypes.byref(struct))
-        return Matrix(struct, (*memory, bias), outputs, inputs, rounded_width)
+        return Matrix(struct, [*memory, bias], outputs, inputs, rounded_width)
 
     def _unpacked(
         self, struct: MatrixStruct, stretches: Stretches, size: Size, dtype: torch.dtype

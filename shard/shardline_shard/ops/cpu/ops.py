@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,6 +46,7 @@ class CpuOps(RecurrentOps):
         quantise: bool = False,
     ) -> None:
         self.name = name
+        self._library = library
         self.block_size: int = library.panel_width()
         self._tile_rows: int = library.tile_rows()
         self._grouped_scratch = library.grouped_scratch
@@ -71,6 +73,28 @@ class CpuOps(RecurrentOps):
         dtype = torch.int8 if self._quantise and not delicate else self._dtype
         return self._store.matrix(parts, shape, bias, packing or dtype, stacked or 1)
 
+    def blank(self, stacked: int, shape: tuple[int, int], *, is_split: bool) -> Matrix:
+        """bfloat16 would be packed, and a packed matrix cannot be changed in part."""
+        dtype = torch.float32 if self._dtype == torch.float32 else torch.float16
+        zeros, whole = torch.zeros(shape), (stacked * shape[0], shape[1])
+        return self._store.matrix([zeros] * stacked, whole, None, dtype, stacked)
+
+    def write(self, target: Matrix | Tensor, first: int, values: Tensor) -> None:
+        if isinstance(target, Matrix):
+            target.write(first, values[0])
+        else:
+            target[first : first + values.shape[1]] = values[0]
+
+    def on_host(self) -> "CpuOps":
+        return CpuOps(self._library, self.name, self._dtype, 1, quantise=self._quantise)
+
+    def exchange(self, own: Matrix | Tensor, spare: Any) -> None:
+        self._caller.forget()
+        if isinstance(own, Matrix):
+            own.exchange(spare)
+        else:
+            own.data, spare.data = spare.data, own.data
+
     def paged(self, state: Paged, num_blocks: int) -> Cache:
         row = state.kv_heads * num_blocks * self.block_size * self._dtype.itemsize
         keys, padded = (
@@ -87,8 +111,13 @@ class CpuOps(RecurrentOps):
         self._caller.step.fill(plan, rotations, self.block_size, (self._threads, self._tile_rows))
         return self._caller.step
 
-    def replay(self, function: Callable[[Tensor, Step], Tensor], x: Tensor, step: Step) -> Tensor:
-        return self._caller.replay(lambda own_x: function(own_x, step), x, key=function)
+    def replay(
+        self, function: Callable[..., Tensor], x: Tensor, step: Step, *more: Tensor
+    ) -> Tensor:
+        return self._caller.replay(lambda x, *rest: function(x, step, *rest), [x, *more], function)
+
+    def rows(self, vector: Tensor, ids: Tensor) -> Tensor:
+        return vector.index_select(0, ids)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         ids = checked(ids.long() if ids.dtype is torch.int32 else ids, (len(ids),), torch.long)

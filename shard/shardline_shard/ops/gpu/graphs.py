@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from shardline_shard.base.plan import Span
 from shardline_shard.ops.gpu.steps import Step
 
-Layers = Callable[[Tensor, Step], Tensor]
+Layers = Callable[..., Tensor]  # of the embedded tokens, the step, and any other inputs
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class _Graph:
     """A graph knows only the addresses of its tensors, so they are kept alive here."""
 
     captured: "torch.cuda.CUDAGraph"
-    x: Tensor
+    inputs: list[Tensor]
     step: Step
     out: Tensor
 
@@ -32,33 +32,35 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()  # only one runs at a time, so they share it
         # The end of any graph frees the cuBLAS workspace of all that were captured on its stream.
         self._stream = torch.cuda.Stream()
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[tuple[Layers, int], _Graph] = {}
 
-    def run(self, layers: Layers, x: Tensor, step: Step) -> Tensor:
+    def run(self, layers: Layers, step: Step, inputs: list[Tensor]) -> Tensor:
         """A decode step is padded to the next size. The first one of each size is captured."""
-        count = len(x)
+        count = len(inputs[0])
         size = next((size for size in self.sizes if size >= count), 0)
         if not (size and step.is_decoding):
-            return layers(x, step)
-        x = F.pad(x, (0, 0, 0, size - count))
-        if size not in self._graphs:
-            self._graphs[size] = self._capture(layers, x, step.rotations)
-        graph = self._graphs[size]
+            return layers(inputs[0], step, *inputs[1:])
+        inputs = [F.pad(each, (0, 0, 0, size - count)) for each in inputs]
+        if (graph := self._graphs.get((layers, size))) is None:
+            graph = self._graphs[layers, size] = self._capture(layers, inputs, step.rotations)
         graph.step.refill([*step.plan, *[self._idle] * (size - count)], step.rotations)
-        graph.x.copy_(x)
+        for own, given in zip(graph.inputs, inputs, strict=True):
+            own.copy_(given)
         graph.captured.replay()
         return graph.out[:count].clone()
 
-    def _capture(self, layers: Layers, x: Tensor, rotations: Tensor | None) -> _Graph:
+    def _capture(self, layers: Layers, inputs: list[Tensor], rotations: Tensor | None) -> _Graph:
         """On idle tokens, since a recurrent state must not take a request's token twice."""
-        size, own_x = len(x), x.clone()
+        (x, *more), own = inputs, [each.clone() for each in inputs]
+        size = len(x)
         rotations = None if rotations is None else rotations[:, [0] * size]
         step = Step([self._idle] * size, rotations, x.device, size * (1 + self._blocks_each))
-        layers(x.clone(), step)  # Triton, cuBLAS and NCCL cannot set themselves up in a capture
+        # Triton, cuBLAS and NCCL cannot set themselves up in a capture.
+        layers(x.clone(), step, *more)
         captured = torch.cuda.CUDAGraph()
         # By default, a call from any other thread, such as NCCL's watchdog, spoils the capture.
         with torch.cuda.graph(
             captured, self._pool, self._stream, capture_error_mode="thread_local"
         ):
-            out = layers(own_x, step)
-        return _Graph(captured, own_x, step, out)
+            out = layers(own[0], step, *own[1:])
+        return _Graph(captured, own, step, out)

@@ -1,5 +1,7 @@
 """Choose each Triton kernel's tiles, and launch it. Importing this module imports Triton."""
 
+from weakref import WeakValueDictionary
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,7 @@ class Kernels:
         # Otherwise a product is spelled out in registers, which only the smallest tiles fit in.
         self._has_large_tiles = gpu.has_tensor_cores and dtype != torch.float32
         self.recurrent = RecurrentKernels(takes_chunks=self._has_large_tiles)
-        self._expected: dict[object, Matrix] = {}  # one of each kind
+        self._expected = WeakValueDictionary[object, Matrix]()  # one of each kind
         self._sorted: tuple[Tensor, Tensor] | None = None  # the latest choices, and their order
 
     def suits_codes(self, num_rows: int) -> bool:

@@ -71,8 +71,10 @@ class GpuOps(PlainOps):
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         return Step(plan, rotations, self._device)
 
-    def replay(self, function: Layers, x: Tensor, step: Step) -> Tensor:
-        return self.graphs.run(function, x, step) if self.graphs else function(x, step)
+    def replay(self, function: Layers, x: Tensor, step: Step, *more: Tensor) -> Tensor:
+        if self.graphs:
+            return self.graphs.run(function, step, [x, *more])
+        return function(x, step, *more)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return table.rows(ids.to(self._device))

@@ -30,11 +30,11 @@ from shardline_shard.ops.interface import (
     WideNorm,
 )
 from shardline_shard.ops.packing import Packing
-from shardline_shard.ops.plain_matrix import Matrix
+from shardline_shard.ops.plain_matrix import Matrix, tensors_of
 from shardline_shard.ops.plain_recurrent import delta_terms
 from shardline_shard.ops.static import recurrent
 from shardline_shard.ops.static.step import Table
-from shardline_shard.ops.static.store import Region, Store
+from shardline_shard.ops.static.store import HostStore, Region, Store
 
 UNSEEN = -1e30
 GATHER_PASSES = 3  # at worst, a gathered matrix is read, written and read again
@@ -89,6 +89,22 @@ class StaticOps(plain.PlainOps):
         whole = super().matrix(parts, shape, bias, delicate=delicate, packing=packing)
         return replace(whole.map(add), stacked=stacked)
 
+    def blank(self, stacked: int, shape: tuple[int, int], *, is_split: bool) -> Matrix:
+        count = stacked * (self._num_devices if is_split else 1)
+        zeros = torch.zeros(count, *shape, dtype=self._dtype)
+        return Matrix(self.vector(zeros, is_split=is_split), stacked=stacked)
+
+    def write(self, target: Matrix | Tensor, first: int, values: Tensor) -> None:
+        whole = self._store.changing(*tensors_of(target)).view(len(values), -1, *values.shape[2:])
+        whole[:, first : first + values.shape[1]] = values
+
+    def on_host(self) -> "StaticOps":
+        return StaticOps(HostStore(), self._dtype, self._num_devices, self._quantise, 0)
+
+    def exchange(self, own: Matrix | Tensor, spare: Matrix | Tensor) -> None:
+        for handle, values in zip(tensors_of(own), tensors_of(spare), strict=True):
+            self._store.exchange(handle, values)
+
     def paged(self, state: Paged, num_blocks: int) -> Any:
         shape = num_blocks * BLOCK_SIZE, self._num_devices * state.kv_heads * state.head_dim
         keys_and_values = [Region(shape, self._dtype) for _ in range(2 - state.is_latent)]
@@ -107,6 +123,9 @@ class StaticOps(plain.PlainOps):
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         raise TypeError("A graph gets its step as tensors.")
+
+    def rows(self, vector: Tensor, ids: Tensor) -> Tensor:
+        return super().rows(self._store[vector], ids)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return self._rows(table, lambda values: values.index_select(-2, ids)).float()

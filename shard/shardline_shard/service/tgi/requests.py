@@ -122,4 +122,4 @@ def _adapter(request: tgi.Request, model: LoadedModel) -> str:
     if (name := request.adapter_id) in model.adapters:
         return name
     is_chat = not request.add_special_tokens
-    return "" if name == model.id or (is_chat and not model.adapters) else name
+    return "" if name == model.id or (is_chat and not (model.adapters or model.updater)) else name

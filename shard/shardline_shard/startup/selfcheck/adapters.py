@@ -1,6 +1,5 @@
 """Check the adapters that a request may choose, against transformers on their merged weights."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from shardline_shard.checkpoint.choosable import Choosable, blaming_adapter
@@ -9,27 +8,28 @@ from shardline_shard.model.lora.changes import Correction
 from shardline_shard.startup.selfcheck.verdict import Subject, Verdict, check
 
 
-def check_adapters(base: Subject) -> Iterator[tuple[str, Verdict]]:
-    """The verdicts of those that are compared. The others need only give one finite token.
+class AdapterChecks:
+    """A comparison reads the whole model again, so one adapter stands for all that are built like
+    it. The others need only give one finite token."""
 
-    A comparison reads the whole model again, so one adapter stands for all that are built like it.
-    """
-    builds = set()
-    for adapter in base.checkpoint.adapters:
-        is_skipped = base.config.skip_self_check or _build(adapter) in builds
-        builds.add(_build(adapter))
+    def __init__(self) -> None:
+        self._builds: set[frozenset[object]] = set()
+
+    def check(self, base: Subject, adapter: Choosable, key: str) -> Verdict | None:
+        """None unless it was compared. Raises Refusal."""
+        is_skipped = base.config.skip_self_check or _build(adapter) in self._builds
         subject = replace(
             base,
             config=replace(base.config, skip_self_check=is_skipped),
             checkpoint=replace(base.checkpoint, tensors=adapter.tensors),
             fingerprint=f"{base.fingerprint} {adapter.name}",
             reader=Reader(adapter.tensors, base.reader.dtype),
-            adapter=adapter.name,
+            adapter=key,
         )
-        with blaming_adapter(adapter.name):
+        with blaming_adapter(adapter.name, adapter.flag):
             verdict = check(subject)
-        if not is_skipped:
-            yield adapter.name, verdict
+        self._builds.add(_build(adapter))
+        return None if is_skipped else verdict
 
 
 def _build(adapter: Choosable) -> frozenset[object]:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import chain
@@ -60,6 +60,7 @@ class Subject:
     reader: Reader
     engine: Engine
     adapter: str = ""  # the probes choose it, and the reader has it merged
+    after_probes: Callable[[], None] = lambda: None
 
     @property
     def yardstick(self) -> Yardstick:
@@ -89,6 +90,7 @@ def check(subject: Subject) -> Verdict:
     together = run_together(engine, alone, in_every_slot=config.kind.static_shapes)
     steered = run_steered(engine, alone[0].prompt_ids, vocab_size)
     long, cached = run_long(engine, vocab_size, subject.adapter)
+    subject.after_probes()
     stages, yardstick = [alone, together, long, [cached]], subject.yardstick
     if fault := wrong_choice(engine, chain(*stages, steered)):
         raise _refusal(f"the sampler is wrong: {fault}", config)

@@ -22,6 +22,7 @@ class Live:
     def step_until_over(self):
         engine = self.model.engine
         try:
+            self.model.updater._stager._enter_thread()
             while not self.is_over:
                 for sequence, output in engine.step(wait=True):
                     if not sequence.request.on_logits:  # a probe confirms its own

@@ -103,3 +103,4 @@ class Device:
     memory: MemoryPlan
     follow: Callable[[Step], None] | None = None  # how any other rank runs a step
     holdings: Holdings | None = None  # on our own decoder
+    enter_thread: Callable[[], object] = lambda: None  # for any other that puts tensors on it

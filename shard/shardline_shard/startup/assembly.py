@@ -80,8 +80,8 @@ def load_model(
     log.info("  The weights are version %s", found.id)
 
     updater, model = None, checkpoint.model
-    if config.update_root and device.holdings:
-        stager = Stager(config, 0, found, device.holdings)
+    if config.update_root:
+        stager = Stager(config, 0, found, device)
         updater = Updater(versions, stager, group, subject, checks)
     return LoadedModel(
         engine=engine,
@@ -114,8 +114,8 @@ def load_share(
     for files in (found.files, adapter_files):
         files.require_unchanged()
     follow, rank, aside = device.follow, group.share.rank, ThreadPoolExecutor(1, "updates")
-    assert follow and device.holdings  # noqa: PT018
-    stager = Stager(config, rank, found, device.holdings)
+    assert follow is not None
+    stager = Stager(config, rank, found, device)
 
     def update(order: Load | Drop) -> None:
         if isinstance(order, Drop):

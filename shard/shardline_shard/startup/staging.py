@@ -18,7 +18,7 @@ from shardline_shard.checkpoint.folder import ConfinedFolder, Folder
 from shardline_shard.checkpoint.inspection import Checkpoint, inspect_successor
 from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.checkpoint.record import Record
-from shardline_shard.executors.holdings import Holdings
+from shardline_shard.executors.backend import Device
 from shardline_shard.model.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,10 @@ def adapter_id(config: ShardConfig, own: Choosable) -> str:
 class Stager:
     """One thread uses it."""
 
-    def __init__(self, config: ShardConfig, rank: int, started: Found, holdings: Holdings) -> None:
-        self._config, self._holdings = config, holdings
+    def __init__(self, config: ShardConfig, rank: int, started: Found, device: Device) -> None:
+        assert device.holdings
+        self._config, self._holdings = config, device.holdings
+        self._enter_thread = device.enter_thread
         self._is_hosts_first = rank == config.ranks_of(config.node_rank)[0]
         self._weights = {"": started}  # by key
         self._copies: dict[str, Path] = {}  # of adapters' files, by key
@@ -90,6 +92,7 @@ class Stager:
         return found
 
     def load(self, order: Load, found: Found) -> None:
+        self._enter_thread()
         if found.adapter:
             self._holdings.add_adapter(order.key, found.adapter, found.reader())
             self._keep_copy(order.key, found.id, found.adapter)

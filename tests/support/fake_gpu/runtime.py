@@ -91,9 +91,12 @@ class Runtime:
             raise RuntimeError("CUDA error: no kernel image is available\nCompile with DSA")
         assert self.current in (None, device), "a rank has one GPU"
         self.current = device
-        if threading.get_ident() not in self._threads:
-            self._threads.add(threading.get_ident())
-            self._stack.enter_context(GpuTensors(self))
+        if (thread := threading.current_thread()) not in self._threads:
+            self._threads.add(thread)
+            if thread is threading.main_thread():
+                self._stack.enter_context(GpuTensors(self))
+            else:  # where it ends with the thread
+                GpuTensors(self).__enter__()
 
     def get_arch_list(self):
         return ["sm_80", "sm_90"]

@@ -76,6 +76,7 @@ def load(loading: Loading) -> Device:
         plan,
         partial(follow, decoder, held, logit_rows=LOGIT_ROWS),
         held,
+        partial(gpu.runtime.set_device, gpu.device),
     )
 
 

@@ -111,13 +111,14 @@ class XlaRuntime:
         varying = [*weights.values(), *caches.values(), *sent]
         for cache in caches.values():
             core._set_buffer_donation(cache, True)
-        places = {core._xla_get_tensor_id(tensor): place for place, tensor in enumerate(varying)}
         with torch.no_grad():
             results = graph.run(bucket, [*weights.values()], [*caches.values()], sent)
 
         # The graph's arguments, in its own order: scalars, and those that vary.
-        ids, traced = core._get_tensors_xla_device_data_node(results)
-        sources = [places.get(own_id, tensor) for own_id, tensor in zip(ids, traced, strict=True)]
+        # They are told by their buffers, since with SPMD this call gives a weight another id.
+        _, traced = core._get_tensors_xla_device_data_node(results)
+        places = {buffer: place for place, buffer in enumerate(core._get_tensors_handle(varying))}
+        sources = [*map(places.get, core._get_tensors_handle(traced), traced)]
         num_compiles = self._num_compiles()
         with import_module("torch_xla.utils.buffer_donor_context").alias_with_buffer_donor_config():
             key = core._get_graph_hash(results)

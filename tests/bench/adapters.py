@@ -62,9 +62,7 @@ def main():
         with Http("serve", SMOLLM2, "--update-root", root, self_check=True) as server:
             load = partial(seconds_for, server.ready(), "/v1/load_lora_adapter")
             first, *others = (load(lora_name=name, lora_path=name) for name in names)
-            print(
-                f"Loading: the first {first:.2f} s, the rest {statistics.median(others):.2f}"
-            )
+            print(f"Loading: the first {first:.2f} s, the rest {statistics.median(others):.2f}")
             mixes = [[SMOLLM2], *(names[:count] for count in args.mixed)]
             plain, *mixed = alternate([partial(rate, server.url, m) for m in mixes], args.rounds)
             print(f"No adapter: {summary(plain)} tokens a second")

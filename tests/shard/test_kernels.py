@@ -410,6 +410,29 @@ def test_the_ops_that_move_or_scale_columns(make_ops, rows, heads, dim):
     assert_close(results(make_ops()), results(PLAIN))
 
 
+@dtypes
+@pytest.mark.parametrize(("outputs", "rank", "k"), [(1, 1, 1), (37, 7, 2), (600, 48, 1)])
+def test_low_rank_through_slots_that_are_written_again(make_ops, dtype, outputs, rank, k):
+    both, shapes = (make_ops(dtype), PlainOps(dtype)), ((rank, 21), (outputs, rank))
+    stacks = [[ops.blank(5, shape, is_split=True) for shape in shapes] for ops in both]
+    for rows in 1, 9, 700:
+        down, up = ((torch.randint(-9, 10, (1, 2, *shape)) / 16).to(dtype) for shape in shapes)
+        up[:, 0, : outputs // 2, rank // 3 :] = up[:, 0, outputs // 2 :, : rank // 3] = 0
+        up[:, 1, :40] = 0
+        x, out = torch.randn(rows, 21), torch.randn(rows * k, outputs)
+        chosen = torch.randint(-1, 5, (rows, k), dtype=torch.int32)
+        for ops, own in zip(both, stacks, strict=True):
+            for stack, values in zip(own, (down, up), strict=True):
+                ops.write(stack, rows % 4, values)
+        got, expected = (
+            ops.add_low_rank(out.clone(), x, *own, chosen)
+            for ops, own in zip(both, stacks, strict=True)
+        )
+        assert_close(got, expected)
+        alone = both[0].add_low_rank(out[-k:].clone(), x[-1:], *stacks[0], chosen[-1:])
+        assert torch.equal(alone, got[-k:])
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 3), (9, 8, 301)])
 def test_weighted_sum(make_ops, shape):
     x, weights = torch.randn(shape).flatten(0, 1), torch.rand(shape[:2])

@@ -75,7 +75,7 @@ class Holdings:
         if config.num_lora_slots:
             self._table = untied_table(self._spec, shares[0])
             self._room = choosable.first_room(checkpoint.adapters, self._spec, config)
-            self.lora = Lora(ops, config.num_lora_slots, is_traced=config.kind.static_shapes)
+            self.lora = Lora(ops, config.num_lora_slots)
             self.lora.replace(self._stacks(self._room))
         for adapter in checkpoint.adapters:
             self.add_adapter(adapter.name, adapter, reader)

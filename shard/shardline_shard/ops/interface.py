@@ -251,6 +251,14 @@ class Ops(Protocol):
         [tokens, inputs], or [tokens x k, inputs] with a row for each -> [tokens x k, outputs]
         """
 
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, down: Matrix, up: Matrix, chosen: Tensor
+    ) -> Tensor:
+        """`out` plus `x` through two blank stacks in turn, each as in `grouped_linear`.
+
+        `out` may be overwritten.
+        """
+
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
         """[tokens x k, width] and [tokens, k] -> [tokens, width]"""
 

@@ -215,6 +215,11 @@ class PlainOps:
             out[rows] = self.linear(x[rows], stack.entry(index))
         return out
 
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, down: Matrix, up: Matrix, chosen: Tensor
+    ) -> Tensor:
+        return out + self.grouped_linear(self.grouped_linear(x, down, chosen), up, chosen)
+
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
         return torch.sum(x.unflatten(-2, weights.shape) * weights[..., None], -2)
 

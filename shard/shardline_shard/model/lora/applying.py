@@ -5,10 +5,8 @@ picks its expert, so a product costs two more calls however many adapters the st
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardline_shard.model.lora.slots import Lora
@@ -67,24 +65,12 @@ class LoraOps:
         if experts is not None:
             chosen = (chosen * stack.shape[1] + experts).clamp(min=-1)
         if stack.factors:
-            out = ops.add(out, self._low_rank(x, *stack.factors, chosen))
+            out = ops.add_low_rank(out, x, *stack.factors, chosen)
         if stack.gains is not None:
             out = (out * (1 + ops.rows(stack.gains, chosen.flatten() + 1))).to(dtype)
         if stack.offsets is not None:
             out = (out + ops.rows(stack.offsets, chosen.flatten() + 1)).to(dtype)
         return out
-
-    def _low_rank(self, x: Tensor, down: Matrix, up: Matrix, chosen: Tensor) -> Tensor:
-        ops, is_dense = self._ops, self._lora.is_traced and len(chosen) > 1
-        chosen = self._by_slot if is_dense else chosen
-        out = ops.grouped_linear(ops.grouped_linear(x, down, chosen), up, chosen)
-        return ops.weighted_sum(out, (chosen >= 0).float()) if is_dense else out
-
-    @cached_property
-    def _by_slot(self) -> Tensor:
-        """A column for each slot. A graph would otherwise copy a slot's factors for each row."""
-        numbers = torch.arange(self._lora.num_slots, dtype=torch.int32, device=self._slots.device)
-        return numbers.expand(len(self._slots), -1).masked_fill(self._slots != numbers, -1)
 
     def _rows_with(self, weight: object, is_table: bool = False) -> Iterator[tuple[Any, Tensor]]:
         """Each adapter's own copy of the weight, and the rows that it is for."""

@@ -77,9 +77,8 @@ def blank_stacks(
 class Lora:
     """Every rank is given the same steps, and fills its own slots from them."""
 
-    def __init__(self, ops: Ops, num_slots: int, *, is_traced: bool) -> None:
-        self.num_slots = num_slots
-        self.is_traced = is_traced
+    def __init__(self, ops: Ops, num_slots: int) -> None:
+        self._num_slots = num_slots
         self.layout = 0  # counts the times that the stacks were replaced
         self._ops = ops
         self.replace({})
@@ -105,7 +104,7 @@ class Lora:
         for key in [key for key in adapters if key in slot_of]:
             slot_of[key] = slot_of.pop(key)
         for key in [key for key in adapters if key not in slot_of]:
-            is_full = len(slot_of) == self.num_slots
+            is_full = len(slot_of) == self._num_slots
             slot_of[key] = slot_of.pop(next(iter(slot_of))) if is_full else len(slot_of)
             self._fill(slot_of[key], adapters[key])
         self.with_copies = [(slot_of[k], a) for k, a in adapters.items() if a.copies or a.tables]

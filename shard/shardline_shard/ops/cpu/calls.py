@@ -100,9 +100,10 @@ class Caller:
         scratch: int = 0,
         count: int = 0,
         option: int = 0,
+        into: Tensor | None = None,
     ) -> Tensor:
-        """Run a kernel on checked tensors, with so many floats of scratch, into a new tensor."""
-        out, tape = self.empty(*shape), self._tape
+        """Run a kernel on checked tensors, with so many floats of scratch, into a tensor."""
+        out, tape = self.empty(*shape) if into is None else into, self._tape
         if tape is None and scratch > self._scratch_size:
             self._scratch, self._scratch_size = self.empty(1, scratch), scratch
         room = self.empty(1, scratch) if tape and scratch else self._scratch

@@ -32,6 +32,7 @@ class Kernel(IntEnum):
     JOIN = 15
     MEAN_SQUARES = 16
     WIDE_NORM = 17
+    ADD_GROUPED = 18
 
 
 def address(tensor: torch.Tensor | None) -> int:
@@ -77,6 +78,7 @@ class MatrixStruct(Structure):
         fields(c_void_p, "panels scales bias kept kept_inputs kept_starts")
         + fields(c_int64, "dtype depth columns entries")
         + fields(CodingStruct, "coding")
+        + fields(c_void_p, "bands")
     )
 
 

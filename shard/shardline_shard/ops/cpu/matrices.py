@@ -34,14 +34,16 @@ class Matrix:
     rounded_width: int  # the scratch that a row of x needs
 
     def write(self, first: int, entries: Tensor) -> None:
-        """[count, outputs, inputs], into a stack of plain floats."""
-        panels = self.memory[0]
-        assert panels is not None
+        """[count, outputs, inputs], into a blank stack."""
+        panels, *_, bands = self.memory
+        assert panels is not None and bands is not None  # noqa: PT018
         width, each = panels.shape[2], len(panels) // self.struct.entries
-        rows = F.pad(entries, (0, 0, 0, each * width - self.outputs)).reshape(
-            -1, width, self.inputs
-        )
-        panels[first * each : first * each + len(rows), : self.inputs, :, 0] = rows.mT
+        padded = F.pad(entries, (0, 0, 0, each * width - self.outputs))
+        rows = padded.reshape(-1, width, self.inputs).mT
+        own, is_used = slice(first * each, first * each + len(rows)), rows.any(2).byte()
+        panels[own, : self.inputs, :, 0] = rows
+        bands[own, 0] = start = is_used.argmax(1)
+        bands[own, 1] = (self.inputs - is_used.flip(1).argmax(1) - start) * is_used.amax(1)
 
     def exchange(self, other: "Matrix") -> None:
         ours, theirs = bytes(self.struct), bytes(other.struct)
@@ -83,6 +85,16 @@ class Store:
             memory = self._unpacked(struct, panels, size, form)
         rounded_width = self._library.rounded_width(ctypes.byref(struct))
         return Matrix(struct, [*memory, bias], outputs, inputs, rounded_width)
+
+    def blank(self, entries: int, shape: tuple[int, int], dtype: torch.dtype) -> Matrix:
+        """bfloat16 would be packed, and a packed matrix cannot be changed in part."""
+        form = torch.float16 if dtype == torch.bfloat16 else dtype
+        parts, whole = [torch.zeros(shape)] * entries, (entries * shape[0], shape[1])
+        stack = self.matrix(parts, whole, None, form, entries)
+        num_panels = entries * -(-shape[0] // self._library.panel_width())
+        stack.memory.append(bands := torch.zeros(num_panels, 2, dtype=torch.int32))
+        stack.struct.bands = address(bands)
+        return stack
 
     def _unpacked(
         self, struct: MatrixStruct, stretches: Stretches, size: Size, dtype: torch.dtype

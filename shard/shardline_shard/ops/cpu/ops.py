@@ -74,10 +74,7 @@ class CpuOps(RecurrentOps):
         return self._store.matrix(parts, shape, bias, packing or dtype, stacked or 1)
 
     def blank(self, stacked: int, shape: tuple[int, int], *, is_split: bool) -> Matrix:
-        """bfloat16 would be packed, and a packed matrix cannot be changed in part."""
-        dtype = torch.float32 if self._dtype == torch.float32 else torch.float16
-        zeros, whole = torch.zeros(shape), (stacked * shape[0], shape[1])
-        return self._store.matrix([zeros] * stacked, whole, None, dtype, stacked)
+        return self._store.blank(stacked, shape, self._dtype)
 
     def write(self, target: Matrix | Tensor, first: int, values: Tensor) -> None:
         if isinstance(target, Matrix):
@@ -226,6 +223,27 @@ class CpuOps(RecurrentOps):
         size = self._grouped_scratch(ctypes.byref(stack.struct), sharing, shape[0], self._threads)
         return self._caller.call(
             Kernel.GROUPED_LINEAR, stack.struct, shape, x, chosen, scratch=size, count=sharing
+        )
+
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, down: Matrix, up: Matrix, chosen: Tensor
+    ) -> Tensor:
+        if not up.struct.bands or (down.outputs, down.struct.entries) != (
+            up.inputs,
+            up.struct.entries,
+        ):
+            raise ValueError("The factors must be two blank stacks that fit one another.")
+        inner = self.grouped_linear(x, down, chosen)
+        shape, chosen = (len(inner), up.outputs), checked(chosen, shape_of(chosen), torch.int32)
+        size = self._grouped_scratch(ctypes.byref(up.struct), 1, shape[0], self._threads)
+        return self._caller.call(
+            Kernel.ADD_GROUPED,
+            up.struct,
+            shape,
+            inner,
+            chosen,
+            scratch=size,
+            into=checked(out, shape),
         )
 
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:

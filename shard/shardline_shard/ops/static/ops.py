@@ -209,6 +209,17 @@ class StaticOps(plain.PlainOps):
             self._unsummed = out, rows, stack
         return out
 
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, down: Matrix, up: Matrix, chosen: Tensor
+    ) -> Tensor:
+        """Several rows go through all the slots, which is cheaper than a copy of one for each."""
+        if len(chosen) == 1:
+            return super().add_low_rank(out, x, down, up, chosen)
+        slots = torch.arange(down.stacked, dtype=torch.int32, device=chosen.device)
+        each = slots.expand(len(chosen), -1).masked_fill(chosen != slots, -1)
+        parts = self.grouped_linear(self.grouped_linear(x, down, each), up, each)
+        return out + self.weighted_sum(parts, (each >= 0).float())
+
     def weighted_sum(self, x: Tensor, weights: Tensor) -> Tensor:
         """Every expert's output for every token could take gigabytes. So where `x` is that, and
         outweighs the experts, one product sums over them too, and `x` drops out of the graph."""

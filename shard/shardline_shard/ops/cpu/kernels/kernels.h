@@ -7,13 +7,14 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "lora.h"
 #include "recurrent.h"
 #include "rowwise.h"
 
 enum {
     EMBED, LINEAR, ADD, ADD_NORM, ACTIVATE, GATE, ATTENTION,
     ROUTE, GROUPED_LINEAR, WEIGHTED_SUM, CONVOLVE, DELTA_RULE,
-    LINEAR_BY_HEAD, AFFINE, COLUMNS, JOIN, MEAN_SQUARES, WIDE_NORM,
+    LINEAR_BY_HEAD, AFFINE, COLUMNS, JOIN, MEAN_SQUARES, WIDE_NORM, ADD_GROUPED,
 };  // as in library.py
 
 typedef struct {
@@ -38,6 +39,7 @@ void run(const Call *calls, int64_t count, const Step *step, int64_t threads) {
         case ATTENTION: attention(own, step, x, out, threads); break;
         case ROUTE: route(own, x, y, out, rows, width, threads); break;
         case GROUPED_LINEAR: grouped_linear(own, c->count, x, y, c->scratch, out, rows, threads); break;
+        case ADD_GROUPED: add_grouped(own, x, y, c->scratch, out, rows, threads); break;
         case WEIGHTED_SUM: weighted_sum(c->count, x, y, out, rows, width, threads); break;
         case CONVOLVE: convolve(own, step, x, out, threads); break;
         case DELTA_RULE: delta_rule(own, step, x, y, c->scratch, out, threads); break;

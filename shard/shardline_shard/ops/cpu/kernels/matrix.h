@@ -15,6 +15,7 @@ typedef struct {
     int64_t dtype, depth, columns;
     int64_t entries;  // a stack is so many matrices of this shape in turn, each in panels of its own
     Coding coding;
+    const int32_t *bands;  // if it was blank: each panel's first row that is not zeros, and how many follow
 } Matrix;  // as in library.py
 
 INLINE int64_t unit_bytes(int dtype) {

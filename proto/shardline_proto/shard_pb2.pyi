@@ -226,7 +226,8 @@ class Request(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MIN_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    BANNED_FIELD_NUMBER: _builtins.int
+    BANNED_IDS_FIELD_NUMBER: _builtins.int
+    BANNED_LENGTHS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
@@ -306,11 +307,13 @@ class Request(_message.Message):
         """If any are given, no other id is chosen."""
 
     @_builtins.property
-    def banned(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenIds]:
-        """None of these is generated whole: its last id is ruled out after the others. At most 1,024 ids
-        in all.
+    def banned_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Sequences of ids, end to end, and the length of each. None is generated whole: its last id is
+        ruled out after the others. At most 1,024 ids in all.
         """
 
+    @_builtins.property
+    def banned_lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -333,7 +336,8 @@ class Request(_message.Message):
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         min_new_tokens: _builtins.int = ...,
         allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        banned: _abc.Iterable[Global___TokenIds] | None = ...,
+        banned_ids: _abc.Iterable[_builtins.int] | None = ...,
+        banned_lengths: _abc.Iterable[_builtins.int] | None = ...,
         cache_salt: _builtins.str = ...,
         priority: _builtins.int = ...,
         weights_version: _builtins.str = ...,
@@ -341,7 +345,7 @@ class Request(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "add_special_tokens", b"add_special_tokens", "grammar", b"grammar", "max_new_tokens", b"max_new_tokens", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "adapter", b"adapter", "adapter_version", b"adapter_version", "add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "banned", b"banned", "cache_salt", b"cache_salt", "generated_ids", b"generated_ids", "grammar", b"grammar", "id", b"id", "ignore_eos", b"ignore_eos", "keep_stop_text", b"keep_stop_text", "logprob_source", b"logprob_source", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "top_n_tokens", b"top_n_tokens", "traceparent", b"traceparent", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_new_tokens", b"_max_new_tokens", "adapter", b"adapter", "adapter_version", b"adapter_version", "add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "banned_ids", b"banned_ids", "banned_lengths", b"banned_lengths", "cache_salt", b"cache_salt", "generated_ids", b"generated_ids", "grammar", b"grammar", "id", b"id", "ignore_eos", b"ignore_eos", "keep_stop_text", b"keep_stop_text", "logprob_source", b"logprob_source", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "top_n_tokens", b"top_n_tokens", "traceparent", b"traceparent", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -353,26 +357,6 @@ class Request(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_new_tokens) -> _WhichOneofReturnType__max_new_tokens | None: ...
 
 Global___Request: _TypeAlias = Request  # noqa: Y015
-
-@_typing.final
-class TokenIds(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    IDS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    def __init__(
-        self,
-        *,
-        ids: _abc.Iterable[_builtins.int] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
 
 @_typing.final
 class Grammar(_message.Message):
@@ -547,9 +531,14 @@ class Output(_message.Message):
     FINISH_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     QUEUE_S_FIELD_NUMBER: _builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     queue_s: _builtins.float
     """In a request's first Output: the seconds from its admission until a step first took it."""
+    weights_version: _builtins.str
+    """With `finish`: the versions that made every token."""
+    adapter_version: _builtins.str
     @_builtins.property
     def prompt_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
         """With `prompt_logprobs`: the next stretch of the prompt. All of it precedes the first token."""
@@ -569,10 +558,12 @@ class Output(_message.Message):
         finish: Global___Finish | None = ...,
         error: Global___Error | None = ...,
         queue_s: _builtins.float | None = ...,
+        weights_version: _builtins.str = ...,
+        adapter_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_queue_s", b"_queue_s", "end", b"end", "error", b"error", "finish", b"finish", "queue_s", b"queue_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_queue_s", b"_queue_s", "end", b"end", "error", b"error", "finish", b"finish", "prompt_tokens", b"prompt_tokens", "queue_s", b"queue_s", "request_id", b"request_id", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_queue_s", b"_queue_s", "adapter_version", b"adapter_version", "end", b"end", "error", b"error", "finish", b"finish", "prompt_tokens", b"prompt_tokens", "queue_s", b"queue_s", "request_id", b"request_id", "tokens", b"tokens", "weights_version", b"weights_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__queue_s: _TypeAlias = _typing.Literal["queue_s"]  # noqa: Y015
     _WhichOneofArgType__queue_s: _TypeAlias = _typing.Literal["_queue_s", b"_queue_s"]  # noqa: Y015
@@ -682,8 +673,6 @@ class Finish(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_TEXT_FIELD_NUMBER: _builtins.int
-    WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
-    ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     prompt_tokens: _builtins.int
     generated_tokens: _builtins.int
@@ -696,9 +685,6 @@ class Finish(_message.Message):
     """How many tokens took no step of their own, because --speculate had drafted them rightly."""
     stop_text: _builtins.str
     """The stop string that ended it, if one did."""
-    weights_version: _builtins.str
-    """The versions that made every token."""
-    adapter_version: _builtins.str
     def __init__(
         self,
         *,
@@ -709,12 +695,10 @@ class Finish(_message.Message):
         seed: _builtins.int | None = ...,
         drafted_tokens: _builtins.int = ...,
         stop_text: _builtins.str = ...,
-        weights_version: _builtins.str = ...,
-        adapter_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "adapter_version", b"adapter_version", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "seed", b"seed", "stop_text", b"stop_text", "weights_version", b"weights_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "seed", b"seed", "stop_text", b"stop_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

@@ -36,3 +36,6 @@ class ServedModel:
     def versions_for(self, adapter: str) -> tuple[str, ...]:
         """What a shard must hold, to run a request for this adapter or for none."""
         return (self.weights, self.adapters[adapter]) if adapter else (self.weights,)
+
+    def is_version_of(self, model_id: str, shape: tuple[str, str]) -> bool:
+        return self.id == model_id or (all(shape) and self.shape == shape)

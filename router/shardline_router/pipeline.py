@@ -101,7 +101,10 @@ class Pipeline:
 
         async def renew(index: int) -> Request:
             number, choice = divmod(index, parameters.num_choices)
-            choices = await prepare(choose(), prompts[number])
+            new = choose()
+            if model and not new.is_version_of(model.id, model.shape):
+                raise GenerationFailed("the shard came back with another model.")
+            choices = await prepare(new, prompts[number])
             call.num_renewals += 1
             return choices[choice]
 

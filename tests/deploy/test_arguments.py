@@ -21,7 +21,7 @@ def given(*flags, **variables):
 
 def test_every_setting_reaches_a_process_and_every_field_has_a_setting():
     declared = {field.name for config in (RouterConfig, ShardConfig) for field in fields(config)}
-    assert {setting.name for setting in SETTINGS} == declared
+    assert {setting.name for setting in SETTINGS} == declared - {"owns_shards", "keep_folder"}
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_start_up_shows_its_phases_in_order(tiny):
     places = [tiny.log.index(f" {phase}: ") for phase in phases]
     assert places == sorted(places)
     [warning] = [
-        line for line in tiny.log.partition("Ready: ")[0].splitlines() if "WARNING" in line
+        line for line in tiny.log.partition("Ready: serving")[0].splitlines() if "WARNING" in line
     ]
     assert "the template writes no calls" in warning
 

@@ -222,7 +222,7 @@ def test_an_update_that_one_shard_refuses_reaches_none_and_other_routers_follow(
         stub.Publish(pb.Catalog(number=1, adapters={"a": version}))
         wait_until(lambda: version.id in shards[1].describe().model.held_versions)
         *_, last = stub.Generate(pb.Request(text="x", adapter="a", max_new_tokens=2))
-        assert last.finish.adapter_version == version.id
+        assert last.adapter_version == version.id
         with pytest.raises(grpc.RpcError, match="higher number"):
             stub.Publish(pb.Catalog(number=1))
         with pytest.raises(grpc.RpcError, match="does not hold"):

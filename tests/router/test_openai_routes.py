@@ -289,5 +289,8 @@ def test_what_cannot_be_served_is_a_422_before_any_event(scripted, stream, body,
 def test_the_log_of_a_422_names_the_field_and_no_text_of_the_callers(scripted, body, field):
     name = scripted.post("/v1/completions", body).headers["x-request-id"]
     assert (
-        scripted.wait_for_log(f"request_id={name} status=422 .*error=validation(.*)\n")[1] == field
+        scripted.wait_for_log(f"request_id={name} status=422 total_s=\\S+(.*) error=validation\n")[
+            1
+        ]
+        == field
     )

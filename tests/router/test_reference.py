@@ -47,7 +47,7 @@ def assert_described(document, path, method, reply):
 
 
 async def test_every_route_is_in_the_document():
-    app = app_for(aip_health_route="/up", aip_predict_route="/model:predict")
+    app = app_for(aip_health_route="/up", aip_predict_route="/model:predict", update_root="/r")
     served = {
         (route.resource.canonical, route.method.lower())
         for route in app.router.routes()

@@ -205,7 +205,7 @@ def assert_mix_changes_nothing(seed, model, engine, tolerance=0.0):
     for case, plain in zip(cases, expected, strict=True):
         end = case.outputs[-1].end
         assert isinstance(end, Finish), end
-        assert end.reason == plain.outputs[-1].end.reason
+        assert end.reason == plain.outputs[-1].end.reason, f"seed {seed}"
         (ours, our_logprobs), (theirs, their_logprobs) = _told(case), _told(plain)
         assert ours == theirs, f"seed {seed}"
         assert all(

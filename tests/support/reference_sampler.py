@@ -102,7 +102,7 @@ def _filter(ids, scores, sampling):
 
 
 def _keep_min_p(scores, share):
-    return np.flatnonzero(np.exp(scores) >= share)
+    return np.flatnonzero(scores >= np.log(share))
 
 
 def _keep_top_k(scores, k):

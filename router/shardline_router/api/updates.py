@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
 from shardline_router.api.bodies import read_body
@@ -162,23 +163,23 @@ async def server_info(request: web.Request) -> web.Response:
     return json_reply(ServerInfo(settings))
 
 
-PATHS = (*(each.path for each in routes if isinstance(each, web.RouteDef)), *NCCL_PATHS)
+PATHS = [each.path for each in routes if isinstance(each, web.RouteDef)]
 
 
 def add_routes(app: web.Application, config: RouterConfig) -> None:
-    async def no_nccl(request: web.Request) -> web.Response:
-        raise UpdateRefused(
-            "Weight transfer over NCCL is not supported. Train a LoRA adapter, or save the weights "
-            "under --update-root and call /update_weights_from_disk."
-        )
+    @web.middleware
+    async def explain_absent(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path in NCCL_PATHS:
+            raise UpdateRefused(
+                "Weight transfer over NCCL is not supported. Train a LoRA adapter, or save the "
+                "weights under --update-root and call /update_weights_from_disk."
+            )
+        if request.path in PATHS and not config.update_root:
+            raise NotFound("This route is off. Start the server with --update-root DIR.")
+        return await handler(request)
 
-    async def switched_off(request: web.Request) -> web.Response:
-        raise NotFound("This route is off. Start the server with --update-root DIR.")
-
-    if config.update_root:
-        app.add_routes(routes)
-    for path in NCCL_PATHS if config.update_root else PATHS:
-        app.router.add_route("*", path, no_nccl if path in NCCL_PATHS else switched_off)
+    app.middlewares.append(explain_absent)
+    app.add_routes(routes if config.update_root else [])
 
 
 def _absolute(text: str, config: RouterConfig) -> str:

@@ -44,7 +44,8 @@ class Job:
     @property
     def _realm(self) -> str:
         """Prefixes are shared only within one."""
-        return "".join(self.request.versions) + self.request.parameters.cache_salt
+        own = self.request.parameters
+        return "".join([*self.request.versions, own.adapter, own.cache_salt])
 
     @property
     def place_in_line(self) -> tuple[int, int]:

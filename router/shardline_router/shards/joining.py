@@ -85,9 +85,7 @@ class Joiner:
 
     def _is_version(self, model: pb.Model, others: Sequence[ServedModel]) -> bool:
         shape = model.family, model.shape
-        return not others or any(
-            other.id == model.id or (model.shape and other.shape == shape) for other in others
-        )
+        return not others or any(other.is_version_of(model.id, shape) for other in others)
 
     async def _encoder(self, stub: "ShardAsyncStub", model: pb.Model) -> Encoder:
         while not (twin := self._twin(model, [*self._models.in_use, self._models.last])):

@@ -79,7 +79,7 @@ class Call:
     def summary(self) -> dict[str, str | int | float | None]:
         jobs = [job for own in self._jobs for job in own]
         if not jobs:
-            return {"error": self.failure, "field": self.field_at_fault}
+            return {"field": self.field_at_fault, "error": self.failure}
         finishes = [job.finish for job in jobs if job.finish]
         waits = [(job.started_at or time.monotonic()) - job.queued_at for job in jobs]
         firsts = [job.first_token_at - self.began_at for job in jobs if job.first_token_at]

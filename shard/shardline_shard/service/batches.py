@@ -101,7 +101,7 @@ class Batch:
         message = output_message(request_id, output)
         if message.HasField("finish"):
             ids = (each.id for each in self.running[request_id].request.versions)
-            message.finish.weights_version, message.finish.adapter_version = (
+            message.weights_version, message.adapter_version = (
                 next(ids),
                 next(ids, ""),
             )

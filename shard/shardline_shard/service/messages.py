@@ -76,5 +76,4 @@ def _token(token: Token | Candidate) -> Any:
 
 
 def _finish(finish: Finish) -> pb.Finish:
-    reason = f"FINISH_REASON_{finish.reason.name}"
-    return filled(pb.Finish, finish, reason=reason, weights_version="", adapter_version="")
+    return filled(pb.Finish, finish, reason=f"FINISH_REASON_{finish.reason.name}")

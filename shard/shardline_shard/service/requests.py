@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 from shardline_proto import shard_pb2 as pb
@@ -48,8 +48,8 @@ async def read_request(message: pb.Request, serving: Serving, caller: Caller) ->
         call.add_done_callback(
             lambda _: (reply and reply.sequence in serving.batches.routes) or compiled.cancel()
         )
-    num_ids = len(message.prompt_ids) + len(message.allowed_token_ids)
-    if message.text or message.generated_ids or message.banned or num_ids > MAX_IDS_ON_LOOP:
+    num_ids = len(message.prompt_ids) + len(message.allowed_token_ids) + len(message.banned_ids)
+    if message.text or message.generated_ids or num_ids > MAX_IDS_ON_LOOP:
         return (reply := await caller.in_thread(_read, message, model, guide))
     return (reply := _read(message, model, guide))
 
@@ -59,15 +59,17 @@ def _read(message: pb.Request, model: LoadedModel, guide: "Guide | None") -> Rep
         raise invalid("Give either text or prompt_ids, not empty.")
     if not (prompt_ids := tuple(message.prompt_ids) or _encode(message, model)):
         raise invalid("The text holds no tokens.")
-    banned = [each for sequence in message.banned[: MAX_LISTED_IDS + 1] for each in sequence.ids]
+    banned, lengths = message.banned_ids, message.banned_lengths
     for name, count, most in (
         ("sampling.logit_bias", len(message.sampling.logit_bias), MAX_LISTED_IDS),
         ("stop_token_ids", len(message.stop_token_ids), MAX_LISTED_IDS),
-        ("banned", max(len(banned), len(message.banned)), MAX_LISTED_IDS),
+        ("banned_ids", max(len(banned), len(lengths)), MAX_LISTED_IDS),
         ("allowed_token_ids", len(message.allowed_token_ids), model.vocab_size),
     ):
         if count > most:
             raise invalid(f"{name} takes at most {most} ids.")
+    if sum(lengths) != len(banned) or 0 in lengths:
+        raise invalid("banned_lengths must each be above 0, and add up to those of banned_ids.")
     listed = *message.sampling.logit_bias, *message.stop_token_ids, *message.allowed_token_ids
     largest = max(*prompt_ids, *message.generated_ids, *listed, *banned, 0)
     if largest >= (size := model.vocab_size):
@@ -114,7 +116,7 @@ def _read(message: pb.Request, model: LoadedModel, guide: "Guide | None") -> Rep
         stop_ids=tuple(message.stop_token_ids),
         bans=Bans(
             tuple(message.allowed_token_ids),
-            tuple(tuple(each.ids) for each in message.banned if each.ids),
+            tuple(tuple(banned[a:b]) for a, b in pairwise([0, *accumulate(lengths)])),
             message.min_new_tokens,
         ),
         cache_salt=message.cache_salt,

@@ -42,7 +42,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--mixed", type=int, nargs="+", default=[8, 32], help="adapters in a run")
-    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
+    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=5)
     args = parser.parse_args()
     names = [f"a{number}" for number in range(max(args.mixed))]
     with tempfile.TemporaryDirectory() as root:
@@ -67,7 +67,7 @@ def main():
             plain, *mixed = alternate([partial(rate, server.url, m) for m in mixes], args.rounds)
             print(f"No adapter: {summary(plain)} tokens a second")
             for count, own in zip(args.mixed, mixed, strict=True):
-                ratio = statistics.median(own) / statistics.median(plain)
+                ratio = statistics.median(a / b for a, b in zip(own, plain, strict=True))
                 print(f"{count} adapters: {summary(own)}, {ratio:.2f}x")
             taken_s = seconds_for(server, "/update_weights_from_disk", model_path="next")
             print(f"New weights took {taken_s:.1f} s")

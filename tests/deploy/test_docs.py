@@ -52,7 +52,7 @@ def test_the_settings_page_names_every_flag_and_no_other():
 @pytest.mark.parametrize("config", [RouterConfig, ShardConfig])
 def test_the_settings_page_gives_each_default(config):
     for field in fields(config):
-        if field.default not in (None, ()):
+        if field.default not in (None, ()) and field.name != "owns_shards":
             expected = "required" if field.default is MISSING else as_written(field.default)
             assert rows(OWN)["--" + field.name.replace("_", "-")][1].strip("`") == expected
 

@@ -49,7 +49,8 @@ class Narrowing(Candidates):
         self._keep(places if near is None else near.take(places))
 
     def keep_within(self, distances: Tensor, limit: Column) -> None:
-        self._keep(np.flatnonzero(distances.numpy()[0] <= np.float32(limit)))
+        own = distances.numpy()[0]  # of which none is 0, if the logits are not finite
+        self._keep(np.flatnonzero(own <= max(np.float32(limit), own.min())))
 
     def best(self) -> Column:
         return self._id_at(self.scores.numpy().argmax())

@@ -146,7 +146,8 @@ class ShardServicer:
 
         Loads an adapter or new weights, and checks them as a start does, while requests go on. One
         that is refused gives INVALID_ARGUMENT. A version that is neither served nor used is kept for
-        five minutes, or until 16 newer ones wait, or if it is weights, until other weights are staged.
+        five minutes, or until 16 newer ones wait. New weights push out all such weights but the last,
+        and that too if memory is short.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

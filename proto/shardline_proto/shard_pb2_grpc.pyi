@@ -95,7 +95,8 @@ class ShardStub:
 
     Loads an adapter or new weights, and checks them as a start does, while requests go on. One
     that is refused gives INVALID_ARGUMENT. A version that is neither served nor used is kept for
-    five minutes, or until 16 newer ones wait, or if it is weights, until other weights are staged.
+    five minutes, or until 16 newer ones wait. New weights push out all such weights but the last,
+    and that too if memory is short.
     """
     Publish: _grpc.UnaryUnaryMultiCallable[_shard_pb2.Catalog, _shard_pb2.Model]
     """Decides which versions new requests get. Running ones keep theirs. It gives ABORTED, and
@@ -139,7 +140,8 @@ class ShardAsyncStub(ShardStub):
 
     Loads an adapter or new weights, and checks them as a start does, while requests go on. One
     that is refused gives INVALID_ARGUMENT. A version that is neither served nor used is kept for
-    five minutes, or until 16 newer ones wait, or if it is weights, until other weights are staged.
+    five minutes, or until 16 newer ones wait. New weights push out all such weights but the last,
+    and that too if memory is short.
     """
     Publish: _aio.UnaryUnaryMultiCallable[_shard_pb2.Catalog, _shard_pb2.Model]  # type: ignore[assignment]
     """Decides which versions new requests get. Running ones keep theirs. It gives ABORTED, and
@@ -234,7 +236,8 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
 
         Loads an adapter or new weights, and checks them as a start does, while requests go on. One
         that is refused gives INVALID_ARGUMENT. A version that is neither served nor used is kept for
-        five minutes, or until 16 newer ones wait, or if it is weights, until other weights are staged.
+        five minutes, or until 16 newer ones wait. New weights push out all such weights but the last,
+        and that too if memory is short.
         """
 
     @_abc_1.abstractmethod

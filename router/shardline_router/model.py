@@ -11,6 +11,7 @@ from shardline_router.prompt.template import ChatTemplate
 class ServedModel:
     id: str
     names: tuple[str, ...]  # on /v1, where the first is the usual one
+    known_ids: set[str]  # of all its versions so far, which a request may go on giving
     sha: str | None
     pipeline_tag: str | None
     dtype: str

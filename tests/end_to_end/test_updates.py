@@ -115,6 +115,7 @@ def test_an_adapter_is_loaded_replaced_and_unloaded_on_every_replica(server, roo
     waiting = server.post("/v1/completions", body, stream=True)
     _, second = save_adapters(root / "base", root, run=ALL_LINEAR)
     assert load(server, "poet", root / "run", load_inplace=True).json()["version"] != version
+    assert server.post("/pause?mode=abort", None).ok
     assert server.gauges()["tgi_queue_size"] == 1
     server.post("/resume", None)
     assert events(waiting)[0]["system_fingerprint"].endswith(version)
@@ -246,7 +247,7 @@ def test_a_fleet_rolls_to_another_version_and_template_with_no_failed_request(tm
     sockets = [f"unix://{tmp_path}/{name}" for name in "ab"]
     references = {folder.name: Reference(folder) for folder in (old, new)}
     body = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "ignore_eos": True}
-    body |= {"max_tokens": 60, "logprobs": True, "return_token_ids": True}
+    body |= {"model": str(old), "max_tokens": 60, "logprobs": True, "return_token_ids": True}
 
     def chat():
         reply = router.post("/v1/chat/completions", body)
@@ -254,7 +255,9 @@ def test_a_fleet_rolls_to_another_version_and_template_with_no_failed_request(tm
         return reply.headers["x-model-version"], reply.json()
 
     with (
-        Http("router", "--shard", sockets[0], "--shard", sockets[1]) as router,
+        Http(
+            "router", "--shard", sockets[0], "--shard", sockets[1], "--update-root", old
+        ) as router,
         Shard(old, "--max-batch-size", 1, listen=sockets[0]) as first,
     ):
         router.ready()

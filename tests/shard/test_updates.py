@@ -1,8 +1,11 @@
 """New adapters and weights on a shard that is serving, against PEFT and transformers."""
 
 import gc
+import json
+import os
 import shutil
 import weakref
+from contextvars import copy_context
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 
 from shardline_shard.base.errors import Refusal, RequestError
 from shardline_shard.base.request import Request
+from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.executors.holdings import Holdings
 from shardline_shard.executors.static import xla
 from shardline_shard.model.lora.slots import Lora
@@ -119,6 +123,11 @@ def test_what_is_broken_is_refused_with_its_cause_and_the_old_version_goes_on(li
         file.unlink()
         file.symlink_to(tmp_path / file.name)
 
+    def swap_two_tokens(folder):
+        model = json.loads((folder / "tokenizer.json").read_text())["model"]
+        model["vocab"] |= {"a": model["vocab"]["b"], "b": model["vocab"]["a"]}
+        edit_json(folder / "tokenizer.json", model=model)
+
     def refused(path, name, cause):
         with pytest.raises(Refusal, match=cause):
             live.update(path, name)
@@ -137,6 +146,9 @@ def test_what_is_broken_is_refused_with_its_cause_and_the_old_version_goes_on(li
     refused("lora", None, "only an adapter")
     refused(spoilt("new", lambda f: (f / "chat_template.jinja").write_text("x")), None, "template")
     refused(spoilt("new", lambda f: edit_json(f / "config.json", rms_norm_eps=1)), None, "eps is 1")
+    ends = spoilt("new", lambda f: edit_json(f / "generation_config.json", eos_token_id=[77]))
+    refused(ends, None, r"end tokens \[77\]")
+    refused(spoilt("new", swap_two_tokens), None, "vocabulary")
     refused("other", "x", r"\[\d+, 96\]|\[96, \d+\]")
     refused("new", "x", "no adapter_config.json")
     assert live.model.versions.catalog.number == 0
@@ -160,10 +172,48 @@ def test_a_folder_that_changes_as_it_loads_or_has_changed_since_is_refused(live,
     with pytest.raises(Refusal, match="changed while it was being loaded"):
         live.update("new")
     with pytest.raises(Refusal, match="has been overwritten"):
-        live.model.updater.stage("lora", True, "0" * 16)
+        copy_context().run(live.model.updater.stage, "lora", True, "0" * 16)
     save_tiny(root / "old", seed=3)
     with pytest.raises(Refusal, match="changed since the shard loaded it"):
         live.update("lora", "x")
+    live.update(save_tiny(root / "final"))  # the weights in use, in other files
+    live.update("lora", "x")
+
+
+def test_a_file_that_is_cut_short_as_it_is_read_is_refused_and_kills_nothing(
+    live, root, monkeypatch
+):
+    real = Reader._check
+
+    def check(*args):
+        os.truncate(root / "new/model.safetensors", 0)
+        real(*args)
+
+    monkeypatch.setattr(Reader, "_check", check)
+    with pytest.raises(Refusal, match="cut short"):
+        live.update("new")
+
+
+def test_a_refused_update_leaves_the_last_version_for_requests_that_still_name_it(live, root):
+    old_id = live.model.versions.served.weights
+    live.update("new")
+    save_tiny(root / "bad", seed=2, spread=float("inf"))
+    with pytest.raises(Refusal, match="NaN"):
+        live.update("bad")
+    assert live.model.versions.choose("", old_id, "")[0].id == old_id
+
+
+def test_a_slow_reader_of_the_old_weights_does_not_get_a_swap_for_each_token():
+    (engine, device), swaps = fake_engine(num_blocks=200, max_outputs_ahead=1), []
+    device.during_step = lambda: swaps.append(engine.is_swapping)
+    slow, _ = (engine.submit(Request((7,), 300, ignore_eos=True, weights=w)) for w in ("", "new"))
+    for _ in range(280):
+        if slow.num_uncollected and slow not in engine.last_plan:
+            engine.confirm(slow)
+        for sequence, _ in engine.step():
+            if sequence is not slow:
+                engine.confirm(sequence)
+    assert (sum(swaps), slow.length) == (3, 3)
 
 
 def test_an_adapter_that_was_computed_from_the_weights_keeps_them(live, root):
@@ -172,6 +222,14 @@ def test_an_adapter_that_was_computed_from_the_weights_keeps_them(live, root):
     with pytest.raises(Refusal, match=r"adapters d .*Unload them"):
         live.update("new")
     live.finish(live.submit(PROMPT, name="d"), references["dora"])
+
+    own, before = live.model.versions, live.model.versions.served
+    own.publish(versions.Catalog(own.catalog.number + 1))
+    live.update("new")
+    live.update("dora", "d")
+    with pytest.raises(RequestError, match="for other weights") as refusal:
+        own.choose("d", before.weights, before.adapters["d"])
+    assert not refusal.value.retryable
 
 
 @pytest.mark.skipif(not supported_sets(), reason="plain torch is not batch-invariant")
@@ -216,7 +274,7 @@ def test_a_rank_beyond_a_static_devices_room_is_refused(root, monkeypatch):
     save_adapters(root / "old", root, deep=ALL_LINEAR | {"r": 17})
     model = load(root / "old", update_root=str(root), device="xla", **SETTINGS)
     with pytest.raises(Refusal, match="higher --max-lora-rank"):
-        model.updater.stage("deep", True, "")
+        copy_context().run(model.updater.stage, "deep", True, "")
 
 
 @settings(max_examples=60)

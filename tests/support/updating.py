@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from contextlib import contextmanager
+from contextvars import copy_context
 
 from shardline_shard.base.request import Request
 from shardline_shard.startup.versions import Catalog, Source
@@ -34,7 +35,9 @@ class Live:
 
     def update(self, path, name=None):
         """With a name, it is an adapter."""
-        source = Source(self.model.updater.stage(str(path), bool(name), ""), str(path))
+        source = Source(
+            copy_context().run(self.model.updater.stage, str(path), bool(name), ""), str(path)
+        )
         old = self.model.versions.catalog
         adapters = {**old.adapters, name: source} if name else old.adapters
         self.model.versions.publish(

@@ -73,7 +73,7 @@ class Server:
             with suppress(aiohttp.ClientError):  # the supervisor will say what became of it
                 async with self._session.post(self._url + path, data=body) as reply:
                     status, content = reply.status, await reply.json()
-                if status not in (429, 503) and (status != 424 or await self.is_ready()):
+                if status not in (429, 503) and (status not in (424, 500) or await self.is_ready()):
                     return status, content
             await asyncio.sleep(RETRY_S)
 

@@ -73,7 +73,7 @@ class ServerInfo(Struct):
 async def load_adapter(request: web.Request) -> web.Response:
     pipeline, body = request.app[PIPELINE], await read_body(request, LoadBody)
     model, name = pipeline.model(), body.lora_name
-    if name in (model.id, *model.names, *PLACEHOLDER_MODELS):
+    if name in (*model.known_ids, *model.names, *PLACEHOLDER_MODELS):
         raise Invalid(f"`lora_name` cannot be {name!r}, which in a request means the base model.")
 
     def require_free() -> None:
@@ -115,7 +115,7 @@ async def pause(request: web.Request) -> web.Response:
     if mode not in ("abort", "wait", "keep"):
         raise Invalid("`mode` must be abort, wait or keep.")
     if mode == "abort":
-        dispatcher.fail_all(GenerationFailed("it was aborted by /pause."))
+        dispatcher.fail_all(GenerationFailed("it was aborted by /pause."), spares_queue=True)
     dispatcher.pause(takes_back=mode == "keep")
     while any(lane.jobs for lane in dispatcher.lanes) and dispatcher.is_paused:  # noqa: ASYNC110
         await asyncio.sleep(POLL_S)

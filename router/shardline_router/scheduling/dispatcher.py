@@ -81,8 +81,9 @@ class Dispatcher:
         for lane in self.lanes:
             lane.remove(job)
 
-    def fail_all(self, error: RouterError) -> None:
-        for job in [*self._queue.values(), *(j for lane in self.lanes for j in lane.jobs.values())]:
+    def fail_all(self, error: RouterError, *, spares_queue: bool = False) -> None:
+        queued = () if spares_queue else self._queue.values()
+        for job in [*queued, *(j for lane in self.lanes for j in lane.jobs.values())]:
             self.cancel(job)
             job.report(error)
 

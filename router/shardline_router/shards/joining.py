@@ -42,6 +42,7 @@ class Joiner:
         self._metrics = dispatcher.metrics
         self._models = models
         self._next_download_at = 0.0
+        self._known_ids: set[str] = set()
         self._num_met = itertools.count()
 
     @property
@@ -75,6 +76,7 @@ class Joiner:
         if not twin:
             self._announce(batch.model, notes, others)
         self._models.last = batch.model
+        self._known_ids.add(model.id)
         self._metrics.set_limits(own.max_input_tokens, own.max_total_tokens)
         return batch
 
@@ -136,6 +138,7 @@ class Joiner:
             takes_bans=model.capabilities.takes_bans,
             id=model.id,
             names=config.served_model_name or (model.id,),
+            known_ids=self._known_ids,
             sha=model.sha or None,
             pipeline_tag=model.pipeline_tag or None,
             dtype=model.dtype,

@@ -27,19 +27,20 @@ class Models:
         return self.last
 
     def choose(self, names: Iterable[str | None]) -> ServedModel | None:
-        """Each shard's in turn, of those that know a name which the request gives.
+        """Each shard's in turn, of those that have the adapter if one of these names is one's.
 
         Raises GenerationFailed for an adapter that is listed, and that no shard holds.
         """
         batches = self._ready()
-        if not (name := next((n for n in names if any(_knows(b.model, n) for b in batches)), "")):
-            models = [batch.model for batch in batches]
-        elif not (
-            models := [b.model for b in batches if _knows(b.model, name) and _holds(b, name)]
-        ):
-            raise GenerationFailed(
-                f"no shard could load the adapter {name!r} again. The log says why. Load it anew."
-            )
+        if name := next((n for n in names if any(n in b.model.adapters for b in batches)), None):
+            batches = [
+                each for each in batches if each.model.adapters.get(name) in each.room.versions
+            ]
+            if not batches:
+                raise GenerationFailed(
+                    f"no shard could load the adapter {name!r} again, as the log says. Reload it."
+                )
+        models = [batch.model for batch in batches]
         return models[next(self._turns) % len(models)] if models else self.last
 
     def _ready(self) -> list[RemoteBatch]:
@@ -47,11 +48,3 @@ class Models:
         ready = [cast(RemoteBatch, lane.shard) for lane in self._dispatcher.lanes if lane.is_ready]
         latest = max((batch.model.recency[0] for batch in ready), default=0)
         return [batch for batch in ready if batch.model.recency[0] == latest]
-
-
-def _knows(model: ServedModel, name: str | None) -> bool:
-    return name in model.adapters or name in model.names
-
-
-def _holds(batch: RemoteBatch, name: str) -> bool:
-    return batch.model.adapters.get(name, batch.model.weights) in batch.room.versions

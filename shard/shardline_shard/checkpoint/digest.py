@@ -21,6 +21,7 @@ from shardline_shard.base.errors import Refusal
 from shardline_shard.base.store import Store
 from shardline_shard.checkpoint.entries import Entry, Stored
 from shardline_shard.checkpoint.reader import Reader
+from shardline_shard.checkpoint.unmapped import MAY_MAP
 
 MAX_THREADS = 16  # each hashes one file, at over 1 GB/s
 MIN_KEPT_BYTES = 2**22  # a smaller file is hashed in a few milliseconds
@@ -40,7 +41,8 @@ class WeightFiles:
     def digest(self, cache_dir: str) -> bytes:
         # An old pickle cannot be mapped, so each thread would hold one whole.
         most = MAX_THREADS if all(path.suffix == ".safetensors" for path in self._stored) else 1
-        with ThreadPoolExecutor(min(most, len(os.sched_getaffinity(0)))) as threads:
+        count, may_map = min(most, len(os.sched_getaffinity(0))), MAY_MAP.get()
+        with ThreadPoolExecutor(count, initializer=MAY_MAP.set, initargs=(may_map,)) as threads:
             hashing = {path: threads.submit(self._hashes, path, cache_dir) for path in self._stored}
         text = repr(self._describe(lambda tensor: hashing[tensor.path].result()[tensor.name]))
         return hashlib.sha256(text.encode()).digest()

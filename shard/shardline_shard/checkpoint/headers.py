@@ -22,7 +22,10 @@ DTYPES = {
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
+    "I64": "int64",
     "I32": "int32",
+    "I16": "int16",
+    "BOOL": "bool",
     "I8": "int8",
     "U8": "uint8",
 }
@@ -38,14 +41,18 @@ def read_header(folder: Folder, name: str) -> dict[str, Stored]:
     path = folder.path / name
     with folder.open(name) as file:
         if name.endswith(".safetensors"):
-            return _read_safetensors(file, path)
+            return {
+                key: Stored(path, key, each.shape, DTYPES.get(each.dtype, each.dtype))
+                for key, each in read_layout(file, path)[1].items()
+            }
         return {
             key: Stored(path, key, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
             for key, tensor in unpickle(file, path, map_location="meta").items()
         }
 
 
-def _read_safetensors(file: IO[bytes], path: Path) -> dict[str, Stored]:
+def read_layout(file: IO[bytes], path: Path) -> tuple[int, dict[str, _Header]]:
+    """Of a safetensors file: where its values begin, and what they are."""
     # Read here, because the library needs the whole file and `check` may have only its start.
     length = int.from_bytes(file.read(8), "little")
     try:
@@ -62,10 +69,7 @@ def _read_safetensors(file: IO[bytes], path: Path) -> dict[str, Stored]:
         raise Refusal(
             f"{path} has {size} bytes, but should have {expected}. Download or copy it again."
         )
-    return {
-        key: Stored(path, key, each.shape, DTYPES.get(each.dtype, each.dtype))
-        for key, each in headers.items()
-    }
+    return 8 + length, headers
 
 
 def unpickle(file: IO[bytes] | Path, path: Path, *, map_location: str) -> dict[str, Any]:

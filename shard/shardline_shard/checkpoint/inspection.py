@@ -29,12 +29,13 @@ from shardline_shard.checkpoint.entries import FLOAT_BYTES, Stored, Tensors
 from shardline_shard.checkpoint.export import find_weights, read_export, take_defaults
 from shardline_shard.checkpoint.folder import Folder
 from shardline_shard.checkpoint.foreign import ForeignModel
+from shardline_shard.checkpoint.generation import read_defaults
 from shardline_shard.checkpoint.hub import locate
 from shardline_shard.checkpoint.legacy_support import require_support
 from shardline_shard.checkpoint.model_config import find_family, read_spec, text_config
 from shardline_shard.checkpoint.record import Record, size_text, some
 from shardline_shard.checkpoint.rope_config import with_rope_flags
-from shardline_shard.checkpoint.tokenizer import TextFormat, own_text_parts, read_text_format
+from shardline_shard.checkpoint.tokenizer import TextFormat, other_tokens, read_text_format
 from shardline_shard.checkpoint.weight_files import has_weights, hint, read_overridden, read_stored
 from shardline_shard.model.spec import ModelSpec
 
@@ -144,9 +145,12 @@ def inspect_successor(
         remedy = hint(folder, "give a model that was saved with save_pretrained")
         raise Refusal(f"{folder} has no config.json. {remedy}")
     remedy = "To serve it, start new shards."
-    if parts := own_text_parts(folder, old.text):
-        raise Refusal(f"{folder} has its own {' and '.join(parts)}. {remedy}")
     raw = read_config(folder, config, record)
+    overridden = ["chat template"] * bool(config.chat_template or config.tokenizer_config_path)
+    if parts := [part for part in other_tokens(folder, raw, old.text) if part not in overridden]:
+        raise Refusal(f"{folder} has its own {' and '.join(parts)}. {remedy}")
+    if (defaults := read_defaults([folder], Record())) not in ({}, old.text.sampling_defaults):
+        record.note("warning", f"its sampling defaults, {defaults}, are not taken", folder)
     scheme = schemes.read_scheme(folder, raw)
     if model := read_own(raw, folder, config, record):
         tensors = _read_tensors(read_stored(folder, record), folder, None, scheme, model, record)

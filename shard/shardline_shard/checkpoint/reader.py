@@ -23,6 +23,7 @@ from shardline_shard.checkpoint.entries import (
     Transposed,
 )
 from shardline_shard.checkpoint.headers import unpickle
+from shardline_shard.checkpoint.unmapped import MAY_MAP, open_unmapped
 from shardline_shard.checkpoint.unpacking import Load, groups_of, unpack
 from shardline_shard.ops import rounding
 from shardline_shard.ops.codes import Codes
@@ -141,7 +142,7 @@ class Reader:
         for start in range(first, end, step):
             yield start, (stop := min(start + step, end))
             self._num_values_read += (stop - start) * width
-            if self._num_values_read > VALUES_BETWEEN_CLOSES:
+            if self._num_values_read > VALUES_BETWEEN_CLOSES and MAY_MAP.get():
                 self.close()
 
     def _loader(self, expert: Expert | None) -> Load:
@@ -224,14 +225,19 @@ class Reader:
         path = tensor.path
         try:
             if path not in self._open_files:
-                self._open_files[path] = (
-                    safe_open(path, framework="pt").get_tensor
-                    if path.suffix == ".safetensors"
-                    else unpickle(path, path, map_location="cpu").__getitem__
-                )
+                if not MAY_MAP.get() and len(self._open_files) > 2:  # each keeps some tensors
+                    del self._open_files[next(iter(self._open_files))]
+                self._open_files[path] = (_open_mapped if MAY_MAP.get() else open_unmapped)(path)
             return self._open_files[path](tensor.name).detach()
         except (SafetensorError, OSError) as error:
             raise Refusal(f"{path} cannot be read ({error}). Download or copy it again.") from None
+
+
+def _open_mapped(path: Path) -> Callable[[str], Tensor]:
+    if path.suffix != ".safetensors":
+        return unpickle(path, path, map_location="cpu").__getitem__
+    read: Callable[[str], Tensor] = safe_open(path, framework="pt").get_tensor
+    return read
 
 
 def _coded(entry: Entry) -> Entry:

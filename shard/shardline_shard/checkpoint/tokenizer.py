@@ -129,6 +129,20 @@ def own_text_parts(folder: Folder, text: TextFormat) -> list[str]:
     return parts
 
 
+def other_tokens(folder: Folder, model_config: Mapping[str, Any], text: TextFormat) -> list[str]:
+    """The same for a whole model's folder, whose vocabulary and end tokens could differ too."""
+    tokenizer, parts = text.tokenizer, own_text_parts(folder, text)
+    if "tokenizer.json" in folder.names:
+        vocabulary = _read_tokenizer(folder, False, Record()).get_vocab(with_added_tokens=False)
+        parts += ["vocabulary"] * (vocabulary != tokenizer.get_vocab(with_added_tokens=False))
+    special = _special_tokens(stated(folder.read_json(SETTINGS_FILE)), folder.path / SETTINGS_FILE)
+    if new := {*_read_eos_ids([folder], model_config, tokenizer, special, Record())} - {
+        *text.eos_ids
+    }:
+        parts.append(f"end tokens {sorted(new)}")
+    return parts
+
+
 def _special_tokens(raw: Mapping[str, Any], file: object) -> dict[str, str]:
     named = {name: raw[name] for name in SPECIAL_TOKEN_NAMES if raw.get(name)}
     return {

@@ -74,6 +74,8 @@ class Engine:
         self.running_plan: dict[Sequence, Chunk] = {}  # that step's
         self.last_plan: dict[Sequence, Chunk] = {}  # what the latest call of `step` finished
         self.on_step: Callable[[StepOutputs], None] | None = None  # for another thread's probes
+        self.is_swapping = False  # the running step has other weights than the last
+        self._weights = ""
         self._executor = executor
         self._scheduler = Scheduler(limits, capabilities)
         self._replies: dict[Sequence, Reply] = {}
@@ -231,6 +233,8 @@ class Engine:
     def _launch(self, plan: dict[Sequence, Chunk]) -> _Flight | None:
         began_at = time.monotonic()
         self.running_plan, self.step_began_at = plan, began_at if plan else None
+        weights = next((sequence.request.weights for sequence in plan), self._weights)
+        self.is_swapping, self._weights = weights != self._weights, weights
         for sequence in plan:
             sequence.started_at = sequence.started_at or began_at
         return _Flight(plan, self._executor.run(list(plan.values())), began_at) if plan else None

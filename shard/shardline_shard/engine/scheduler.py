@@ -17,6 +17,9 @@ from shardline_shard.base.plan import Choice, Chunk, ChunkResult
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.engine.state_manager import StateManager
 
+# A swap may take seconds, so a slow reader of the old weights does not get one for each token.
+LEAST_STAY_PLANS = 256
+
 
 class Scheduler:
     def __init__(self, limits: Limits, capabilities: Capabilities) -> None:
@@ -25,6 +28,7 @@ class Scheduler:
         self.states = StateManager(limits, capabilities.reuses_prefixes)
         self.sequences: dict[Sequence, None] = {}  # an ordered set: the line
         self.num_preemptions = 0
+        self._weights, self._num_plans_alike = "", 0
         self.only_weights: str | None = None  # all others wait while these are checked
 
     @property
@@ -127,13 +131,17 @@ class Scheduler:
 
     def _in_turn(self) -> Iterator[Sequence]:
         """Those whose weights and adapters the next step can have."""
-        weights, adapters = self.only_weights, {""}
-        for sequence in self.sequences:
-            if self._is_paused(sequence):
-                continue
-            request = sequence.request
-            weights = request.weights if weights is None else weights
-            if request.weights == weights:
+        moving, adapters = [s for s in self.sequences if not self._is_paused(s)], {""}
+        wanted = moving[0].request.weights if moving else self._weights
+        self._num_plans_alike += 1
+        if wanted != self._weights and (
+            self._num_plans_alike > LEAST_STAY_PLANS
+            or all(sequence.request.weights != self._weights for sequence in moving)
+        ):
+            self._weights, self._num_plans_alike = wanted, 0
+        weights = self._weights if self.only_weights is None else self.only_weights
+        for sequence in moving:
+            if (request := sequence.request).weights == weights:
                 if len(adapters) <= self._limits.max_loras:
                     adapters.add(request.adapter)
                 if request.adapter in adapters:

@@ -150,7 +150,8 @@ class Lifecycle:
         began_at = engine.step_began_at
         is_same = began_at is not None and began_at == self._watched_step
         self._watched_step, self._step_age_s = began_at, self._step_age_s + tick_s if is_same else 0
-        is_stalled = is_same and self._step_age_s > self._pace.patience_s(
+        is_usual = is_same and not engine.is_swapping
+        is_stalled = is_usual and self._step_age_s > self._pace.patience_s(
             engine.running_plan.values()
         )
         if is_stalled == self.is_stalled:

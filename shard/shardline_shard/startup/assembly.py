@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.group import Group
@@ -133,6 +134,10 @@ def load_share(
 
 def _find(config: ShardConfig, group: Group, record: Record) -> tuple[Found, WeightFiles, Versions]:
     """The checkpoint, its adapters' files, and the versions, which all ranks agree on."""
+    if config.kind.module == "static.xla" and find_spec("torch_xla"):
+        import_module("shardline_shard.executors.static.xla").set_variables(
+            config.device, config.num_parts
+        )
     needs_float16 = lacks_bfloat16(config, group)
     own_ranks = config.ranks_of(config.node_rank)
     downloads = group.share.rank == own_ranks[0]  # for its whole host, while the others wait

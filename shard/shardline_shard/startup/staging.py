@@ -18,6 +18,7 @@ from shardline_shard.checkpoint.folder import ConfinedFolder, Folder
 from shardline_shard.checkpoint.inspection import Checkpoint, inspect_successor
 from shardline_shard.checkpoint.reader import Reader
 from shardline_shard.checkpoint.record import Record
+from shardline_shard.checkpoint.unmapped import MAY_MAP
 from shardline_shard.executors.backend import Device
 from shardline_shard.model.spec import ModelSpec
 
@@ -68,6 +69,7 @@ class Stager:
 
     def find(self, order: Load, record: Record) -> Found:
         """Reads no more than it takes to name it. Raises Refusal."""
+        MAY_MAP.set(False)  # on this thread, from now on
         config, base = self._config, self._weights[order.base_key]
         if not config.update_root:
             raise Refusal(f"It was started without {FLAG}.")
@@ -95,9 +97,11 @@ class Stager:
         self._enter_thread()
         if found.adapter:
             self._holdings.add_adapter(order.key, found.adapter, found.reader())
-            self._keep_copy(order.key, found.id, found.adapter)
+            if not order.expected_id:  # or the copy is what it was loaded from
+                self._keep_copy(order.key, found.id, found.adapter)
         else:
-            self._holdings.add_weights(order.key, found.checkpoint, found.reader())
+            if order.key not in self._weights:  # otherwise it only has other files now
+                self._holdings.add_weights(order.key, found.checkpoint, found.reader())
             self._weights[order.key] = found
         found.files.require_unchanged()
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.group import Group
-from shardline_shard.base.host import return_freed_memory
+from shardline_shard.base.host import free_memory_bytes, return_freed_memory
 from shardline_shard.base.versions import Drop, Load, Version
 from shardline_shard.checkpoint.record import Record, some
 from shardline_shard.model.lora.changes import leans_on_base
@@ -41,18 +41,22 @@ class Updater:
 
     def stage(self, path: str, is_adapter: bool, expected_id: str) -> str:
         """Returns the version's id. Raises Refusal, and then all goes on as before."""
-        versions, record = self._versions, Record()
+        versions, config, record = self._versions, self._subject.config, Record()
         [base] = versions.choose("", "", "")
-        if self._holds(expected_id, is_adapter):
+        if self._held(expected_id, is_adapter):
             return expected_id
         order = Load(secrets.token_hex(8), path, is_adapter, base.key, expected_id)
         found = self._stager.find(order, record)
         if not (is_adapter or expected_id or found.id == base.id):
             self._require_none_leans()
-        if self._holds(found.id, is_adapter):
+        if held := self._held(found.id, is_adapter):
+            if not is_adapter:  # adapters are checked against these files from now on
+                self._load_everywhere(Load(held.key, path, False, base.key, found.id), found)
             return found.id
         if not is_adapter:
-            versions.let_go(of_weights=True)
+            # The KV cache of a CPU takes its memory only as it fills, so some of this is its.
+            size = found.checkpoint.weight_bytes * config.num_parts * config.replicas
+            versions.let_go(spare_weights=int(free_memory_bytes() > 4 * size))
             gc.collect()
             self.tidy()
 
@@ -79,9 +83,9 @@ class Updater:
                 self._stager.drop(key)
             return_freed_memory()
 
-    def _holds(self, version_id: str, is_adapter: bool) -> bool:
-        held = self._versions.find(version_id)
-        return bool(held and held.is_adapter == is_adapter and held.id in self._versions.usable)
+    def _held(self, version_id: str, is_adapter: bool) -> Version | None:
+        held = self._versions.find(version_id) if version_id in self._versions.usable else None
+        return held if held and held.is_adapter == is_adapter else None
 
     def _require_none_leans(self) -> None:
         held = ((n, self._versions.find(own)) for n, own in self._versions.served.adapters.items())

@@ -99,14 +99,15 @@ class Versions:
             self.served = Served(weights_id, {name: own for name, own in ids.items() if own})
             self.catalog, self.changes = catalog, self.changes + 1
 
-    def let_go(self, *, of_weights: bool = False) -> None:
-        """Of those that are not served and are old or many, and perhaps of all such weights."""
+    def let_go(self, *, spare_weights: int = MOST_KEPT) -> None:
+        """Of those that are not served and are old or many, and of any more weights than these."""
         with self._lock:
             spare = self._held.keys() - self._in_service()
             by_use = sorted(spare, key=self._used_at.__getitem__, reverse=True)
             for number, own in enumerate(by_use):
                 is_old = number >= MOST_KEPT or time.monotonic() - self._used_at[own] > KEPT_S
-                if is_old or (of_weights and not self._held[own].is_adapter):
+                is_weights = not self._held[own].is_adapter
+                if is_old or (is_weights and (spare_weights := spare_weights - 1) < 0):
                     del self._held[own], self._used_at[own]
                     self.changes += 1
 
@@ -115,8 +116,11 @@ class Versions:
 
     def _require(self, version_id: str, base: Version | None) -> Version:
         found = self.find(version_id)
-        if found and found.is_adapter == bool(base) and found.only_with in (None, base and base.id):
-            return found
-        kind = "adapter" if base else "weights"
-        cause = f"This shard does not hold version {version_id[:64]!r} of the {kind}."
-        raise RequestError(ErrorCode.NO_VERSION, cause)
+        if not found or found.is_adapter != bool(base):
+            kind = "adapter" if base else "weights"
+            cause = f"This shard does not hold version {version_id[:64]!r} of the {kind}."
+            raise RequestError(ErrorCode.NO_VERSION, cause)
+        if base and found.only_with not in (None, base.id):  # and waiting would not mend it
+            cause = "The adapter was loaded for other weights than this request's. Send it again."
+            raise RequestError(ErrorCode.INVALID, cause)
+        return found

@@ -162,7 +162,7 @@ class CommonBody(SamplingBody, kw_only=True):
                 raise Invalid("`model` and `adapter_id` name different adapters. Give one.")
             return name
         has_adapters = model.adapters or model.takes_updates  # or had, until one was unloaded
-        if has_adapters and name not in (model.id, *model.names, *PLACEHOLDER_MODELS):
+        if has_adapters and name not in (*model.known_ids, *model.names, *PLACEHOLDER_MODELS):
             raise unknown_model(name, model)
         return self.adapter_id or ""
 

@@ -6,6 +6,7 @@ tensors would trace every step again, and Dynamo would triple the time to ready.
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from importlib.metadata import distributions
 from typing import Any
@@ -109,8 +110,8 @@ class XlaRuntime:
         core, caches, weights = self._core, graph.store.caches, graph.store.weights
         sent = self._send(graph.inputs(bucket))
         varying = [*weights.values(), *caches.values(), *sent]
-        for cache in caches.values():
-            core._set_buffer_donation(cache, True)
+        for state in caches.values():
+            core._set_buffer_donation(state, True)
         with torch.no_grad():
             results = graph.run(bucket, [*weights.values()], [*caches.values()], sent)
 
@@ -140,12 +141,17 @@ class XlaRuntime:
         return self._core._xla_counter_value("UncachedCompile") or 0
 
 
-def _import_for(config: ShardConfig) -> Any:
-    """torch-xla reads these variables once, as it starts."""
-    os.environ["PJRT_DEVICE"] = "TPU" if config.device == "tpu" else "CPU"
-    os.environ["CPU_NUM_DEVICES"] = str(config.num_parts)
+@cache
+def set_variables(device: str, count: int) -> None:
+    """torch-xla reads these as it starts, and transformers may import it to load a tokenizer."""
+    os.environ["PJRT_DEVICE"] = "TPU" if device == "tpu" else "CPU"
+    os.environ["CPU_NUM_DEVICES"] = str(count)
     os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # errors, but no notice for each graph
+
+
+def _import_for(config: ShardConfig) -> Any:
+    set_variables(config.device, config.num_parts)
     try:
         import_module("torch_xla.runtime")
     except ImportError as error:

@@ -149,7 +149,7 @@ def test_only_the_needed_weights_are_fetched_and_the_cache_then_serves_alone(hub
             *flags, env=env | {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
         )
     assert report["ok"]
-    assert "using the cached copy" in topics(report)["warning"]
+    assert any("using the cached copy" in each["value"] for each in report["decisions"])
 
 
 def test_with_a_read_only_cache_downloads_go_elsewhere(env, tmp_path):

@@ -94,7 +94,7 @@ def test_on_inferentia_verify_passes_every_graph_that_compile_has_cached(
     [
         ("crossed_kv_slots()", r"FAIL every slot +slot [12] differs.*Verification failed: ref"),
         (
-            "wrong_input(lambda row, chunk: chunk.end > 40 and 1 / 0)",
+            "wrong_input(lambda row, chunk: chunk.end > 58 and 1 / 0)",
             r"pass every slot.*FAIL +while checking \(bucket 1 of .*ZeroDivisionError",
         ),
     ],

@@ -132,7 +132,7 @@ def test_a_rank_that_fails_or_sticks_while_starting_is_named(
 
 @slow
 def test_a_rank_that_sticks_in_a_step_is_named(tiny_model, tmp_path):
-    env = faulty_rank(tmp_path, 2, "follow", "args[1].spans[0].start and time.sleep(999)")
+    env = faulty_rank(tmp_path, 2, "follow", "args[2].spans[0].start and time.sleep(999)")
     with Shard(tiny_model, "--num-shard", 3, "--step-timeout", 2, env=env) as shard:
         shard.ready().stub.Prefill(pb.PrefillRequest(requests=[{"text": "x", "ignore_eos": True}]))
         assert "Rank 2 kept the others waiting. One step" in failure_of(shard, shard.children())

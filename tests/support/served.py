@@ -26,7 +26,8 @@ def assert_agrees(server, model, tolerance, texts=TEXTS, num_tokens=8, encode=No
         assert ids[:-num_tokens] == encode(text)
         rows = reference.logprobs(ids[:-1])
         expected = rows[range(len(rows)), ids[1:]]
-        assert [t["logprob"] for t in tokens[1:]] == pytest.approx(expected.tolist(), abs=tolerance)
+        got = [t["logprob"] for t in tokens[1:]]
+        assert got == pytest.approx(expected.tolist(), abs=tolerance), expected - expected.new(got)
         assert (rows.amax(1) - expected)[-num_tokens:].max() <= tolerance
 
 

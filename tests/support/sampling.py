@@ -166,7 +166,7 @@ SAMPLER_FAULTS = [
         for name, fault, label in [
             ("top-p", _with_setting("top_p", 0.15), "top-p"),
             ("typical-p", _with_setting("typical_p", 0.15), "typical-p"),
-            ("repetition", _with_changes(lambda c: [c[0] * 0 + 1, c[1]]), "top-p"),
+            ("repetition", _with_changes(lambda c: [c[0] * 0 + 1, c[1]]), "(top-p|bias)"),
             ("bias", _with_changes(lambda c: [c[0], c[1] * 0]), "(typical-p|bias)"),
             ("masks", _no_masks, "bias and masks"),
         ]

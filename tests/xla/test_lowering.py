@@ -132,6 +132,7 @@ CASES = [
 ]
 CASES += [("llama", 24, {"dtype": "float32"}), ("llama", 2, {"dtype": "float16"})]
 CASES += [broad("mixtral", 1, {"quantize": "int8"})]
+CASES += [("llama", 2, BFLOAT16 | {"update_root": "/runs"})]
 CASES += [("gpt_oss", 2, BFLOAT16 | {"quantize": "int4", "shape": {"intermediate_size": 64}})]
 CASES += [("qwen3_5_moe_text", 2, BFLOAT16 | {"quantize": "int8", "shape": MANY_EXPERTS})]
 

@@ -38,7 +38,10 @@ def run_steered(engine: Engine, prompt_ids: tuple[int, ...], vocab_size: int) ->
     """The stages that the other probes leave out: two probes together, and one alone."""
     nucleus = Sampling(repetition_penalty=3, temperature=0.8, top_p=0.7, seed=1)
     typical = Sampling(presence_penalty=2, temperature=1.2, top_k=50, typical_p=0.6, seed=2)
-    biased = Sampling(frequency_penalty=2, logit_bias=((prompt_ids[-1], 5),))
+    # A penalty shows only if a token that it touches was likely, and a reward makes those so.
+    biased = Sampling(
+        repetition_penalty=0.3, frequency_penalty=2, logit_bias=((prompt_ids[-1], 5),)
+    )
     probes = [
         Probe("the probe of top-p", prompt_ids, nucleus),
         Probe("the probe of typical-p", prompt_ids, typical),

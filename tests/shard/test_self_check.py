@@ -15,7 +15,7 @@ from shardline_shard.startup.selfcheck.texts import SENTENCES
 from tests.support import faults, recurrent_faults
 from tests.support.engines import load
 from tests.support.models import SMOLLM2, edit_json, edit_tensors, save_tiny
-from tests.support.sampling import SAMPLER_FAULTS
+from tests.support.sampler_faults import SAMPLER_FAULTS
 
 PRECISIONS = [
     {"dtype": "float32"},

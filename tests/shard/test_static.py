@@ -19,7 +19,7 @@ from shardline_shard.sampling.sampler import Candidates
 from tests.support import engines, reference_sampler
 from tests.support.engines import assert_matches, finish_all, generate, random_prompts, tokens_of
 from tests.support.models import Reference, edit_tensors, save_tiny
-from tests.support.sampling import SAMPLER_FAULTS
+from tests.support.sampler_faults import SAMPLER_FAULTS
 from tests.support.static import MANY_EXPERTS, SETTINGS, Uncompiled, assert_features_match
 
 

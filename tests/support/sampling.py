@@ -1,18 +1,19 @@
-"""Random steps for the sampler, their comparison with the reference, and faults to plant."""
+"""Random steps for the sampler, and their comparison with the reference.
+
+`make trial` uses them where pytest is not installed.
+"""
 
 import random
 from unittest.mock import patch
 
 import numpy as np
-import pytest
 import torch
 
 from shardline_shard.base.errors import RequestError
 from shardline_shard.base.plan import Chunk
 from shardline_shard.base.request import Request, Sampling
-from shardline_shard.sampling import sampler
 from shardline_shard.sampling.rows import predicting_positions
-from shardline_shard.sampling.sampler import HUGE, uniform
+from shardline_shard.sampling.sampler import uniform
 from tests.support import reference_sampler
 
 ROUNDING = 2e-5  # of a row's probability: a few tokens of the flattest and largest vocabulary
@@ -107,7 +108,7 @@ def assert_as_reference(plan, logits, results, choosable=None):
                 break
             assert [i for i, _ in one.top] == [i for i, _ in other.top], chunk.request.sampling
             numbers = ([each.logprob, *(p for _, p in each.top)] for each in (one, other))
-            assert next(numbers) == pytest.approx(next(numbers), abs=1e-4, rel=1e-5)
+            np.testing.assert_allclose(*numbers, atol=1e-4, rtol=1e-5, equal_nan=False)
         else:
             assert (len(ours.scored), len(ours.choices)) == (
                 len(theirs.scored),
@@ -120,55 +121,3 @@ def _within_rounding(*arguments):
     for shift in (-ROUNDING, ROUNDING):
         with patch.object(reference_sampler, "uniform", lambda *at, s=shift: uniform(*at) + s):
             yield reference_sampler.choose(*arguments).id
-
-
-def _wrapping(owner, name, wrong):
-    real = getattr(owner, name)
-    return patch.object(owner, name, lambda *arguments: wrong(real, *arguments))
-
-
-def _with_setting(name, more):
-    def wrong(choose, logits, kept, rows):
-        value = getattr(rows, name)
-        return choose(logits, kept, rows._replace(**{name: value + more * (value < HUGE)}))
-
-    return lambda kind: _wrapping(sampler, "choose", wrong)
-
-
-def _halved_logprobs(kind):
-    report = kind.report
-    return patch.object(kind, "report", staticmethod(lambda i, p, x: report(i, p / 2, x)))
-
-
-def _with_changes(change):
-    return lambda kind: _wrapping(
-        sampler,
-        "penalise",
-        lambda real, x, places, both: real(x, places, torch.stack(change(both))),
-    )
-
-
-def _early_draw(kind):
-    return _wrapping(kind, "draw", lambda real, self, fraction: real(self, fraction / 2))
-
-
-def _no_masks(kind):
-    return _wrapping(kind, "__init__", lambda real, self, scores, masks: real(self, scores, None))
-
-
-# Each takes the device's kind of candidates. With the probe that the self-check must then blame.
-SAMPLER_FAULTS = [
-    pytest.param(_early_draw, "probe .*do not lead to", id="draw"),
-    pytest.param(_with_setting("top_k", 180), "probe .*do not lead to", id="top-k"),
-    pytest.param(_halved_logprobs, "probe .*with logprob", id="logprob"),
-    *(
-        pytest.param(fault, f"the probe of {label}", id=name, marks=pytest.mark.slow)
-        for name, fault, label in [
-            ("top-p", _with_setting("top_p", 0.15), "top-p"),
-            ("typical-p", _with_setting("typical_p", 0.15), "typical-p"),
-            ("repetition", _with_changes(lambda c: [c[0] * 0 + 1, c[1]]), "(top-p|bias)"),
-            ("bias", _with_changes(lambda c: [c[0], c[1] * 0]), "(typical-p|bias)"),
-            ("masks", _no_masks, "bias and masks"),
-        ]
-    ),
-]

@@ -23,7 +23,8 @@ from tests.support.fake_gpu import H100
 from tests.support.fake_gpu.tensors import CPU, HOST_READS, GpuTensors
 from tests.support.gpus import assert_greedy
 from tests.support.models import FAMILIES, POISON, Reference, edit_json, save_tiny
-from tests.support.sampling import SAMPLER_FAULTS, random_step
+from tests.support.sampler_faults import SAMPLER_FAULTS
+from tests.support.sampling import random_step
 from tests.support.updating import assert_updates_match
 
 SMALL_HYBRID = {

@@ -25,11 +25,12 @@ class Meta:
 
 
 class Struct:
-    def __init_subclass__(cls, frozen=False, tag=None):
+    def __init_subclass__(cls, frozen=False, kw_only=False, **unchecked):
         for name, default in [*vars(cls).items()]:
             if name in cls.__annotations__ and isinstance(default, list | dict):
                 setattr(cls, name, dataclasses.field(default_factory=default.copy))
-        dataclasses.dataclass(cls, unsafe_hash=frozen)
+        dataclasses.dataclass(cls, unsafe_hash=frozen, kw_only=kw_only)
+        cls.__struct_fields__ = tuple(field.name for field in dataclasses.fields(cls))
 
 
 def convert(value, kind, strict=True):

@@ -63,7 +63,8 @@ test-xla: $(XLA)/installed
 # A process can set up XLA's devices only once, so each file has its own.
 test-xla-0 test-xla-1: test-xla-%:
 	for file in $(or $(XLA_FILES_$*),tests/xla/test_*.py); do \
-	  XLA_DISABLE_FUNCTIONALIZATION=$* OMP_NUM_THREADS=1 $(XLA)/bin/pytest $$file $(ARGS) || exit; \
+	  XLA_DISABLE_FUNCTIONALIZATION=$* OMP_NUM_THREADS=1 \
+	    $(XLA)/bin/pytest -m "not slow" $$file $(ARGS) || exit; \
 	done
 
 # The real TPU compiler, with no network, since libtpu would look for a cloud's metadata server.

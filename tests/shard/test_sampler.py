@@ -183,7 +183,7 @@ def test_every_mix_of_settings_gives_the_references_answer(way, size, count, spe
     plan, logits = random_step(size + count, size, count, choosable)
     results = way(Answerer(size, spelled), plan, torch.cat(logits))
     num_excused = assert_as_reference(plan, logits, results, choosable)
-    assert num_excused <= round(count * size / 5e6)  # the more tokens, the more boundaries
+    assert num_excused <= count * size / 5e6  # the more tokens, the more boundaries
 
 
 @pytest.mark.parametrize(("size", "count"), [(70_001, 16), slow(151_937, 60), slow(333, 300)])

@@ -108,7 +108,8 @@ def assert_as_reference(plan, logits, results, choosable=None):
                 break
             assert [i for i, _ in one.top] == [i for i, _ in other.top], chunk.request.sampling
             numbers = ([each.logprob, *(p for _, p in each.top)] for each in (one, other))
-            np.testing.assert_allclose(*numbers, atol=1e-4, rtol=1e-5, equal_nan=False)
+            for got, due in zip(*numbers, strict=True):
+                assert got == due or abs(got - due) <= max(1e-4, 1e-5 * abs(due)) < np.inf
         else:
             assert (len(ours.scored), len(ours.choices)) == (
                 len(theirs.scored),

@@ -25,7 +25,8 @@ class Meta:
 
 
 class Struct:
-    def __init_subclass__(cls, frozen=False, kw_only=False, **unchecked):
+    def __init_subclass__(cls, frozen=False, kw_only=False, tag=None, forbid_unknown_fields=False):
+        cls._is_closed = forbid_unknown_fields
         for name, default in [*vars(cls).items()]:
             if name in cls.__annotations__ and isinstance(default, list | dict):
                 setattr(cls, name, dataclasses.field(default_factory=default.copy))
@@ -50,6 +51,8 @@ def convert(value, kind, strict=True):
         return {inner[0](key): convert(each, inner[1]) for key, each in value.items()}
     elif dataclasses.is_dataclass(outer) and isinstance(value, dict):
         fields = get_type_hints(outer)
+        if getattr(outer, "_is_closed", False) and (unknown := value.keys() - fields):
+            raise ValidationError(f"Unknown fields {unknown}")
         return outer(**{key: convert(value[key], fields[key]) for key in fields.keys() & value})
     elif type(value) is outer:
         return value

@@ -151,6 +151,15 @@ def test_a_batch_that_is_killed_goes_on_with_no_row_lost_or_repeated(scripted_mo
     assert target.read_bytes() == whole
 
 
+def test_a_batch_answers_a_row_for_anthropics_route(scripted_model, tmp_path):
+    body = {"model": "m", "messages": ASK, "max_tokens": 8, "temperature": 0}
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(json.dumps({"custom_id": "a", "url": "/v1/messages", "body": body}))
+    shardline_run("batch", scripted_model, "-i", source, "-o", target, "--skip-self-check")
+    content = json.loads(target.read_bytes())["response"]["body"]["content"]
+    assert content == [{"type": "text", "text": " south east west"}]
+
+
 def test_a_batch_never_writes_over_another_file(tmp_path):
     (source := tmp_path / "in.jsonl").write_bytes(line("a"))
     ended = shardline_run("batch", "m", "-i", source, "-o", source)

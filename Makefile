@@ -96,7 +96,7 @@ bench: $(INSTALLED)
 bench-models: $(INSTALLED)
 	$(BIN)/python -m tests.bench.models $(ARGS)
 
-BENCHES := replicas ceiling pauses soak costs host gaps growth sampling templates adapters
+BENCHES := replicas ceiling pauses soak costs host gaps growth sampling templates adapters padding
 $(BENCHES:%=bench-%): bench-%: $(INSTALLED)
 	$(BIN)/python -m tests.bench.$* $(ARGS)
 

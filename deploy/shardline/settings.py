@@ -88,6 +88,11 @@ GROUPS = {
             ("HF_MODEL_QUANTIZE", "QUANTIZE"),
         ),
         Setting(
+            "kv_cache_dtype",
+            values.kv_cache_dtype,
+            "Hold KV in 8 bits, on a GPU or a TPU: fp8_e4m3fn or fp8_e5m2",
+        ),
+        Setting(
             "rope_scaling", values.one_of("linear", "dynamic"), "Replace the model's rope scaling"
         ),
         Setting(
@@ -438,7 +443,6 @@ IDLE_FLAGS = {
 # and is also read as a flag.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "NGROK": ("false", "0"),
-    "KV_CACHE_DTYPE": (),
 }
 
 # vLLM's flags that we lack, and what to do about each.

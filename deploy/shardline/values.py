@@ -69,6 +69,14 @@ def dtype(text: str) -> str | None:
     return one_of("float32", "bfloat16", "float16", "auto")(text)
 
 
+def kv_cache_dtype(text: str) -> str | None:
+    """None leaves it to --dtype."""
+    vllms = {"auto": None, "fp8": "fp8_e4m3fn", "fp8_e4m3": "fp8_e4m3fn"}
+    if text.lower() in vllms:
+        return vllms[text.lower()]
+    return one_of("fp8_e4m3fn", "fp8_e5m2", "auto")(text)
+
+
 def url(text: str) -> str:
     """A server's root, though people often give OpenAI's base."""
     if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", text):

@@ -9,12 +9,13 @@ class StopMatcher:
     def __init__(self, stops: Sequence[str], *, keep: bool) -> None:
         self._stops = stops
         self._keep = keep
+        self._firsts = {stop[0] for stop in stops}
         self.found: str | None = None
         self._tail = ""  # the end of the text so far, if a stop string begins with it
 
     def push(self, new: str, *, is_last: bool) -> tuple[str, bool]:
         """The text that may now be sent, and whether a stop string has appeared."""
-        if not self._stops:
+        if not self._tail and self._firsts.isdisjoint(new):
             return new, False
         text = self._tail + new
         num_sent = len(self._tail) if self._keep else 0

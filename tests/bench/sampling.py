@@ -12,7 +12,8 @@ import torch
 
 from shardline_shard.base.plan import Chunk
 from shardline_shard.base.request import Request, Sampling
-from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.answers import answer
+from shardline_shard.sampling.chooser import Chooser
 from tests.support import reference_sampler
 from tests.support.sampling import Sieve
 
@@ -40,9 +41,9 @@ def ratio(size, num_spelled, spread, options):
     rng = np.random.default_rng(0)
     logits = rng.normal(0, spread, (1, size)).astype(np.float32)
     prompt = rng.integers(size, size=500).tolist()
-    chunk = Chunk(Request(tuple(prompt), 1, **options), prompt, 499, 500, [], range(0))
+    chunk = Chunk(Request(tuple(prompt), 1, **options), prompt, 499, 500, [], range(0), length=500)
     choosable = np.arange(num_spelled) if num_spelled < size else None
-    ours = partial(Answerer(size, range(num_spelled)).answer, [chunk], [torch.from_numpy(logits)])
+    ours = partial(answer, Chooser(size, range(num_spelled)), [chunk], [torch.from_numpy(logits)])
     theirs = partial(reference_sampler.answer, chunk, logits, choosable)
     times = np.array([[_seconds(ours), _seconds(theirs)] for _ in range(ROUNDS)]).min(axis=0)
     return times[0] / times[1]

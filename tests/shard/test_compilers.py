@@ -133,7 +133,7 @@ def test_a_trace_that_could_not_be_called_is_not_compiled(shapes, aliases, compl
     inputs = [SimpleNamespace(shape=shape) for shape in shapes]
     traced = SimpleNamespace(input_tensors=inputs, output_aliases_to=aliases)
     with pytest.raises(RuntimeError, match=complaint):
-        require_interface(traced, arguments, num_caches=2)
+        require_interface(traced, arguments, num_inputs=2, num_caches=2)
 
 
 def test_a_spare_folder_that_others_can_write_to_is_refused(tmp_path, monkeypatch):

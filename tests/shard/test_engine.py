@@ -136,8 +136,7 @@ def test_admission_tells_busy_from_never(refused, code):
 def test_a_request_whose_output_raises_fails_alone(monkeypatch):
     engine, _ = fake_engine()
     bad, good = request(3), request(3, first=50)
-    poison, piece = fake_continuation(bad.prompt_ids, 2)[1], VOCABULARY.piece
-    monkeypatch.setattr(VOCABULARY, "piece", lambda i: 1 / 0 if i == poison else piece(i))
+    monkeypatch.setitem(VOCABULARY.pieces, fake_continuation(bad.prompt_ids, 2)[1], None)
     failing, current = engine.submit(bad), engine.submit(good)
     outputs = finish_all(engine)
     assert outputs[failing][-1].end.code is ErrorCode.INTERNAL
@@ -159,10 +158,19 @@ def test_a_request_that_has_ended_cannot_be_resumed():
         engine.submit(request(5, new=2, generated_ids=(20, 21)))
 
 
-def test_the_next_step_has_begun_when_an_asynchronous_devices_outputs_come_back():
+def test_an_asynchronous_device_has_the_next_step_before_the_last_ones_tokens_are_read():
     engine, device = fake_engine(ahead=True)
-    engine.submit(Request((10, 11), 3))
+    engine.submit(Request((10, 11), 3, stop=("no such text",)))
     assert [(len(engine.step()), len(device.plans)) for _ in range(3)] == [(1, 2), (1, 3), (1, 3)]
+    assert device.launched_when_read == [2, 3, 3]
+
+
+def test_a_step_has_no_more_requests_than_a_batch_even_if_some_wait_for_room():
+    engine, device = fake_engine(max_batch_size=2)
+    for first in (10, 30, 50):
+        engine.admit(engine.prepare(request(2, first=first)), waits=True)
+    assert [len(own) for own in finish_all(engine).values()] == [4] * 3
+    assert max(map(len, device.plans)) == 2
 
 
 @pytest.mark.parametrize("mode", [{}, {"ahead": True}, {"max_draft_tokens": 4}], ids=str)

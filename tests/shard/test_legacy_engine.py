@@ -120,7 +120,7 @@ def test_that_property_fails_if_stalled_requests_are_left_out_of_a_step(loaded, 
         def run(self, plan):
             active = [chunk for chunk in plan if chunk.end > chunk.start]
             answers = iter(loaded.engine._executor.run(active))
-            idle = loaded.engine._executor._answerer.answer
+            idle = loaded.engine._executor._chooser.answer
             return [next(answers) if c.end > c.start else idle([c], ())[0] for c in plan]
 
     def check():

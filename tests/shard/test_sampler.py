@@ -13,37 +13,38 @@ from shardline_shard.base.plan import Chunk
 from shardline_shard.base.request import Request, Sampling
 from shardline_shard.executors.static.buckets import Bucket
 from shardline_shard.executors.static.sampling import NUM_UNFILTERED, SamplerGraph, sample
-from shardline_shard.executors.static.sampling import choose as choose_in_graph
 from shardline_shard.sampling import sampler
-from shardline_shard.sampling.answers import Answer, Answerer
+from shardline_shard.sampling.answers import Answers, Places, answer
+from shardline_shard.sampling.chooser import Chooser
 from shardline_shard.sampling.narrowing import Narrowing
-from shardline_shard.sampling.rows import settings_at
 from tests.support.sampling import Sieve, assert_as_reference, random_step
 
 SIZE = 200
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
-def on_the_cpu(answerer, plan, logits):
-    return answerer.answer(plan, logits.split(48))
+def on_the_cpu(chooser, plan, logits):
+    return answer(chooser, plan, logits.split(48))
 
 
-def in_fixed_shapes(answerer, plan, logits, stages=None):
+def in_fixed_shapes(chooser, plan, logits, stages=None):
     """As a static device does, in runs of 16 rows. Adds the graphs that it ran to `stages`."""
-    graph = SamplerGraph(mask := torch.from_numpy(answerer.spelled_mask), answerer.vocab_size)
-    answers, stages = [Answer(chunk) for chunk in plan], [] if stages is None else stages
-    places = [(answer, position) for answer in answers for position in answer.waiting]
+    graph = SamplerGraph(mask := torch.from_numpy(chooser.spelled_mask), chooser.vocab_size, 16)
+    answers, stages = Answers(chooser, plan), [] if stages is None else stages
 
     def run(stage, inputs):
         stages.append(stage)
-        return graph.run(Bucket(16, 1, 0, stage), (), (), inputs)
+        given = [mask[None] if each is None else each for each in inputs]
+        return graph.run(Bucket(16, 1, 0, stage), (), (), given)
 
-    for start in range(0, len(places), 16):
-        own, rows = places[start : start + 16], logits[start : start + 16]
-        plain = torch.tensor([settings_at(a.chunk, p)[:NUM_UNFILTERED] for a, p in own]).float()
-        choices, _ = choose_in_graph(rows, rows, mask[None], plain)
-        answerer.settle(own, rows, partial(sample, run, answerer, choices))
-    return [answer.result() for answer in answers]
+    for start in range(0, len(answers.places.rows), 16):
+        _, chunks, positions = (each[start : start + 16] for each in answers.places)
+        places, rows = Places(range(len(chunks)), chunks, positions), logits[start:][: len(chunks)]
+        settings = answers.settings(places, len(rows))
+        plain = torch.from_numpy(settings[:, :NUM_UNFILTERED]).float()
+        choices, _ = graph.choose(rows, rows, mask[None], plain)
+        answers.settle(places, rows, settings, partial(sample, run, chooser, choices))
+    return answers.results()
 
 
 WAYS = [on_the_cpu, in_fixed_shapes]
@@ -53,7 +54,8 @@ both_ways = pytest.mark.parametrize("way", WAYS)
 def chunk_for(prompt=(0,), generated=(), drafts=(), **request):
     ids = [*prompt, *generated, *drafts]
     start = len(ids) - len(drafts) - 1
-    return Chunk(Request(prompt, 9, **request), ids, start, len(ids), [], range(0), len(drafts))
+    own, end = Request(prompt, 9, **request), len(ids)
+    return Chunk(own, ids, start, end, [], range(0), len(drafts), length=end)
 
 
 def logits_for(seed):
@@ -62,8 +64,8 @@ def logits_for(seed):
 
 def choose(logits, prompt=(0,), generated=(), processed=True, top=SIZE, way=on_the_cpu, **sampling):
     options = {"sampling": Sampling(**sampling), "top_n_tokens": top, "sampler_logprobs": processed}
-    answerer = Answerer(len(logits), range(len(logits)))
-    [result] = way(answerer, [chunk_for(prompt, generated, **options)], torch.tensor(logits)[None])
+    chooser = Chooser(len(logits), range(len(logits)))
+    [result] = way(chooser, [chunk_for(prompt, generated, **options)], torch.tensor(logits)[None])
     if isinstance(result, RequestError):
         raise result
     return result.choice
@@ -109,7 +111,7 @@ def test_draws_follow_the_probabilities_across_seeds_and_across_positions():
     by_seed = [chunk_for(sampling=Sampling(temperature=1, seed=seed)) for seed in range(3000)]
     by_position = [chunk_for((0,), [0] * n, sampling=Sampling(temperature=1)) for n in range(3000)]
     for plan in (by_seed, by_position):
-        results = on_the_cpu(Answerer(4, range(4)), plan, torch.tensor(logits).expand(3000, 4))
+        results = on_the_cpu(Chooser(4, range(4)), plan, torch.tensor(logits).expand(3000, 4))
         draws = [each.choice.id for each in results]
         assert np.bincount(draws) / 3000 == pytest.approx(probabilities, abs=0.03)
 
@@ -181,7 +183,7 @@ def test_top_p_keeps_the_nucleus_of_a_large_vocabulary_however_flat(way, spread)
 def test_every_mix_of_settings_gives_the_references_answer(way, size, count, spelled):
     choosable = np.array([i for i in spelled if i < size])
     plan, logits = random_step(size + count, size, count, choosable)
-    results = way(Answerer(size, spelled), plan, torch.cat(logits))
+    results = way(Chooser(size, spelled), plan, torch.cat(logits))
     num_excused = assert_as_reference(plan, logits, results, choosable)
     assert num_excused <= count * size / 5e6  # the more tokens, the more boundaries
 
@@ -189,17 +191,17 @@ def test_every_mix_of_settings_gives_the_references_answer(way, size, count, spe
 @pytest.mark.parametrize(("size", "count"), [(70_001, 16), slow(151_937, 60), slow(333, 300)])
 def test_on_a_cpu_no_bit_depends_on_the_batch_or_the_threads(size, count):
     plan, logits = random_step(0, size, count)
-    answerer, before = Answerer(size, range(size - 9)), torch.get_num_threads()
+    chooser, before = Chooser(size, range(size - 9)), torch.get_num_threads()
 
     def exactly(results):
         return [each.code if isinstance(each, RequestError) else each for each in results]
 
     try:
         torch.set_num_threads(1)
-        alone = [answerer.answer([c], [x.clone()])[0] for c, x in zip(plan, logits, strict=True)]
+        alone = [answer(chooser, [c], [x.clone()])[0] for c, x in zip(plan, logits, strict=True)]
         for threads in (2, 3):
             torch.set_num_threads(threads)
-            assert exactly(on_the_cpu(answerer, plan, torch.cat(logits))) == exactly(alone)
+            assert exactly(on_the_cpu(chooser, plan, torch.cat(logits))) == exactly(alone)
     finally:
         torch.set_num_threads(before)
 
@@ -239,7 +241,7 @@ def test_a_requests_fault_ends_only_it_and_only_once_its_earlier_drafts_are_out(
         chunk_for(),
         chunk_for(drafts=[best] * 3, guide=Spoilt(invalid, 2)),
     ]
-    *failed, plain, drafted = way(Answerer(SIZE, range(SIZE)), plan, logits)
+    *failed, plain, drafted = way(Chooser(SIZE, range(SIZE)), plan, logits)
     assert [each.code for each in failed] == [ErrorCode.INVALID, *[ErrorCode.INTERNAL] * 3]
     assert [each.id for each in (*plain.choices, *drafted.choices)] == [best] * 3
 
@@ -248,7 +250,7 @@ def test_on_a_cpu_so_does_a_fault_of_the_samplers_own(monkeypatch):
     monkeypatch.delattr(Narrowing, "keep_nearest")
     monkeypatch.delattr(sampler.Candidates, "keep_nearest")
     plan = [chunk_for(sampling=Sampling(temperature=1, top_k=k)) for k in (2, None)]
-    failed, fine = on_the_cpu(Answerer(4, range(4)), plan, torch.zeros(2, 4))
+    failed, fine = on_the_cpu(Chooser(4, range(4)), plan, torch.zeros(2, 4))
     assert (failed.code, len(fine.choices)) == (ErrorCode.INTERNAL, 1)
 
 
@@ -266,7 +268,7 @@ def test_on_a_cpu_so_does_a_fault_of_the_samplers_own(monkeypatch):
 def test_a_static_step_runs_only_the_graphs_that_it_needs(request_, expected):
     plan, stages = [chunk_for(tuple(range(1500)), **request_), chunk_for()], []
     logits = torch.randn(2, 1, 2000, generator=torch.Generator().manual_seed(0))
-    results = in_fixed_shapes(Answerer(2000, range(2000)), plan, logits[:, 0], stages)
+    results = in_fixed_shapes(Chooser(2000, range(2000)), plan, logits[:, 0], stages)
     assert stages == expected
     assert assert_as_reference(plan, logits, results) == 0
 
@@ -280,12 +282,12 @@ def test_a_stretch_of_logits_is_answered_before_the_next_is_computed():
             assert len(shown) == 2 * count
             yield torch.zeros(2, 4)
 
-    assert len(Answerer(4, range(4)).answer([chunk] * 6, stretches())) == 6
+    assert len(answer(Chooser(4, range(4)), [chunk] * 6, stretches())) == 6
     assert len(shown) == 6
 
 
 def test_logits_that_a_model_masks_with_the_least_float_are_sound():
-    logits, answerer = torch.tensor([[torch.finfo().min] * 2 + [0.0, 1.0]]), Answerer(4, range(4))
+    logits, chooser = torch.tensor([[torch.finfo().min] * 2 + [0.0, 1.0]]), Chooser(4, range(4))
     plan = [chunk_for()]
-    for [result] in answerer.answer(plan, [logits]), in_fixed_shapes(answerer, plan, logits, []):
+    for [result] in answer(chooser, plan, [logits]), in_fixed_shapes(chooser, plan, logits, []):
         assert result.choice.id == 3

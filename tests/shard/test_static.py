@@ -1,5 +1,6 @@
 """The static-shape graphs and their executor, run op by op on the CPU."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -7,20 +8,32 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from shardline_shard.base.errors import ErrorCode, Refusal
 from shardline_shard.base.plan import Choice, Chunk
 from shardline_shard.base.request import Request, Sampling
-from shardline_shard.executors.static import executor, sampling, xla
-from shardline_shard.executors.static.buckets import BLOCK_SIZE, buckets_for, sampler_buckets
+from shardline_shard.executors.static import sampling, xla
+from shardline_shard.executors.static.buckets import (
+    BLOCK_SIZE,
+    Ladder,
+    buckets_for,
+    sampler_buckets,
+)
 from shardline_shard.executors.static.graph import Graph
-from shardline_shard.sampling.rows import settings_at
+from shardline_shard.ops.block_tables import BlockTables
+from shardline_shard.ops.plain import PlainOps
+from shardline_shard.ops.spans import Spans
+from shardline_shard.sampling import answers
+from shardline_shard.sampling.rows import FRACTION, settings_at, steerings_of
 from shardline_shard.sampling.sampler import Candidates
+from tests.bench import padding
 from tests.support import engines, reference_sampler
 from tests.support.engines import assert_matches, finish_all, generate, random_prompts, tokens_of
 from tests.support.models import Reference, edit_tensors, save_tiny
 from tests.support.sampler_faults import SAMPLER_FAULTS
 from tests.support.static import MANY_EXPERTS, SETTINGS, Uncompiled, assert_features_match
+from tests.support.tools import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -55,19 +68,19 @@ def test_a_chain_goes_on_in_the_next_run_and_its_drafts_stay_together(tmp_path, 
         random_prompts([12]),
         [],
     )
-    run, reference, ids = executor._run, Reference(model), [*ids]
+    bring, reference, ids = executor._bring, Reference(model), [*ids]
     for _ in range(4):
         ids.append(int(reference.logprobs(ids)[-1].argmax()))
 
-    def record(spans, *rest):
+    def record(spans):
         runs.append([(span.start, span.slots, span.num_drafted) for span in spans])
-        return run(spans, *rest)
+        bring(spans)
 
     def chunk(start, end, slots, num_drafted=0):
         return Chunk(Request((*ids[:9],), 9), ids[:end], start, end, [[0]], (), num_drafted, slots)
 
     [*executor.run([chunk(0, 10, (0, 0))])]
-    monkeypatch.setattr(executor, "_run", record)
+    monkeypatch.setattr(executor, "_bring", record)
     other = Chunk(Request((5,), 9), [5], 0, 1, [[1]], (), 0, (2, 2))
     _, result = executor.run([other, chunk(10, 15, (0, 1), 3)])
     assert runs == [
@@ -89,16 +102,29 @@ def test_every_bucket_matches_with_a_pool_for_each_layer(tmp_path, monkeypatch):
     assert_matches(tmp_path, engine, random_prompts([2, 300, 600, 900]))
 
 
+def by_rows(num_devices, matrix=PlainOps.matrix):
+    def rounded_first(self, parts, shape, bias, *, delicate=False, **options):
+        whole = torch.cat([*parts])
+        parts = whole.unflatten(1, (num_devices if shape[1] != 96 else 1, -1))
+        scales = parts.abs().amax(2, keepdim=True) / 127
+        whole = whole if delicate else ((parts / scales).round() * scales).flatten(1)
+        return matrix(self, [whole], shape, bias, delicate=True, **options)
+
+    return rounded_first
+
+
 @pytest.mark.parametrize(
     ("family", "num_devices"), [("llama", 1), ("llama", 2), ("qwen3_5_moe_text", 1)]
 )
-def test_int8_gives_what_it_gives_on_the_cpu(tmp_path, family, num_devices):
+def test_int8_gives_what_the_same_codes_give_on_the_cpu(tmp_path, monkeypatch, family, num_devices):
     shape = {"hidden_size": 96, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
     save_tiny(tmp_path, family, **shape | ({} if family == "llama" else MANY_EXPERTS))
     requests = [Request(prompt, 8, ignore_eos=True) for prompt in random_prompts([3, 70])]
     ours = generate(load(tmp_path, quantize="int8", num_shard=num_devices), requests)
     # Plain torch, since the CPU's kernels round their inputs too.
-    plain = engines.load(tmp_path, quantize="int8", disable_custom_kernels=True)
+    own = {"quantize": "int8", "disable_custom_kernels": True}
+    monkeypatch.setattr(PlainOps, "matrix", by_rows(num_devices))
+    plain = engines.load(tmp_path, **own)
     theirs = generate(plain.engine, requests)
     for own, other in zip(ours, theirs, strict=True):
         assert [t.id for t in own] == [t.id for t in other]
@@ -139,10 +165,12 @@ def test_the_graph_chooses_as_the_host_does(seed, temperature, size, after_sampl
     own = Sampling(temperature=temperature, seed=seed)
     request = Request((1,), 9, sampling=own, sampler_logprobs=after_sampler)
     chunk = Chunk(request, [1, 2], 1, 2, [[0]], range(0))
-    draws = torch.tensor([settings_at(chunk, 1)[: sampling.NUM_UNFILTERED]], dtype=torch.float32)
+    draws = torch.tensor(settings_at(steerings_of([chunk]), [1])[:, : sampling.NUM_UNFILTERED])
     mask = torch.from_numpy(np.packbits(is_spelled, bitorder="little"))[None]
     rows = torch.from_numpy(logits)[None]
-    [(token_id, logprob, _)] = sampling.choose(rows, rows, mask, draws)[0].tolist()
+    [(token_id, logprob, _)] = (
+        sampling.SamplerGraph(mask, size, 1).choose(rows, rows, mask, draws.float())[0].tolist()
+    )
     ours = Choice(int(token_id), logprob)
     theirs = reference_sampler.choose(logits, request, chunk.token_ids, np.flatnonzero(is_spelled))
     assert (ours.id, ours.logprob) == (theirs.id, pytest.approx(theirs.logprob, abs=1e-4))
@@ -224,12 +252,118 @@ def test_weights_that_do_not_fit_are_refused_before_they_load(tiny_model, monkey
 
 
 def test_the_default_buckets_are_those_that_the_docs_list():
-    limits = engines.limits_with(10**6, 131_072, device="tpu")
-    shapes = "decode 1", "prefill 128", "prefill 512", "decode 4", "decode 16"
-    expected = [f"{shape} x {context}" for shape in shapes for context in (512, 2048, 8192)]
-    assert [*map(str, buckets_for(limits))] == expected
-    own = [f"{stage} {rows}" for rows in (1, 4, 16) for stage in ("penalise", "choose", "filter")]
-    assert [*map(str, sampler_buckets(limits))] == own
+    limits = engines.limits_with(8192, 131_072, device="tpu")
+    tokens = defaultdict(list)
+    for bucket in buckets_for(limits):
+        kind, _, context = str(bucket).partition(" x ")
+        tokens[kind].append(f"{int(context):,}")
+    page = (ROOT / "docs/devices.md").read_text()
+    assert all(f"| {kind} | {'; '.join(own)} |" in page for kind, own in tokens.items())
+    assert f"That is {len(buckets_for(limits))} graphs" in page
+    assert f"the sampler adds {len(sampler_buckets(limits))}" in page
+
+
+@pytest.mark.parametrize(("num_blocks", "size"), [(130, 16), (600, 64), (10**6, 256)])
+def test_the_default_batch_is_what_the_kv_holds(num_blocks, size):
+    assert engines.limits_with(num_blocks, 8192, device="tpu").max_batch_size == size
+
+
+@given(st.data())
+def test_any_step_is_cut_into_runs_that_fit_their_graphs(data):
+    batch, total = data.draw(st.integers(1, 300)), data.draw(st.integers(2, 20_000))
+    longest, drafts = -(-total // BLOCK_SIZE), data.draw(st.integers(0, 8))
+    own = {"max_batch_size": batch, "max_total_tokens": total, "speculate": drafts}
+    own["max_batch_prefill_tokens"] = data.draw(st.integers(1, 3000))
+    limits = engines.limits_with(
+        data.draw(st.integers(1, 30)) * longest + 2, total, device="tpu", **own
+    )
+    ladder = Ladder(buckets_for(limits))
+    count = st.just(1) | st.integers(1, ladder.most_prefill_tokens)
+    spans = data.draw(st.lists(st.tuples(count, st.integers(1, longest)), min_size=1, max_size=40))
+    drafted = min(drafts, batch - 1)
+    counts, blocks = zip(*spans, *[(1, longest)] * (1 + drafted), strict=True)
+    joined, end = range(len(spans) + 2, len(counts)), 0
+    for own, bucket in ladder.runs(counts, blocks, joined):
+        assert own.start == end not in joined
+        assert all((n == 1) == (bucket.tokens == 1) for n in counts[own])
+        assert sum(-(-n // bucket.tokens) for n in counts[own]) <= bucket.rows
+        assert sum(blocks[own]) <= bucket.blocks
+        end = own.stop
+    assert end == len(counts)
+
+
+def test_padding_wastes_under_a_quarter_of_a_chat_load():
+    waste = padding.simulate("Llama-3-8B", num_clients=64, num_requests=200)
+    assert 0 < waste.arithmetic < 0.25
+    assert 0 < waste.kv < 0.25
+
+
+def runs_of(engine):
+    """From now on, each graph that runs and each read of the device."""
+    executor, events = engine._executor, []
+    for bucket, run in executor._compiled.items():
+        executor._compiled[bucket] = lambda x, b=bucket, run=run: events.append(str(b)) or run(x)
+    return events
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_short_prompts_share_a_prefill_and_a_long_one_stops_and_widens_nobody(tmp_path, family):
+    shape = {"max_position_embeddings": 2048, **(MANY_EXPERTS if family != "llama" else {})}
+    model = save_tiny(tmp_path, family, **shape)
+    engine = load(model, max_batch_size=16, prefix_caching=False)
+    prompts, events = random_prompts([33, 2, 64, 20, 31, 1100]), runs_of(engine)
+    requests = [
+        Request(prompt, 6 if len(prompt) < 99 else 2, ignore_eos=True) for prompt in prompts
+    ]
+    for prompt, tokens in zip(prompts, generate(engine, requests), strict=True):
+        Reference(model).assert_greedy(prompt, [t.id for t in tokens], [t.logprob for t in tokens])
+    few = "decode 16 x 6144"  # where 16 contexts like the long one would take 18,432
+    assert events == [
+        "prefill 512 x 1024",
+        few,
+        "prefill 512 x 1024",
+        few,
+        "prefill 512 x 2048",
+        *[few] * 3,
+    ]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_a_step_takes_its_tokens_from_any_number_of_runs_before_they_are_read(
+    tmp_path, monkeypatch, family
+):
+    model = save_tiny(tmp_path, family, **{} if family == "llama" else MANY_EXPERTS)
+    drawn = Sampling(temperature=0.8, top_p=0.9, repetition_penalty=2)
+    requests = [
+        Request(prompt, 3, sampling=drawn if index % 2 else Sampling(), ignore_eos=True)
+        for index, prompt in enumerate(random_prompts([1, 5, 1, 9]))
+    ]
+    engine = load(model)
+    events, fetch = runs_of(engine), answers.fetch
+    monkeypatch.setattr(answers, "fetch", lambda x: lambda: events.append("read") or fetch(x)())
+    got = generate(engine, requests)
+    steps = " ".join(
+        each.split()[0] for each in events if each.startswith(("decode", "pre", "read"))
+    )
+    assert steps == (
+        "decode prefill decode prefill read read decode read read read read decode read read read read"
+    )
+    expected = generate(engines.load(model).engine, requests)
+    assert [[t.id for t in own] for own in got] == [[t.id for t in own] for own in expected]
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["fp8_e4m3fn", "fp8_e5m2"])
+def test_8_bit_kv_holds_twice_the_tokens_and_stays_near(tmp_path, monkeypatch, kv_cache_dtype):
+    monkeypatch.setattr(Uncompiled, "memory_bytes", 2**20)
+    model = save_tiny(tmp_path / "model", spread=0.05, dtype=torch.bfloat16)
+    own = {"max_batch_size": 32, "max_total_tokens": 512, "cache_dir": str(tmp_path)}
+    wide = load(model, **own)
+    narrow = load(model, **own, kv_cache_dtype=kv_cache_dtype, skip_self_check=False)
+    assert (narrow.limits.num_blocks + 1) // 2 == wide.limits.num_blocks + 1
+    assert {cache.itemsize for cache in narrow._executor._graph.store.caches.values()} == {1}
+    request = Request(*random_prompts([90]), 1, ignore_eos=True)
+    [[one]], [[other]] = (generate(engine, [request]) for engine in (wide, narrow))
+    assert 0 < abs(one.logprob - other.logprob) < 0.05
 
 
 def test_the_check_before_ready_goes_through_the_graphs_sampler_and_block_tables(
@@ -238,22 +372,25 @@ def test_the_check_before_ready_goes_through_the_graphs_sampler_and_block_tables
     settings = {"skip_self_check": False, "cache_dir": str(tmp_path)}
     load(tiny_model, **settings)
 
-    def halfway(own):
-        return own._replace(fraction=0.5) if own.fraction >= 0 else own
+    packed, update = Graph.packed, BlockTables.update
+
+    def halfway(self, bucket, layout, table=None):
+        own = None if table is None else table.copy()
+        if own is not None:
+            own[own[:, FRACTION] >= 0, FRACTION] = 0.5
+        return packed(self, bucket, layout, own)
 
     with monkeypatch.context() as patch:
         # Only in the model's graphs, which draw for the one probe that has no filter.
-        patch.setattr(executor, "settings_at", lambda *at: halfway(settings_at(*at)))
+        patch.setattr(Graph, "packed", halfway)
         with pytest.raises(Refusal, match="the sampler is wrong: probe 3 alone"):
             load(tiny_model, **settings)
 
-    inputs = Graph.inputs
+    def sorted_tables(self, spans):
+        own = [structs.replace(s, tables=[*map(sorted, s.tables)], key=0) for s in spans]
+        return update(self, Spans.of(own))
 
-    def sorted_tables(self, bucket, spans=(), draws=()):
-        spans = [replace(span, tables=[*map(sorted, span.tables)]) for span in spans]
-        return inputs(self, bucket, spans, draws)
-
-    monkeypatch.setattr(Graph, "inputs", sorted_tables)
+    monkeypatch.setattr(BlockTables, "update", sorted_tables)
     with pytest.raises(Refusal, match="scattered blocks"):
         load(tiny_model, **settings)
 

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -9,9 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from shardline_shard.base.plan import Span
 from shardline_shard.ops import plain
 from shardline_shard.ops.interface import Activation, DeltaHeads, Routing
+from shardline_shard.ops.spans import Spans
 from shardline_shard.ops.static.ops import StaticOps
-from shardline_shard.ops.static.recurrent import chains
-from shardline_shard.ops.static.step import Step, table_arrays
+from shardline_shard.ops.static.step import Layout, Step
 from shardline_shard.ops.static.store import Store
 
 HEADS, CHANNELS, SPARE = DeltaHeads(1, 2, 8, 4), 24, 6
@@ -50,12 +51,15 @@ def assert_as_plain(given, plan, rows):
     vectors, count = [given.taps, *given.rates], sum(len(each.token_ids) for each in plan)
     handles, regions = [*map(ops.vector, vectors)], [ops.slots(s, SPARE + 1) for s in SHAPES]
     ops.allocate()
-    num_tokens = len(rows[0].token_ids)
-    grid = (len(given.x), 1) if num_tokens == 1 else (1, len(given.x))
-    slots, last = torch.from_numpy(chains(rows, grid[0], SPARE)), torch.tensor([num_tokens - 1])
+    spans = Spans.of(rows)
+    size = 1 if spans.is_decoding else 32
+    layout = Layout(spans, len(given.x) // size + len(rows) * (size > 1), size)
+    order = layout.spread(np.arange(count), -1)  # padding has the last of what is given
+    spread = SimpleNamespace(x=given.x[order], gates=given.gates[order])
+    last, slots = map(torch.from_numpy, (layout.last, layout.chains(SPARE)))
     with store.binding(vectors, given.states):
-        step = Step(torch.zeros(grid), last, slots, [], None)
-        ours = [mix(ops, given, handles, regions, step, None)[:count]]
+        step = Step(torch.zeros(len(last), size), last, None, slots, [], None)
+        ours = [mix(ops, spread, handles, regions, step, None)[order >= 0]]
         ours += [store[region.pool][:SPARE] for region in regions]
     out = mix(PLAIN, given, vectors, given.states, PLAIN.step(plan, None), count)
     for own, other in zip(ours, [out, *(each[:SPARE] for each in given.states)], strict=True):
@@ -110,6 +114,16 @@ def test_nothing_in_padding_or_in_a_reused_slot_reaches_a_prompt(count, start):
     assert all(each.isfinite().all() for each in (out, states[0][1], states[1][1]))
 
 
+@pytest.mark.parametrize("fault", [None, 40])
+def test_prompts_that_share_a_graph_keep_their_states_apart(fault):
+    given = ordinary(140)
+    given.x[fault or 139] = torch.nan
+    plan = [span(33, 4, 0, 1), span(64, 0, 2, 2), span(2, 9, 0, 3), span(32, 9, 4, 4)]
+    out, *_ = assert_as_plain(given, plan, plan)
+    assert out[:40].isfinite().all()
+    assert out[97:].isfinite().all()
+
+
 @pytest.mark.parametrize("where", ["x", "gates"])
 def test_a_fault_in_a_prompt_spares_the_tokens_before_it(where):
     given = ordinary(130)
@@ -134,13 +148,15 @@ def test_rows_chain_within_a_sequence_and_neither_drafts_nor_faults_leave_it(fau
 
 
 @pytest.mark.parametrize("window", [1, 2, 64, 65, 66, 200])
-@pytest.mark.parametrize("count", [1, 2, 128])
+@pytest.mark.parametrize("count", [1, 2, 32])
 def test_a_table_with_a_window_gathers_the_windows_blocks_and_no_others(window, count):
     most = 0
     for start in range(400):
         seen = sorted({p // 64 for p in range(max(0, start + 1 - window), start + count)})
-        one = Span([0] * count, start, [range(100, 132)], 0, 0)
-        places, [blocks], _ = table_arrays([one], 0, window, (1, count, 32), -7)
+        layout = Layout(Spans.of([Span([0] * count, start, [], 0, 0)]), 1, count)
+        places, (blocks, *_) = layout.table(
+            np.arange(100, 132)[None], np.array([0]), window, 32, -7
+        )
         assert [block - 100 for block in blocks if block != -7] == seen
         assert places.tolist() == [6400 + p for p in range(start, start + count)]
         most = max(most, len(seen))
@@ -164,13 +180,16 @@ def test_experts_match_whether_gathered_or_all_computed(
     routing, x = Routing(18, chosen, renormalise=not bias), torch.randn(num_tokens, 70)
     scores = torch.randn(num_tokens, 18).round()  # with ties
     weights = [torch.randn(num_devices, 18 * o, i) / 4 for o, i in ((10, 70), (70, 5))]
+    if quantise:  # on the grid of one scale for each row
+        steps = [each.abs().amax(2, keepdim=True) / 127 for each in weights]
+        weights = [(w / step).round() * step for w, step in zip(weights, steps, strict=True)]
 
     def through(ops, devices):
         own = [each[devices].flatten(0, 1) for each in weights]
         return [ops.matrix([w], w.shape, w[:, 0] if bias else None, stacked=18) for w in own]
 
     store, ops = static_ops(num_devices, quantise)
-    stacks, reference = through(ops, slice(None)), plain.PlainOps(torch.float32, quantise=quantise)
+    stacks, reference = through(ops, slice(None)), PLAIN
     with store.binding(store.weights.values(), []):
         ours = experts(ops, x, scores, stacks, routing).view(num_devices, num_tokens, 70)
     for device, own in enumerate(ours):

@@ -18,8 +18,9 @@ from shardline_shard.base.states import Paged
 from shardline_shard.ops.gpu.launches import Kernels
 from shardline_shard.ops.gpu.ops import GpuOps
 from shardline_shard.ops.gpu.runtime import Gpu
+from shardline_shard.ops.gpu.steps import Tables
 from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Norm
-from tests.support.gpu_ops import QWEN3_5_DELTA, SHAPES
+from tests.support.gpu_ops import FLOAT8S, QWEN3_5_DELTA, SHAPES
 from tests.support.packed import PACKINGS
 
 
@@ -41,10 +42,11 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def layer(gpu, dtype, attention, has_products):
+def layer(gpu, dtype, attention, has_products, kv_dtype=None):
     """Returns what runs one layer's ops on spans of given lengths."""
     kernels = Kernels(dtype, gpu)
-    ops = GpuOps(gpu.device, dtype, kernels, quantise=has_products)
+    ops = GpuOps(gpu.device, dtype, kernels, quantise=has_products, kv_dtype=kv_dtype)
+    ops.tables = Tables((1, 40, 20), gpu.device)
     hidden, has_rope = min(8192, attention.heads * attention.head_dim), attention.rope is not None
     width = sum(attention.counts) * attention.head_dim
     matrix = ops.matrix([], (width, hidden), None if has_rope else torch.zeros(width))
@@ -52,6 +54,7 @@ def layer(gpu, dtype, attention, has_products):
     kv = KV(
         ops.paged(Paged(attention.kv_heads, attention.head_dim, None, attention.latent > 0), 1), 0
     )
+    sinks = torch.ones(attention.heads) if kv_dtype == FLOAT8S[1] else None
     kernels.compile_products()
 
     def run(*lengths):
@@ -59,7 +62,7 @@ def layer(gpu, dtype, attention, has_products):
         rotations = torch.ones(1, count, 2, attention.head_dim // 2) if has_rope else None
         x = ops.add_norm(torch.ones(count, hidden), torch.ones(count, hidden, dtype=dtype), norm)[1]
         qkv = ops.linear(x, matrix) if has_products else x.new_empty(count, width)
-        ops.attention(qkv, attention, None, kv, ops.step(plan, rotations))
+        ops.attention(qkv, attention, None, kv, ops.step(plan, rotations), sinks)
 
     return run
 
@@ -87,10 +90,12 @@ def codes(gpu, dtype):
     """A matrix of each packing, of which every other one is a stack."""
     kernels = Kernels(dtype, gpu)
     ops = GpuOps(gpu.device, dtype, kernels)
-    for number, packing in enumerate(PACKINGS.values()):
+    matrices = [  # which are expected only while they are held
         ops.matrix([], (4096, 4096), None, stacked=number % 2 * 4, packing=packing)
+        for number, packing in enumerate(PACKINGS.values())
+    ]
     kernels.compile_products()
-    return lambda *lengths: None
+    return lambda *lengths: matrices
 
 
 def delta_net(gpu, dtype, heads=QWEN3_5_DELTA, num_rates=2):
@@ -106,7 +111,19 @@ def delta_net(gpu, dtype, heads=QWEN3_5_DELTA, num_rates=2):
     return run
 
 
-OTHERS = {"experts": experts, "codes": codes, "delta_net": delta_net}
+def sampler(gpu, dtype, size=128_256):
+    def run(*lengths):
+        logits, settings = torch.empty(len(lengths), size, dtype=dtype), torch.empty(1, 9)
+        masks = torch.empty(len(lengths), size // 8, dtype=torch.uint8) if lengths[1:] else None
+        for scores in (logits, torch.empty(logits.shape)):
+            Kernels(dtype, gpu).choose(logits, scores, masks, settings)
+
+    return run
+
+
+OTHERS = {"experts": experts, "codes": codes, "delta_net": delta_net, "sampler": sampler}
+OTHERS["e4m3"] = lambda gpu, dtype: layer(gpu, dtype, SHAPES["llama"], False, FLOAT8S[0])
+OTHERS["e5m2"] = lambda gpu, dtype: layer(gpu, dtype, SHAPES["gpt2"], False, FLOAT8S[1])
 OTHERS["mamba"] = lambda gpu, dtype: delta_net(gpu, dtype, DeltaHeads(8, 64, 128, 64), 3)
 
 
@@ -145,6 +162,7 @@ def main(capability, dtype, *shapes):
             "is_cubin": kernel.asm["cubin"].startswith(b"\x7fELF"),
             "target": kernel.asm["ptx"].partition(".target ")[2].split()[0],
             "has_tensor_cores": "mma" in kernel.asm["ptx"],
+            "has_wide_loads": bool(re.search(r"cp\.async|ld\.global\S*\.v4", kernel.asm["ptx"])),
             "shared_bytes": kernel.metadata.shared,
             "spilled_bytes": spilled_bytes(kernel),
         }

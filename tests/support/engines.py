@@ -8,6 +8,8 @@ from collections import defaultdict
 from dataclasses import replace
 from pydoc_data.topics import topics
 
+from msgspec import structs
+
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.group import Group
 from shardline_shard.base.kinds import Capabilities
@@ -112,15 +114,35 @@ class FakeDevice:
         self._limits = limits
         self._kv = {}
         self._states = {}
+        self._last = []
+        self._tables = {}
+        self.launched_when_read = []
 
     def run(self, plan):
         self.plans.append([(chunk.start, chunk.end) for chunk in plan])
         self.during_step()
+        plan = [*map(self._fed, plan)]
         for chunk in plan:
             self._kv |= self._expected(chunk, lambda window, chunk=chunk: chunk.start)
         if self._limits.num_slots:
             self._recur(plan)
-        return [self._answer(chunk) for chunk in plan]
+        self._last = [self._answer(chunk) for chunk in plan]
+        return self._read(self._last)
+
+    def _read(self, results):
+        self.launched_when_read.append(len(self.plans))
+        yield from results
+
+    def _fed(self, chunk):
+        """With what the step before chose, and checked against the tables that it has been sent."""
+        span = chunk.span
+        for known, table in zip(self._tables.get(span.key, ()), span.tables, strict=False):
+            assert table[: len(known)] == known
+        self._tables[span.key] = [[*table] for table in span.tables]
+        if (last := span.token_ids[-1]) >= 0:
+            return chunk
+        ids = [*chunk.token_ids, self._last[-1 - last].choice.id]
+        return structs.replace(chunk, token_ids=ids)
 
     def _expected(self, chunk, first_position):
         size, kv = self._limits.block_size, {}

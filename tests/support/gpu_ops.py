@@ -1,5 +1,6 @@
 """Compare a GPU's ops with the plain ones on the CPU. The tests and the trial both run these."""
 
+import itertools
 import random
 
 import torch
@@ -9,12 +10,15 @@ from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Paged
 from shardline_shard.ops.gpu.launches import Kernels
 from shardline_shard.ops.gpu.ops import GpuOps
+from shardline_shard.ops.gpu.steps import Tables
 from shardline_shard.ops.interface import KV, Activation, DeltaHeads, Heads, Norm, Routing
 from shardline_shard.ops.plain import PlainOps
 from shardline_shard.ops.plain_matrix import Matrix
 from tests.support.packed import as_int8, compare_packed
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+FLOAT8S = torch.float8_e4m3fn, torch.float8_e5m2
+KEYS = itertools.count(1)
 TOLERANCES = {F32: 3e-5, F16: 5e-3, BF16: 4e-2}
 
 # The dtype, the rows, the outputs in each part that is loaded, the inputs, and whether with a bias.
@@ -78,10 +82,12 @@ SHAPES = {  # of real models
 QWEN3_5_DELTA = DeltaHeads(16, 32, 128, 128)
 
 
-def make(gpu, dtype, *, has_kernels=True, quantise=False):
+def make(gpu, dtype, *, has_kernels=True, quantise=False, kv_dtype=None):
     torch.manual_seed(0)
     kernels = Kernels(dtype, gpu) if has_kernels else None
-    return GpuOps(gpu.device, dtype, kernels, quantise=quantise)
+    ops = GpuOps(gpu.device, dtype, kernels, quantise=quantise, kv_dtype=kv_dtype)
+    ops.tables = Tables((2, 3, 200), gpu.device)
+    return ops
 
 
 def compare_product(ops, gpu, dtype, rows, parts, inputs, has_bias, *, is_int8):
@@ -194,10 +200,27 @@ def compare_attention(ops, gpu, dtype, shape, rotated_pairs, has_norms, longest=
     pieces = [[(0, 0, 7)], [(1, 0, 17), (2, 0, 1), (0, 7, n - 2)], [(1, 17, 18)]]
     pieces += [[(2, 1, 2), (0, n - 2, n - 1), (1, 18, 19)], [(0, n - 1, n)]]
     widened = [each.float() for each in sequences]
-    expected = _attend(PlainOps(dtype), "cpu", shape, norms, sinks, rotations, widened, whole, 0)
+    plain = PlainOps(dtype, kv_dtype=ops._kv_dtype)
+    expected = _attend(plain, "cpu", shape, norms, sinks, rotations, widened, whole, 0)
     got = _attend(ops, gpu.device, shape, norms, sinks, rotations, sequences, pieces, first_block)
     assert expected.isfinite().all()
     _assert_close(got, expected, dtype)
+
+
+def compare_float8(ops, gpu, dtype):
+    """Each float16 is stored as torch would round it, but for saturation. One key is all that each
+    token sees, so the result is its value as it was read back."""
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)[::3][:21760]
+    values, shape = every.nan_to_num(0, 0, 0).view(-1, 128).to(dtype), Heads(1, 1, 128, 1, window=1)
+    qkv, count = torch.cat([values * 0, values * 0, values], 1), len(values)
+    qkv[3, 128], qkv[5, 300] = torch.inf, torch.nan
+    cache = ops.paged(Paged(1, 128), 11)
+    step = ops.step([Span([0] * count, 0, [range(11)] * 2, count, count)], None)
+    out = ops.attention(qkv.to(gpu.device), shape, None, KV(cache, 0), step).cpu().float()
+    most = torch.finfo(ops._kv_dtype).max
+    expected = values.float().clamp(-most, most).to(ops._kv_dtype).float()
+    expected[[3, 5]] = torch.nan
+    torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)
 
 
 def compare_far_attention(ops, gpu, dtype):
@@ -215,15 +238,15 @@ def _attend(ops, device, shape, norms, sinks, rotations, sequences, plans, first
     sinks = None if sinks is None else ops.vector(sinks)
     norms = norms and [_norm_on(ops, norm) for norm in norms]
     for half in (cache.keys, cache.values):
-        half[first_block * ops.block_size :].fill_(torch.nan)
+        half[first_block * ops.block_size :].view(torch.int8).fill_(-1)  # NaN in every dtype
     order = random.Random(0).sample(blocks, len(blocks))
-    outputs = [[] for _ in sequences]
+    outputs, keys = [[] for _ in sequences], [next(KEYS) for _ in sequences]
 
     def span(i, start, end):
         """No cache has the blocks of the other table, nor those that have left the window."""
         gone = max(0, start + 1 - (shape.window or end)) // ops.block_size
         own = [2**30] * gone + order[each * i :][gone:each]
-        return Span([0] * (end - start), start, [[2**30] * each, own], end, end)
+        return Span([0] * (end - start), start, [[2**30] * each, own], end, end, key=keys[i])
 
     for parts in plans:
         qkv = torch.cat([sequences[i][a:b] for i, a, b in parts]).to(device)

@@ -8,7 +8,9 @@ import torch
 from shardline_shard.base.phases import SelfCheck
 from shardline_shard.base.request import Request
 from shardline_shard.engine.drafts import Drafter
-from shardline_shard.sampling.answers import Answerer
+from shardline_shard.ops.gpu.launches import Kernels
+from shardline_shard.sampling.answers import answer
+from shardline_shard.sampling.chooser import Chooser
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.models import Reference, save_tiny
 from tests.support.sampling import assert_as_reference, random_step
@@ -80,9 +82,11 @@ def run_self_check(gpu, folder, dtype, quantize=None, limits=FEW_PROBES, spread=
     return f"On {loaded.device}, {found}."
 
 
-def compare_samplers(gpu, spelled_ids, size=20, count=120):
+def compare_samplers(gpu, spelled_ids, size=20, count=120, is_fused=True):
     choosable = np.array(spelled_ids)
     plan, logits = random_step(0, size, count, choosable)
     stretches = torch.cat(logits).to(gpu.device).split(48)
-    results = Answerer(size, spelled_ids).answer(plan, stretches)
+    chooser = Chooser(size, spelled_ids)
+    chooser.kernel = Kernels(torch.float32, gpu).choose if is_fused else None
+    results = answer(chooser, plan, stretches)
     assert assert_as_reference(plan, logits, results, choosable) <= count * size / 5e6

@@ -49,7 +49,7 @@ class Chat:
             allowed = np.flatnonzero(guide.allowed(ids, 0)).tolist() if guide else range(size)
             if (token_id := choose(allowed)) is None:
                 return None
-            piece, special = self.words.piece(token_id), token_id in self.words.special_ids
+            piece, special = self.words.pieces[token_id], token_id in self.words.special_ids
             tokens.append(Token(token_id, len(ids), stream.push(token_id), piece, 0, special, ()))
             ids.append(token_id)
         streamed = read(self.layout, [[token] for token in tokens])
@@ -63,13 +63,13 @@ class Chat:
         """
         rest, words = reply.encode(), self.words
         spellings = self._masks._tokenizer.result()
-        ends = tuple(words.piece(each).encode() for each in (*self.layout.end_ids, tokenizers.EOS))
+        ends = tuple(words.pieces[each].encode() for each in (*self.layout.end_ids, tokenizers.EOS))
 
         @cache
         def spelled(token_id):
             is_marker = spellings.is_special_token(token_id)
             return (
-                words.piece(token_id).encode() if is_marker else spellings.decode_bytes([token_id])
+                words.pieces[token_id].encode() if is_marker else spellings.decode_bytes([token_id])
             )
 
         def choose(allowed):

@@ -80,10 +80,11 @@ def _random_chunk(rng, size):
     )
     if rng.random() < 0.25:
         end = len(ids) - (rng.random() < 0.3)
-        return Chunk(request, ids, 0, end, [], range(1, rng.choice([1, 3])))
+        return Chunk(request, ids, 0, end, [], range(1, rng.choice([1, 3])), length=len(ids))
     num_drafted = rng.choice([0, 0, 3])
     ids += rng.choices([ids[-1], rng.randrange(size)], k=rng.randrange(1, 4) + num_drafted)
-    return Chunk(request, ids, len(ids) - 1 - num_drafted, len(ids), [], range(0), num_drafted)
+    start, end = len(ids) - 1 - num_drafted, len(ids)
+    return Chunk(request, ids, start, end, [], range(0), num_drafted, length=end)
 
 
 def assert_as_reference(plan, logits, results, choosable=None):

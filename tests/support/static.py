@@ -43,8 +43,9 @@ class Uncompiled:
     def fetch(self, values, split_axis):
         return values
 
-    def collectives(self, store):
-        return StackedGroup(len(self.shares), lambda x: x) if len(self.shares) > 1 else Group()
+    def collectives(self, store, dtype):
+        count = len(self.shares)
+        return StackedGroup(count, dtype, lambda x: x) if count > 1 else Group()
 
     def prepare(self, graph, buckets):
         pass

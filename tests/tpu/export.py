@@ -9,59 +9,18 @@ import torch
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.limits import Limits
-from shardline_shard.checkpoint.model_config import find_family, read_spec
-from shardline_shard.checkpoint.record import Record
-from shardline_shard.executors.static.buckets import BLOCK_SIZE, Bucket
+from shardline_shard.executors.static.buckets import BLOCK_SIZE, ROW_TOKENS, Bucket
 from shardline_shard.executors.static.graph import Graph
 from shardline_shard.executors.static.xla import XlaRuntime, widest_dtype
 from shardline_shard.model.weights import Loader
 from shardline_shard.ops.static.ops import StaticOps
 from shardline_shard.ops.static.store import Store
+from tests.support.shapes import Unwritten, spec_of
 
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "rope_theta": 500_000,
-}
-# Three gated delta layers to each of attention, and 35 billion weights, most of them in experts.
-HYBRID = {
-    "model_type": "qwen3_5_moe_text",
-    "vocab_size": 248_320,
-    "hidden_size": 2048,
-    "num_hidden_layers": 40,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "num_experts": 256,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-    "max_position_embeddings": 8192,
-}
-MODELS = {"llama": LLAMA_3_8B, "hybrid": HYBRID}
+MODELS = {"llama": "Llama-3-8B", "llama-70b": "Llama-3-70B", "hybrid": "Qwen3.5-35B-A3B"}
 CHIPS, BATCH, CONTEXT = 8, 32, 2048
-BUCKETS = [Bucket(*shape, CONTEXT // BLOCK_SIZE) for shape in ((BATCH, 1), (1, 1), (1, 512))]
-
-
-class Shapes:
-    """A checkpoint with no values."""
-
-    def __init__(self, spec):
-        self._shapes = dict(s for w in spec.weights().values() for s in w.stored_shapes())
-
-    def stretches(self, name, rows, columns):
-        whole = torch.empty(self._shapes[name])
-        yield whole[rows, columns] if whole.ndim > 1 else whole[rows]
+BLOCKS = CONTEXT // BLOCK_SIZE
+BUCKETS = [Bucket(BATCH, 1, BATCH * BLOCKS), Bucket(1, 1, BLOCKS), Bucket(16, ROW_TOKENS, BLOCKS)]
 
 
 def main():
@@ -73,8 +32,7 @@ def main():
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
 
-    raw = MODELS[args.model] | ({"num_hidden_layers": args.layers} if args.layers else {})
-    spec = read_spec(raw, find_family(raw), "", Record(), "")
+    spec = spec_of(MODELS[args.model], **{"num_hidden_layers": args.layers} if args.layers else {})
     config = ShardConfig("", device="xla", num_shard=CHIPS, cache_dir=args.folder)
     runtime = XlaRuntime(config, widest_dtype(spec, "bfloat16"))
     from torch_xla.core import xla_builder, xla_model  # after the runtime has set its variables
@@ -100,8 +58,11 @@ def main():
     sizes = CONTEXT - 1, CONTEXT, 512, BATCH, BATCH * CONTEXT // BLOCK_SIZE, BLOCK_SIZE
     limits = Limits(*sizes, num_slots=2 * BATCH if layout.slot_bytes else 0)
     with torch.device("meta"):
-        weights = Loader(spec, ops, Shapes(spec), runtime.shares).load_all()
-        group, mask = runtime.collectives(store), torch.ones(spec.vocab_size // 8).byte()
+        weights = Loader(spec, ops, Unwritten(spec), runtime.shares).load_all()
+        group, mask = (
+            runtime.collectives(store, torch.bfloat16),
+            torch.ones(spec.vocab_size // 8).byte(),
+        )
         graph = Graph(spec, store, ops, weights, runtime.shares, group, limits, mask)
 
     caches = [*store.caches.values()]

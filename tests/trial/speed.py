@@ -24,52 +24,13 @@ from shardline_shard.engine.engine import Engine
 from shardline_shard.executors.backend import Loading
 from shardline_shard.executors.gpu.load import load
 from shardline_shard.model.layers.attention import Attention
-from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.chooser import Chooser
 from shardline_shard.sampling.detokenizer import Vocabulary
 from tests.support import tokenizers
 from tests.support.engines import random_prompts, tokens_of
 from tests.support.models import FAMILIES, TINY
+from tests.support.shapes import SHAPES
 
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "rope_theta": 500000.0,
-}
-_SMALLER = {
-    "vocab_size": 49152,
-    "hidden_size": 1024,
-    "num_hidden_layers": 24,
-    "max_position_embeddings": 8192,
-}
-SHAPES = {
-    "Llama-3-8B": LLAMA_3_8B,
-    "Qwen3.5-0.8B": _SMALLER
-    | {
-        "model_type": "qwen3_5_text",
-        "intermediate_size": 3584,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 16,
-    },
-    "8 of 32 experts": _SMALLER  # Granite-3.1-1B-A400M's sizes
-    | {
-        "model_type": "qwen3_moe",
-        "moe_intermediate_size": 512,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "head_dim": 64,
-        "num_experts": 32,
-        "num_experts_per_tok": 8,
-    },
-}
 LAYER_BYTES, OTHER_BYTES = 7 * 10**8, 4 * 10**9  # with its KV, and room to spare
 
 WARM = Sampling(temperature=0.8)
@@ -81,7 +42,7 @@ PREFILLS = [512, 2048, 8000]
 def checks(gpu, is_small):
     half = "bfloat16" if gpu.has_bfloat16 else "float16"
     run = partial(measure, gpu, is_small, dtype=half)
-    for name in SHAPES:
+    for name in ("Llama-3-8B", "hybrid", "experts"):
         yield f"the shape of {name}, in {half}", partial(run, name=name)
     if not is_small:
         yield f"int8 in {half}", partial(run, quantize="int8")
@@ -98,7 +59,7 @@ def measure(gpu, is_small, folder, name="Llama-3-8B", **settings):
         family = shape["model_type"]
         name, shape = f"A tiny {family}", TINY | FAMILIES[family] | {"model_type": family}
         shape["vocab_size"] = 512
-    elif shape is LLAMA_3_8B:
+    elif name == "Llama-3-8B":
         layers = min(32, max(2, (gpu.free_and_total_bytes()[0] - OTHER_BYTES) // LAYER_BYTES))
         name, shape = (
             f"{name}, with {layers} of its 32 layers",
@@ -258,8 +219,8 @@ def random_engine(config, shape, gpu):
         checkpoint = inspection.inspect(config, Record(), download=False)
 
     text, reader = checkpoint.text, RandomReader(checkpoint, gpu)
-    answerer = Answerer(checkpoint.vocab_size, text.tokenizer.get_vocab().values())
-    device = load(Loading(config, checkpoint, reader, Group(), answerer, lambda *_: None))
+    chooser = Chooser(checkpoint.vocab_size, text.tokenizer.get_vocab().values())
+    device = load(Loading(config, checkpoint, reader, Group(), chooser, lambda *_: None))
     words = Vocabulary(text.tokenizer, text.eos_ids)
     engine = Engine(device.executor, device.capabilities, device.memory.limits, words)
     return engine, device, checkpoint.model

@@ -44,7 +44,7 @@ def stores(monkeypatch):
     """What each model that is loaded holds on the device."""
     stores, collectives = [], XlaRuntime.collectives
     monkeypatch.setattr(
-        XlaRuntime, "collectives", lambda self, s: stores.append(s) or collectives(self, s)
+        XlaRuntime, "collectives", lambda self, s, d: stores.append(s) or collectives(self, s, d)
     )
     return stores
 

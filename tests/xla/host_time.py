@@ -7,11 +7,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 from shardline_shard.base.request import Request
+from shardline_shard.executors.static import load as loading
+from shardline_shard.executors.static.buckets import buckets_for
 from shardline_shard.executors.static.graph import Graph
 from tests.support.engines import generate, load, random_prompts
 from tests.support.models import save_tiny
 
-BATCH = 16
+BATCH = 256
 
 
 def timing(function, seconds):
@@ -26,19 +28,27 @@ def timing(function, seconds):
     return timed
 
 
+def largest(limits):
+    """Of each kind, since the others would take minutes to compile."""
+    return sorted({bucket.tokens: bucket for bucket in buckets_for(limits)}.values())
+
+
 def measure(folder, num_layers):
     traces, steps, shape = [], [], {"max_batch_size": BATCH, "max_total_tokens": 256}
     save_tiny(folder, num_hidden_layers=num_layers)
-    with patch.object(Graph, "run", timing(Graph.run, traces)):
+    with (
+        patch.object(Graph, "run", timing(Graph.run, traces)),
+        patch.multiple(loading, buckets_for=largest, sampler_buckets=lambda _: []),
+    ):
         engine = load(folder, device="xla", cache_dir=folder, **shape).engine
     engine.step = timing(engine.step, steps)
-    generate(engine, [Request(p, 201, ignore_eos=True) for p in random_prompts([8] * BATCH)])
-    medians = map(statistics.median, (steps[1:101], steps[101:], traces))
+    generate(engine, [Request(p, 80, ignore_eos=True) for p in random_prompts([8] * BATCH)])
+    medians = map(statistics.median, (steps[18:78], traces))
     print(f"| {num_layers} |", " | ".join(f"{s * 1000:.1f} ms" for s in medians), "|", flush=True)
 
 
 if __name__ == "__main__":
-    print("| Layers | Steps 1 to 100 | Steps 101 to 200 | Tracing one step |\n|---|---|---|---|")
+    print("| Layers | A step | Tracing one step |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for count in (2, 32):
             measure(Path(scratch) / str(count), count)

@@ -42,7 +42,9 @@ def build(tmp_path, monkeypatch):
             real_start(runtime, *args)
             runtime.shares = [share := Share(num_ranks - 1, num_ranks)]
             runtime.place = lambda values, axis: values
-            runtime.collectives = lambda s: Collectives(share, s) if num_ranks > 1 else Group()
+            runtime.collectives = lambda *own: (
+                Collectives(share, *own) if num_ranks > 1 else Group()
+            )
 
         real_start = XlaRuntime.__init__
         monkeypatch.setattr(XlaRuntime, "__init__", start)
@@ -140,7 +142,7 @@ CASES += [("qwen3_5_moe_text", 2, BFLOAT16 | {"quantize": "int8", "shape": MANY_
 @pytest.mark.parametrize(("family", "num_ranks", "settings"), CASES, ids=str)
 def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, settings):
     graph, buckets = build(family, num_ranks, **settings)
-    assert [bool(bucket.stage) for bucket in buckets] == [False] * 3 + [True] * 6
+    assert [bool(bucket.stage) for bucket in buckets] == [False] * 3 + [True] * 9
     for bucket in buckets if num_ranks == 24 else buckets[:3]:  # the sampler's are always alike
         context, module, inputs = lower(graph, bucket)
         hlo = hlo_of(context)
@@ -156,8 +158,13 @@ def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, 
         if bucket.stage:
             continue
         mixers = [layer.mixer for layer in graph.spec.layers if layer.mixer]
-        num_sums = 2 + sum(len([*layer.blocks]) for layer in graph.spec.layers)
+        num_sums = 3 + sum(len([*layer.blocks]) for layer in graph.spec.layers)
         assert hlo.count(" all-reduce(") == (num_sums + MORE_SUMS.get(family, 0)) * (num_ranks > 1)
+
+        sums = re.findall(r"= \((\w+)\[.* all-reduce\(", hlo)
+        narrow = [each for each in sums if each == settings.get("dtype", "float32").replace("loat", "")]
+        assert len(sums) == hlo.count(" all-reduce(")
+        assert len(narrow) >= (num_sums - 1) * (num_ranks > 1)  # all but the tokens' ids
 
         number_of = context.tensor_parameter_id
         aliases = {index: number_of(cache) for cache, index in module.aliases.items()}
@@ -172,20 +179,37 @@ def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, 
 
 
 def test_a_prompt_has_no_loop_over_tokens_and_routing_none_over_experts(build):
-    def lowered(num_experts, *counts):
-        graph, _ = build("qwen3_5_moe_text", shape=MANY_EXPERTS | {"num_experts": num_experts})
-        return {count: hlo_of(lower(graph, Bucket(1, count, 8))[0]) for count in counts}
+    def shape(count):
+        return Bucket(1, 1, 8) if count == 1 else Bucket(count // 32, 32, 8)
 
-    few, many = lowered(8, 1, 256), lowered(512, 1, 128, 256)
+    def lowered(num_experts, *counts):
+        graph, _ = build("qwen3_5_moe_text", shape=MANY_EXPERTS | {"num_experts": num_experts}, max_batch_size=8)
+        return {count: hlo_of(lower(graph, shape(count))[0]) for count in counts}
+
+    few, many = lowered(64, 1, 256), lowered(512, 1, 128, 256)
     assert not any(" while(" in hlo for hlo in many.values())
     for count, hlo in few.items():
         assert len(INSTRUCTION.findall(hlo)) == len(INSTRUCTION.findall(many[count]))
-    # Each further chunk of 64 tokens adds five products to the one recurrent layer.
-    assert many[256].count(" dot(") - many[128].count(" dot(") == 2 * 5
-    assert len(INSTRUCTION.findall(many[256])) - len(INSTRUCTION.findall(many[128])) < 128
+    # Each further chunk of 32 tokens adds five products to the one recurrent layer.
+    assert many[256].count(" dot(") - many[128].count(" dot(") == 4 * 5
+    assert len(INSTRUCTION.findall(many[256])) - len(INSTRUCTION.findall(many[128])) < 4 * 96
     # One token gathers its two experts, and a prompt never holds every expert's output.
     assert re.search(r"= f32\[2,48,20\]\S* gather\(", many[1])
     assert not re.search(r"\[(512,256|256,512|131072),48\]", many[256])
+
+
+def test_a_product_reads_int8_weights_with_nothing_between_but_a_conversion(build):
+    graph, buckets = build(quantize="int8", dtype="bfloat16")
+    for bucket in buckets[:3]:
+        hlo = hlo_of(lower(graph, bucket)[0])
+        found = INSTRUCTION.findall(hlo[hlo.index("ENTRY") :])
+        carried = {name for name, shape, op, _ in found if op == "parameter" and "s8[" in shape}
+        num_weights, readers = len(carried), []
+        for name, _, opcode, rest in found:
+            if carried & {*re.findall(r"%([\w.-]+)", rest)}:
+                is_free = opcode in ("convert", "transpose", "reshape", "broadcast")
+                carried.add(name) if is_free else readers.append(opcode)
+        assert sorted(readers) == ["dot"] * (num_weights - 1) + ["gather"]  # the embedding's
 
 
 def test_the_tracer_fetches_a_graphs_scalars_and_no_second_copy_of_its_weights(build, monkeypatch):

@@ -56,7 +56,7 @@ def test_four_devices_run_each_step_once_and_keep_their_kv(serve, tmp_path, fami
         # One sum after the embedding and two in each layer, and then the logits are gathered.
         collectives = re.findall(r" (all-\S+|collective-\S+|reduce-scatter)\(", program)
         assert collectives == ["all-reduce"] * 5 + ["all-gather"]
-        assert re.search(r"= f32\[4,[14],90\]\S* all-gather\(", program)
+        assert re.search(r"= f32\[4,[124],90\]\S* all-gather\(", program)
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,10 @@ class ShardConfig:
     device: str = "auto"
     dtype: str | None = None
     quantize: str | None = None  # see `int8`
+    kv_cache_dtype: str | None = None  # fp8_e4m3fn or fp8_e5m2
     disable_custom_kernels: bool = False
     use_flash_attention: bool = True
-    cuda_graphs: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    cuda_graphs: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
     cuda_memory_fraction: float = 1.0
     skip_self_check: bool = False
     cache_dir: str = "~/.cache/shardline"

@@ -21,8 +21,12 @@ class Group:
         """Rank 0 waits for each of the others'. Steps go on meanwhile."""
         return []
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, the same on each."""
+    def all_reduce(self, x: Tensor, is_exact: bool = False) -> Tensor:
+        """The sum over the ranks, the same on each. In the model's dtype, unless it `is_exact`."""
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Rank 0's, on each."""
         return x
 
     def gather(self, x: Tensor) -> Tensor:

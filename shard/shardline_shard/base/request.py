@@ -17,6 +17,9 @@ class Guide(Protocol):
 
     compiled: Future[Any]
 
+    @property
+    def is_quick(self) -> bool: ...
+
     def follow(self, on_ready: Callable[[], None]) -> None: ...
 
     def look_ahead(self, token_ids: Sequence[int], prompt_length: int) -> None: ...
@@ -96,7 +99,7 @@ class Candidate(Struct, frozen=True):
     top: tuple["Candidate", ...] = ()
 
 
-class Token(Struct, frozen=True):
+class Token(Struct, frozen=True, gc=False):
     id: int
     position: int
     text: str

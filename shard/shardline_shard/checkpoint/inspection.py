@@ -217,6 +217,7 @@ def _read_foreign(
     model = ForeignModel.find(raw, folder, config.trust_remote_code)
     for flag, is_set in (
         (f"--quantize {config.quantize}", config.int8),
+        ("--kv-cache-dtype", config.kv_cache_dtype),
         (f"--device {config.device}", config.kind.static_shapes),
         ("a --num-shard above 1; use --replicas", config.num_parts > 1),
         ("--rope-scaling or --rope-factor", config.has_rope_flags),

@@ -33,6 +33,9 @@ BY_FLAG = {
 
 
 def check_device(config: ShardConfig) -> None:
+    if config.kv_cache_dtype and not config.kind.has_float8:
+        device = "cpu" if config.device == "auto" else config.device
+        raise Refusal(f"--kv-cache-dtype needs a GPU or a TPU, and this is {device}. Leave it out.")
     if (asked := BY_FLAG.get(config.quantize or "")) and asked.kind not in config.kind.codes:
         other = "int4" if "int4" in config.kind.codes else "int8"
         raise Refusal(

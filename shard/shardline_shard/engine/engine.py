@@ -3,8 +3,9 @@
 One thread calls `step`. Any thread may submit, confirm and cancel meanwhile, and none of them waits
 for the device, which runs outside the lock.
 
-While an asynchronous device runs one step, the next is planned and the last is turned into text. So
-a request that ends unforeseen, or is cancelled, is computed for one step more.
+An asynchronous device is given each step before the tokens of the last are read. While it runs,
+those are turned into text and into the grammars' masks. So a request that ends unforeseen, or is
+cancelled, is computed for one step more.
 """
 
 import logging
@@ -24,7 +25,7 @@ from shardline_shard.base.plan import Chunk, ChunkResult, Executor
 from shardline_shard.base.request import Output, Request
 from shardline_shard.engine.drafts import Drafter
 from shardline_shard.engine.reply import Reply
-from shardline_shard.engine.scheduler import Scheduler
+from shardline_shard.engine.scheduler import Results, Scheduler
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.sampling.detokenizer import Vocabulary
 
@@ -60,7 +61,8 @@ class _Flight(NamedTuple):
 
     plan: dict[Sequence, Chunk]
     results: Iterable[ChunkResult | RequestError]
-    began_at: float
+    weights: str
+    taken_back: set[Sequence]
 
 
 class Engine:
@@ -131,31 +133,33 @@ class Engine:
     def step(self, *, wait: bool = False) -> StepOutputs:
         """Finish one forward pass, if anything can run or, with `wait`, as soon as it can."""
         self.last_plan = {}
-        if not (flight := self._flight or self._launch(self._plan(wait))):
+        if not (flight := self._flight or self._launch(self._watch(self._plan(wait)))):
             return []
-        self.last_plan = flight.plan
+        self.last_plan, began_at = flight.plan, self.step_began_at or 0
         ahead = self._plan(wait=False) if self._plans_ahead else {}
-        results = list(zip(flight.plan.items(), flight.results, strict=True))
+        # Weights are swapped in place, and so only once nothing runs on them.
+        following = self._launch(ahead) if _weights_of(ahead) == flight.weights else None
+        chunks, answers = [*flight.plan.values()], [*flight.results]
         ran_at = time.monotonic()
-        with self._changed:
-            for (sequence, chunk), result in results:
-                self._scheduler.commit(sequence, chunk, result)
-        for (sequence, _), result in results:
-            if (guide := sequence.request.guide) and not isinstance(result, RequestError):
-                guide.look_ahead(sequence.token_ids, len(sequence.request.prompt_ids))
-                if sequence.is_compiling and sequence in ahead:
-                    with self._changed:
-                        self._scheduler.take_back_last(sequence, ahead)
-        self._flight = self._launch(ahead)
+        self._watch(ahead)
 
-        recording_at, outputs = time.monotonic(), []
+        def results() -> Results:
+            each = zip(flight.plan, chunks, answers, strict=True)
+            return (r for r in each if r[0] not in flight.taken_back) if flight.taken_back else each
+
         with self._changed:
+            self._scheduler.commit(results())
+        if any([chunk.request.guide for chunk in chunks]):  # noqa: C419 (a list is quicker)
+            self._compute_masks(results(), following)
+        self._flight = following or self._launch(ahead)
+
+        recording_at = time.monotonic()
+        with self._changed:
+            outputs = self._record(results())
             self._num_steps += 1
-            for (sequence, chunk), result in results:
-                self._num_computed_tokens += chunk.end - chunk.start
-                outputs += self._record(sequence, chunk, result)
-            has_prompts = any(c.start < len(c.request.prompt_ids) for c in flight.plan.values())
-            seconds = ran_at - flight.began_at, time.monotonic() - recording_at
+            self._num_computed_tokens += sum([chunk.end - chunk.start for chunk in chunks])
+            has_prompts = bool([1 for c in chunks if c.start < len(c.request.prompt_ids)])
+            seconds = ran_at - began_at, time.monotonic() - recording_at
             self._step_times.append(StepTime(self._num_steps, has_prompts, *seconds))
         if on_step := self.on_step:
             on_step(outputs)
@@ -230,28 +234,48 @@ class Engine:
                 self._changed.wait()
             return plan
 
-    def _launch(self, plan: dict[Sequence, Chunk]) -> _Flight | None:
-        began_at = time.monotonic()
-        self.running_plan, self.step_began_at = plan, began_at if plan else None
-        weights = next((sequence.request.weights for sequence in plan), self._weights)
+    def _watch(self, plan: dict[Sequence, Chunk]) -> dict[Sequence, Chunk]:
+        """Note that the device has nothing to do before this."""
+        now, weights = time.monotonic(), _weights_of(plan) if plan else self._weights
+        self.running_plan, self.step_began_at = plan, now if plan else None
         self.is_swapping, self._weights = weights != self._weights, weights
-        for sequence in plan:
-            sequence.started_at = sequence.started_at or began_at
-        return _Flight(plan, self._executor.run(list(plan.values())), began_at) if plan else None
+        for sequence in [sequence for sequence in plan if not sequence.started_at]:
+            sequence.started_at = now
+        return plan
 
-    def _record(
-        self, sequence: Sequence, chunk: Chunk, result: ChunkResult | RequestError
-    ) -> StepOutputs:
-        reply = self._replies.get(sequence)
-        if reply is None:  # it has ended since the step was planned
-            return []
-        try:
-            outputs = reply.record(chunk, result)
-        except Exception as error:
-            log.exception("Could not produce a request's output")
-            message = f"The shard could not produce this request's output: {error!r}"
-            outputs = [Output(end=RequestError(ErrorCode.INTERNAL, message))]
-        sequence.num_uncollected += len(outputs)
-        if outputs and outputs[-1].end is not None:
-            self.cancel(sequence)
-        return [(sequence, output) for output in outputs]
+    def _launch(self, plan: dict[Sequence, Chunk]) -> _Flight | None:
+        if not plan:
+            return None
+        return _Flight(plan, self._executor.run([*plan.values()]), _weights_of(plan), set())
+
+    def _compute_masks(self, results: Results, following: _Flight | None) -> None:
+        for sequence, _, result in results:
+            if (guide := sequence.request.guide) and not isinstance(result, RequestError):
+                guide.look_ahead(sequence.token_ids, len(sequence.request.prompt_ids))
+                chunk = following.plan.get(sequence) if following else None
+                if following and chunk and chunk.samples and sequence.is_compiling:
+                    following.taken_back.add(sequence)
+                    with self._changed:
+                        self._scheduler.take_back(sequence)
+
+    def _record(self, results: Results) -> StepOutputs:
+        outputs, replies = [], self._replies
+        for sequence, chunk, result in results:
+            if (reply := replies.get(sequence)) is None:  # it has ended since the step was planned
+                continue
+            try:
+                own = reply.record(chunk, result)
+            except Exception as error:
+                log.exception("Could not produce a request's output")
+                message = f"The shard could not produce this request's output: {error!r}"
+                own = [Output(end=RequestError(ErrorCode.INTERNAL, message))]
+            for output in own:
+                outputs.append((sequence, output))
+                sequence.num_uncollected += 1
+                if output.end is not None:
+                    self.cancel(sequence)
+        return outputs
+
+
+def _weights_of(plan: dict[Sequence, Chunk]) -> str:
+    return next((sequence.request.weights for sequence in plan), "")

@@ -35,12 +35,13 @@ class Reply:
         prompt = self._scored(chunk, result) if chunk.request.prompt_logprobs else ()
         if result.choice is None:
             return [Output(prompt)] if prompt else []
+        if not result.confirmed:
+            return [self._accept(prompt, result.choice)]
         outputs: list[Output] = []
         for choice in result.choices:
             self._num_drafted += bool(outputs)
-            token, finish = self._accept(choice)
-            outputs.append(Output(prompt, (token,), finish))
-            if finish:
+            outputs.append(self._accept(prompt, choice))
+            if outputs[-1].end:
                 break
         return outputs
 
@@ -50,23 +51,21 @@ class Reply:
         first = [self._candidate(prompt_ids[0], None)] * begins
         return (*first, *(self._candidate(c.id, c.logprob, c.top) for c in result.scored))
 
-    def _accept(self, choice: Choice) -> tuple[Token, Finish | None]:
-        sequence, request, position = self.sequence, self.sequence.request, self._position
-        text, reason = self._read(choice.id, position)
-        self._position += 1
-        token = Token(
-            id=choice.id,
-            position=position,
-            text=text,
-            piece=self._vocabulary.piece(choice.id),
-            logprob=choice.logprob,
-            special=choice.id in self._vocabulary.special_ids or choice.id in self._eos_ids,
-            top=tuple(self._candidate(*scored) for scored in choice.top) if choice.top else (),
-        )
+    def _accept(self, prompt: tuple[Candidate, ...], choice: Choice) -> Output:
+        token_id, position, vocabulary = choice.id, self._position, self._vocabulary
+        text, reason = self._read(token_id, position)
+        self._position = position + 1
+        is_special = token_id in vocabulary.special_ids or token_id in self._eos_ids
+        top = tuple(self._candidate(*scored) for scored in choice.top) if choice.top else ()
+        piece = vocabulary.pieces[token_id]
+        tokens = (Token(token_id, position, text, piece, choice.logprob, is_special, top),)
         if reason is None:
-            return token, None
-        counts = len(request.prompt_ids), position + 1, sequence.num_cached or 0
-        return token, Finish(reason, *counts, request.seed, self._num_drafted, self._stops.found)
+            return Output(prompt, tokens)
+        request, found = self.sequence.request, self._stops.found
+        counts = len(request.prompt_ids), position + 1, self.sequence.num_cached or 0
+        return Output(
+            prompt, tokens, Finish(reason, *counts, request.seed, self._num_drafted, found)
+        )
 
     def _read(self, token_id: int, position: int) -> tuple[str, FinishReason | None]:
         """The text that a token releases, and the reason if it is the last."""
@@ -81,7 +80,7 @@ class Reply:
                 reason = FinishReason.LENGTH
         if reason is not None:
             text += self._text.flush()
-        if position < request.bans.min_new_tokens:
+        if not request.stop or position < request.bans.min_new_tokens:
             return text, reason
         text, stopped = self._stops.push(text, is_last=reason is not None)
         return text, FinishReason.STOP_SEQUENCE if stopped else reason
@@ -91,4 +90,4 @@ class Reply:
     ) -> Candidate:
         special = token_id in self._vocabulary.special_ids
         others = tuple(self._candidate(*each) for each in top)
-        return Candidate(token_id, self._vocabulary.piece(token_id), logprob, special, others)
+        return Candidate(token_id, self._vocabulary.pieces[token_id], logprob, special, others)

@@ -7,18 +7,22 @@ any whose caller has stopped collecting, and then from the last in line, so the 
 A step has the weights of the first in line, and the adapters of as many as there are slots for.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from shardline_shard.base.errors import ErrorCode, RequestError
 from shardline_shard.base.kinds import Capabilities
 from shardline_shard.base.limits import Limits
-from shardline_shard.base.plan import Choice, Chunk, ChunkResult
+from shardline_shard.base.plan import Chunk, ChunkResult
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.engine.state_manager import StateManager
 
 # A swap may take seconds, so a slow reader of the old weights does not get one for each token.
 LEAST_STAY_PLANS = 256
+NONE_SCORED = range(0)
+
+Results = Iterable[tuple[Sequence, Chunk, ChunkResult | RequestError]]
 
 
 class Scheduler:
@@ -76,10 +80,14 @@ class Scheduler:
         spare_rows = self._capabilities.most_decode_rows - len(self.sequences)
         self.states.begin_plan()
         for sequence in self._in_turn():
+            if (start := sequence.num_computed) < sequence.steady_until:  # as it nearly always is
+                sequence.num_computed = end = start + 1
+                plan[sequence] = self._chunk(sequence, start, end, NONE_SCORED, len(plan))
+                continue
             if sequence.num_left == 0:  # the step that is running chooses its last token
                 continue
             self._check_variant(sequence)
-            if sequence.is_compiling:
+            if sequence.is_compiling or self._awaits_slow_mask(sequence):
                 continue
             decoding = (
                 bool(sequence.tables) and self._num_wanted(sequence) <= sequence.num_to_redo + 1
@@ -91,47 +99,52 @@ class Scheduler:
             elif budget <= 0 or self._waits_for_copy(sequence):
                 continue
             else:
-                budget -= (count := self._reserve_prefill(sequence, budget))
+                count = self._reserve_prefill(sequence, budget)
+                budget -= count + -count % self._capabilities.prompt_row_tokens
             if not count:
                 budget = 0  # nobody newer may start on what this one is waiting for
                 continue
-            plan[sequence] = chunk = self._advance(sequence, count)
+            plan[sequence] = chunk = self._advance(sequence, count, len(plan))
+            if decoding:
+                sequence.steady_until = self._steady_until(sequence)
             may_draft = sequence.drafter and decoding and not chunk.scored
             if may_draft and (draft := self._draft(sequence, spare_rows)):
                 ids, spare_rows = sequence.token_ids + draft, spare_rows - len(draft)
-                plan[sequence] = replace(chunk, token_ids=ids, end=len(ids), num_drafted=len(draft))
+                plan[sequence] = replace(
+                    chunk, token_ids=ids, end=len(ids), length=len(ids), num_drafted=len(draft)
+                )
         if plan and self._capabilities.fixed_slots:
             resting = [s for s in self.sequences if s.num_computed and s not in plan]
-            plan |= {sequence: self._advance(sequence, 0) for sequence in resting}
+            plan |= {s: self._advance(s, 0, at) for at, s in enumerate(resting, len(plan))}
         return plan
 
-    def commit(self, sequence: Sequence, chunk: Chunk, result: ChunkResult | RequestError) -> None:
-        """Give the sequence the tokens that its chunk has chosen."""
-        if isinstance(result, RequestError):
-            if result.code is not ErrorCode.INVALID:
-                self.states.withdraw(sequence, chunk)  # it may hold NaN
-            result = ChunkResult(choice=Choice(0, 0))  # for a step that is already planned
-        if chunk.samples:
-            sequence.token_ids += [choice.id for choice in result.choices]
-            sequence.length += len(result.confirmed)
-            if self.states.is_recurrent:  # no draft has reached the state, not even a right one
-                sequence.num_to_redo = len(result.confirmed)
-            else:
-                sequence.num_computed += len(result.confirmed)
+    def commit(self, results: Results) -> None:
+        """Give each sequence the tokens that its chunk has chosen."""
+        for sequence, chunk, result in results:
+            if isinstance(result, RequestError):
+                if result.code is not ErrorCode.INVALID:
+                    self.states.withdraw(sequence, chunk)  # it may hold NaN
+                sequence.token_ids += [0] * chunk.samples  # for a step that is already planned
+            elif result.confirmed:
+                sequence.token_ids += [choice.id for choice in result.choices]
+                sequence.length += len(result.confirmed)
+                if self.states.is_recurrent:  # no draft has reached the state, not even a right one
+                    sequence.num_to_redo = len(result.confirmed)
+                else:
+                    sequence.num_computed += len(result.confirmed)
+            elif result.choice:
+                sequence.token_ids.append(result.choice.id)
+                sequence.num_to_redo = 0
 
-    def take_back_last(self, sequence: Sequence, plan: dict[Sequence, Chunk]) -> None:
-        """Keep a plan that has not begun from choosing a token for this sequence."""
-        if (chunk := plan[sequence]).samples:
-            chunk.end -= 1
-            sequence.num_computed -= 1
-            sequence.length -= 1
-            if chunk.start == chunk.end:
-                del plan[sequence]
-                self.states.stay(sequence)
+    def take_back(self, sequence: Sequence) -> None:
+        """The token that the running step chooses for it will not count, so it is preempted."""
+        self.states.release(sequence)
+        sequence.length -= 1
 
-    def _in_turn(self) -> Iterator[Sequence]:
+    def _in_turn(self) -> list[Sequence]:
         """Those whose weights and adapters the next step can have."""
-        moving, adapters = [s for s in self.sequences if not self._is_paused(s)], {""}
+        most = self._limits.max_outputs_ahead
+        moving, adapters = [s for s in self.sequences if s.num_uncollected < most], {""}
         wanted = moving[0].request.weights if moving else self._weights
         self._num_plans_alike += 1
         if wanted != self._weights and (
@@ -140,12 +153,34 @@ class Scheduler:
         ):
             self._weights, self._num_plans_alike = wanted, 0
         weights = self._weights if self.only_weights is None else self.only_weights
-        for sequence in moving:
-            if (request := sequence.request).weights == weights:
-                if len(adapters) <= self._limits.max_loras:
-                    adapters.add(request.adapter)
-                if request.adapter in adapters:
-                    yield sequence
+
+        def takes_slot(adapter: str) -> bool:
+            if len(adapters) <= self._limits.max_loras:
+                adapters.add(adapter)
+            return adapter in adapters
+
+        return [
+            sequence
+            for sequence in moving
+            if (request := sequence.request).weights == weights
+            and (request.adapter in adapters or takes_slot(request.adapter))
+        ][: self._limits.max_batch_size]
+
+    def _steady_until(self, sequence: Sequence) -> int:
+        """For one that is decoding: where it next needs a block, or anything else looked at."""
+        request, size, position = sequence.request, self._limits.block_size, sequence.num_computed
+        if request.guide or sequence.drafter or sequence.unscored or sequence.num_pending != 1:
+            return 0
+        # A block is published once its last id is known, which planning ahead puts off by a step.
+        boundary = position + -position % size - (not self._capabilities.is_asynchronous)
+        end = min(boundary, position + sequence.num_left)
+        variant = self._capabilities.kv_variant(len(request.prompt_ids), end)
+        return end if variant == sequence.variant else 0
+
+    def _awaits_slow_mask(self, sequence: Sequence) -> bool:
+        """Its last token is still being chosen, and the mask after that may take many steps."""
+        guide = sequence.request.guide
+        return bool(guide and sequence.length > len(sequence.token_ids) and not guide.is_quick)
 
     def _reserve_prefill(self, sequence: Sequence, budget: int) -> int:
         """How many of its tokens this step takes."""
@@ -238,13 +273,20 @@ class Scheduler:
         candidates = newer + resting
         return next((s for s in reversed(candidates) if s.tables), None)
 
-    def _advance(self, sequence: Sequence, count: int) -> Chunk:
+    def _advance(self, sequence: Sequence, count: int, place: int) -> Chunk:
         start, end = sequence.num_computed, sequence.num_computed + count
         self.states.advance(sequence, end)
-        sequence.length += end == sequence.length
         # The logits at position p score the token at p + 1.
         if scored := sequence.unscored:
             scored = scored[: max(0, end + 1 - scored.start)]
             sequence.unscored = sequence.unscored[len(scored) :]
-        ids, tables = sequence.token_ids, sequence.tables
-        return Chunk(sequence.request, ids, start, end, tables, scored, 0, sequence.slots)
+        return self._chunk(sequence, start, end, scored, place)
+
+    @staticmethod
+    def _chunk(own: Sequence, start: int, end: int, scored: range, place: int) -> Chunk:
+        length, source = own.length, own.place
+        own.length, own.place = length + (end == length), place
+        return Chunk(
+            own.request, own.token_ids, start, end, own.tables, scored, 0, own.slots,
+            length, source, own.tables_key, own.notes,
+        )  # fmt: skip

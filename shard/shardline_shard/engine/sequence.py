@@ -1,5 +1,7 @@
 """A request's progress through the engine."""
 
+from typing import Any
+
 from shardline_shard.base.request import Request
 from shardline_shard.engine.blocks import block_key
 from shardline_shard.engine.drafts import Drafter
@@ -10,6 +12,7 @@ class Sequence:
         self.request = request
         self.token_ids = [*request.prompt_ids, *request.generated_ids]
         self.tables: list[list[int]] = []  # none until it starts, and while it is preempted
+        self.tables_key = 0  # see Span.key
         self.num_freed: list[int] = []  # of each table's first blocks, which its window has passed
         self.slots = 0, 0  # where its recurrent state is, and where its next chunk leaves it
         self.num_computed = 0  # tokens that its state has taken in
@@ -17,6 +20,9 @@ class Sequence:
         self.copy_points: set[int] = set()  # positions where a copy of that state is wanted
         self.reply_copy = b""  # the key of the latest copy within its reply
         self.length = len(self.token_ids)  # counts tokens that planned steps have yet to choose
+        self.steady_until = 0  # before this position, decoding needs no bookkeeping but counting
+        self.place = 0  # of its latest chunk, in that plan
+        self.notes: dict[str, Any] = {}  # see Chunk
         self.num_published = 0  # blocks that have been offered to the prefix cache
         self.num_shared_blocks = 0  # with other sequences, when it was admitted
         self.leader: Sequence | None = None  # the one of those that it shares most with

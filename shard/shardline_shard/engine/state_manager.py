@@ -6,6 +6,8 @@ kept where they are likely to be asked for: near a prompt's end, at a reply's la
 where two prompts part. Keeping one moves no data: the next chunk only writes to another slot.
 """
 
+import itertools
+
 from shardline_shard.base.limits import Limits, blocks_for
 from shardline_shard.base.plan import Chunk
 from shardline_shard.engine.blocks import BlockPool
@@ -14,6 +16,7 @@ from shardline_shard.engine.sequence import Sequence
 NO_BLOCK = -1  # in a table, before a cached prefix's window
 # A chat template ends a prompt with a few tokens that the next turn's history leaves out.
 TEMPLATE_TAIL_TOKENS = 8
+_KEYS = itertools.count(1)  # an executor can outlive a state manager
 
 
 class StateManager:
@@ -50,6 +53,7 @@ class StateManager:
             tail = (len(sequence.request.prompt_ids) - TEMPLATE_TAIL_TOKENS) // self._size
             sequence.copy_points |= {count_of_kv * self._size, tail * self._size}
 
+        sequence.tables_key = next(_KEYS)
         sequence.num_computed, sequence.num_published = count * self._size, count
         sequence.num_freed = [self._first_seen(w, sequence.num_computed) for w in self._windows]
         for table, first in enumerate(sequence.num_freed):
@@ -107,10 +111,6 @@ class StateManager:
                         self.blocks.publish(table[index], (number, sequence.key(index, self._size)))
                 sequence.num_published += 1
 
-    def stay(self, sequence: Sequence) -> None:
-        """Its chunk has been taken out of the plan, so its state is still where it was."""
-        self._moving.discard(sequence)
-
     def withdraw(self, sequence: Sequence, chunk: Chunk) -> None:
         """Take all that a chunk has read out of the prefix cache."""
         for table in chunk.tables:
@@ -126,6 +126,7 @@ class StateManager:
             self.blocks.release(table[num_freed:])
         sequence.tables, sequence.num_freed = [], []
         sequence.num_computed = sequence.num_published = sequence.num_to_redo = 0
+        sequence.steady_until = 0
 
     def _first_seen(self, window: int | None, position: int) -> int:
         """The first block that a token at this position reads."""

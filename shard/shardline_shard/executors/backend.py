@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.group import Group
@@ -19,7 +21,7 @@ from shardline_shard.executors.holdings import Holdings
 from shardline_shard.executors.memory import MemoryPlan, Needs, plan_memory
 from shardline_shard.model.spec import ModelSpec
 from shardline_shard.ops.interface import Ops
-from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.chooser import Chooser
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Loading:
     checkpoint: Checkpoint
     reader: Reader
     group: Group
-    answerer: Answerer
+    chooser: Chooser
     enter: Callable[[Phase, str], None]  # reports progress, and restarts the phase's deadline
 
     @property
@@ -41,6 +43,11 @@ class Loading:
     @property
     def capabilities(self) -> Capabilities:
         return replace(self.config.kind, kv_variant=self.spec.kv_variant)
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        own = self.config.kv_cache_dtype
+        return getattr(torch, own.replace("fp", "float")) if own else self.reader.dtype
 
     def hold(self, ops: Ops, shares: Sequence[Share]) -> Holdings:
         """Load the weights and the adapters."""

@@ -1,10 +1,9 @@
 """The back end of --device cpu."""
 
 from dataclasses import replace
-from functools import partial
 
 from shardline_shard.executors.backend import Device, Loading
-from shardline_shard.executors.eager import DecoderExecutor, follow
+from shardline_shard.executors.eager import DecoderExecutor
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.ops.cpu.ops import CpuOps
 from shardline_shard.ops.cpu.select import select_ops, set_threads
@@ -28,5 +27,5 @@ def load(loading: Loading) -> Device:
     decoder = Decoder(spec, ops, held.weights, held.lora, group, *counts)
     ranks = f"{config.num_ranks} ranks of " * (config.num_ranks > 1)
     name = f"cpu ({ops.name}, {ranks}{threads} threads)"
-    executor = DecoderExecutor(decoder, held, loading.answerer)
-    return Device(name, executor, can, memory, partial(follow, decoder, held), held)
+    executor = DecoderExecutor(decoder, held, loading.chooser)
+    return Device(name, executor, can, memory, executor.follow, held)

@@ -23,7 +23,8 @@ from shardline_shard.executors.gpu.memory import Memory, explaining_exhaustion
 from shardline_shard.executors.memory import Needs
 from shardline_shard.ops.cpu.select import set_threads
 from shardline_shard.ops.gpu.runtime import VENDORS, open_gpu
-from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.answers import answer
+from shardline_shard.sampling.chooser import Chooser
 from shardline_shard.sampling.rows import predicting_positions
 
 log = logging.getLogger(__name__)
@@ -44,12 +45,12 @@ def load(loading: Loading) -> Device:
         memory.require(loading.checkpoint)
         with explaining_exhaustion(config):
             on_gpu = loaded.to(gpu.device)
-            executor = TransformersExecutor(on_gpu, loading.answerer, gpu.runtime.synchronize)
+            executor = TransformersExecutor(on_gpu, loading.chooser, gpu.runtime.synchronize)
             block_bytes, slot_bytes = executor.state_bytes()
         free_bytes = memory.free_bytes()
         name = f"{config.device} ({gpu.name}, transformers)"
     else:
-        executor = TransformersExecutor(loaded, loading.answerer)
+        executor = TransformersExecutor(loaded, loading.chooser)
         block_bytes, slot_bytes = executor.state_bytes()
         free_bytes = loading.free_host_bytes()
         name = f"cpu (transformers, {threads} threads)"
@@ -67,12 +68,12 @@ class Past:
 
 class TransformersExecutor:
     def __init__(
-        self, model: Any, answerer: Answerer, check_device: Callable[[], None] = lambda: None
+        self, model: Any, chooser: Chooser, check_device: Callable[[], None] = lambda: None
     ) -> None:
         """`check_device` raises if the device is lost."""
         self._check_device = check_device
         self._model = model
-        self._answerer = answerer
+        self._chooser = chooser
         self._arguments = inspect.signature(model.forward).parameters
         self._past_by_block: dict[int, Past] = {}
 
@@ -105,7 +106,7 @@ class TransformersExecutor:
             count = chunk.end - min(predicting_positions(chunk))
             logits = self._forward(chunk.token_ids[: chunk.end], chunk.start, past, count)
             # The positions are consecutive, and end with the chunk's last.
-            [result] = self._answerer.answer([chunk], logits[-count:].split(LOGIT_ROWS))
+            [result] = answer(self._chooser, [chunk], logits[-count:].split(LOGIT_ROWS))
         except Exception as error:
             # After a device-side assert or an illegal address, every call to a GPU fails. Asking
             # it tells those from a fault that touched only this request, whatever their wording.

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import Refusal
+from shardline_shard.base.group import Group
 from shardline_shard.base.host import free_memory_bytes
 from shardline_shard.base.plan import Span
 from shardline_shard.base.tensor_parallel import Share
@@ -71,7 +72,8 @@ class Holdings:
 
         self.lora: Lora | None = None
         self._adapters: dict[str, Adapter] = {}
-        self._wider: list[dict[str, Stack]] = []  # that the next step takes into use
+        self._wider: list[dict[str, Stack]] = []  # that a step takes into use
+        self._brought: set[str] = {""}  # the adapters that any step has named
         if config.num_lora_slots:
             self._table = untied_table(self._spec, shares[0])
             self._room = choosable.first_room(checkpoint.adapters, self._spec, config)
@@ -81,18 +83,26 @@ class Holdings:
             self.add_adapter(adapter.name, adapter, reader)
         reader.close()
 
-    def bring(self, spans: Sequence[Span]) -> None:
-        """Put on the device what these need."""
+    def bring(self, spans: Sequence[Span], group: Group) -> None:
+        """Put on the device what these need. Every rank calls this for the same steps."""
         if (key := spans[0].weights) != self._on_device:
             with self._swapping:
                 exchange(self._ops, self.weights, spare := self._spares.pop(key))
                 if self._on_device is not None:
                     self._spares[self._on_device] = spare
                 self._on_device = key
-        if self.lora:
+        if not self.lora:
+            return
+        keys = dict.fromkeys([span.adapter for span in spans])
+        if not self._brought.issuperset(keys):
+            # Each rank loads in its own time, but all must record their steps anew together.
+            self._brought.update(keys)
+            stacks = self.lora.stacks
             while self._wider:
-                self.lora.replace(self._wider.pop(0))
-            self.lora.place({s.adapter: self._adapters[s.adapter] for s in spans if s.adapter})
+                stacks = self._wider.pop(0)
+            if any(group.exchange(int(stacks is not self.lora.stacks))):
+                self.lora.replace(stacks)
+        self.lora.place({key: self._adapters[key] for key in keys if key})
 
     def add_adapter(self, key: str, adapter: Choosable, base: Reader) -> None:
         config, room = self._config, widened(self._room, [adapter.changes])

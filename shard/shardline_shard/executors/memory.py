@@ -13,8 +13,10 @@ from shardline_shard.checkpoint.record import size_text
 from shardline_shard.model.layers.experts import Experts
 from shardline_shard.model.spec import ModelSpec
 
-LOGIT_ROWS = 128  # that exist at a time on a GPU
-BYTES_PER_LOGIT = 32  # with the copies that sampling makes
+SAMPLER_BYTES = 4096  # for each id, on a GPU
+# With the copies that sampling makes: in torch's calls, and with the Triton kernel.
+BYTES_PER_LOGIT, FUSED_BYTES_PER_LOGIT = 32, 16
+TYPICAL_TOKENS = 512  # that a running request holds
 PLAIN_COPIES = 3  # plain attention copies one layer's part of a sequence's KV, and widens it
 USEFUL_TOKENS = 4096  # of KV, which recurrent state leaves room for unless a length is given
 LEAST_STEP_TOKENS = 256  # that a window has room for, since the self-check chooses its own chunks
@@ -35,12 +37,14 @@ class Needs:
     def of(cls, spec: ModelSpec, config: ShardConfig, can: Capabilities, dtype: str) -> "Needs":
         share = Share(0, config.num_parts)
         layout = spec.states(share)
-        block_bytes = layout.block_bytes(can.block_size, FLOAT_BYTES[dtype], can.value_lanes)
+        value_bytes = 1 if config.kv_cache_dtype else FLOAT_BYTES[dtype]
+        block_bytes = layout.block_bytes(can.block_size, value_bytes, can.value_lanes)
         needs = cls(spec.context_length, max(1, block_bytes), layout.windows, layout.slot_bytes)
         if not can.scratch_bytes:
             return needs
         is_plain = config.disable_custom_kernels or not config.use_flash_attention
-        copy_bytes = PLAIN_COPIES * block_bytes // max(1, len(layout.caches)) * is_plain
+        copies = (PLAIN_COPIES + 2 * bool(config.kv_cache_dtype)) * is_plain
+        copy_bytes = copies * block_bytes // max(1, len(layout.caches))
         return replace(needs, step_bytes=_step_bytes(spec, config, share), copy_bytes=copy_bytes)
 
 
@@ -86,9 +90,20 @@ def plan_memory(
     readable = (free_bytes - working_bytes - slots_bytes) // (needs.block_bytes + needs.copy_bytes)
     affordable = min((budget - slots_bytes) // needs.block_bytes, readable) - can.num_spares
     limits = _with_blocks(limits, config, can, needs.context_length, max(0, affordable))
+    if can.static_shapes and not (can.fixed_slots or config.max_batch_size):
+        # Each size costs graphs, so there are none for more requests than the KV would hold.
+        typical = min(TYPICAL_TOKENS, limits.max_total_tokens)
+        fitting = 2 ** max(1, limits.assured_tokens // typical).bit_length() // 2
+        limits = replace(limits, max_batch_size=min(limits.max_batch_size, max(16, fitting)))
     return MemoryPlan(
         limits, (limits.num_blocks + can.num_spares) * needs.block_bytes + slots_bytes
     )
+
+
+def logit_rows(config: ShardConfig) -> int:
+    """That exist at a time on a GPU."""
+    is_plain = config.disable_custom_kernels
+    return SAMPLER_BYTES // (BYTES_PER_LOGIT if is_plain else FUSED_BYTES_PER_LOGIT)
 
 
 def ways_to_make_room(config: ShardConfig) -> str:
@@ -179,4 +194,4 @@ def _step_bytes(spec: ModelSpec, config: ShardConfig, share: Share) -> int:
     )
     stream = 4 * (spec.hidden_size + len(spec.layers) * spec.per_layer_size)
     layer_bytes = (num_tokens + config.batch_size) * 4 * (stream + 2 * widest)
-    return max(layer_bytes, LOGIT_ROWS * spec.vocab_size * BYTES_PER_LOGIT)
+    return max(layer_bytes, spec.vocab_size * SAMPLER_BYTES)

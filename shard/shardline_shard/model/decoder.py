@@ -19,6 +19,7 @@ from shardline_shard.model.lora.slots import Lora
 from shardline_shard.model.rope import rotations
 from shardline_shard.model.spec import Block, ModelSpec, Pass
 from shardline_shard.ops.interface import KV, Activation, Norm, Ops, Step
+from shardline_shard.ops.spans import Spans
 
 
 class _Branch(NamedTuple):
@@ -56,7 +57,7 @@ class Decoder:
         self.spec = spec
         self.group = group
         is_corrected = any(isinstance(weight, Corrected) for weight in weights.values())
-        self._ops = cast(Ops, CorrectingOps(ops)) if is_corrected else ops
+        self.ops = cast(Ops, CorrectingOps(ops)) if is_corrected else ops
         self._weights = weights
         self._lora = lora
         by_layer: defaultdict[str, dict[str, Any]] = defaultdict(dict)
@@ -82,47 +83,47 @@ class Decoder:
                 norm, out_norm = own.get(f"{role}_norm"), own.get(f"{role}_out_norm")
                 self._branches.append(_Branch(block, own, norm, bool(role), out_norm))
 
-    def forward(self, plan: Sequence[Span], rows: Sequence[int]) -> Tensor:
-        """Compute the plan's tokens, packed end to end, and return the final states of `rows`."""
-        step = self._ops.step(plan, rotations(self.spec.ropes, plan))
-        token_ids = [i for span in plan for i in span.token_ids]
-        positions = [p for span in plan for p in range(span.start, span.end)]
-        share = self.group.share
-        size = share.of(self.spec.vocab_size).size
-        slots = self.slots_of(plan)
-        # In NumPy: once the weights have flushed the caches, each call to torch takes 40 µs.
-        ids = np.array(token_ids)
-        arrays = ids % size, ids // size == share.rank, np.array(positions)
-        table_rows, is_own, places = map(torch.from_numpy, arrays)
-        x = self.embed(table_rows, is_own, places, slots)
-        if len(rows) == len(token_ids):
-            if slots is None and (share == WHOLE or self.group.is_recordable):
-                return self._ops.replay(self.run_layers, x, step)
-            # Ranks may replace their stacks at different steps, and cannot record alone.
-            if slots is not None and share == WHOLE and self._lora and self._lora.is_replayable:
-                return self._ops.replay(_Adapted(self, self._lora.layout), x, step, slots)
-        kept = torch.tensor(rows, dtype=torch.long, device=x.device)
-        return self.run_layers(x, step, kept, slots)
+    def forward(
+        self, plan: Sequence[Span], rows: Sequence[int], ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Compute the plan's tokens, packed end to end. Gives the final states of `rows`, and their
+        LoRA slots if any has one. `ids` take the place of the spans' own, which may be negative."""
+        ops, spans, share = self.ops, Spans.of(plan), self.group.share
+        step, slots = ops.step(spans, rotations(self.spec.ropes, spans)), self._slots_of(spans)
+        ids = is_own = ops.vector(torch.from_numpy(spans.token_ids)) if ids is None else ids
+        if share != WHOLE:
+            size = share.of(self.spec.vocab_size).size
+            ids, is_own = ids % size, ids // size == share.rank
+        x = self.embed(ids, is_own, torch.from_numpy(spans.positions), slots)
+        if len(rows) < len(spans.token_ids):
+            kept = ops.vector(torch.tensor(rows, dtype=torch.long))
+            states = self.run_layers(x, step, kept, slots)
+            return states, None if slots is None else slots.index_select(0, kept)
+        if share == WHOLE or self.group.is_recordable:
+            if slots is None:
+                return ops.replay(self.run_layers, x, step), None
+            if self._lora and self._lora.is_replayable:
+                return ops.replay(_Adapted(self, self._lora.layout), x, step, slots), slots
+        return self.run_layers(x, step, None, slots), slots
 
-    def slots_of(self, plan: Sequence[Span]) -> Tensor | None:
-        """[tokens, 1]: each one's LoRA slot, as the methods below take them, if any has one."""
-        if not (self._lora and any(span.adapter for span in plan)):
+    def _slots_of(self, spans: Spans) -> Tensor | None:
+        """[tokens, 1]"""
+        if not (self._lora and any(adapters := [span.adapter for span in spans])):
             return None
-        slots = np.array(self._lora.slots([span.adapter for span in plan]), np.int32)
-        by_token = slots.repeat([len(span.token_ids) for span in plan])
-        return self._ops.vector(torch.from_numpy(by_token[:, None]))
+        by_token = np.array(self._lora.slots(adapters), np.int32).repeat(spans.counts)
+        return self.ops.vector(torch.from_numpy(by_token[:, None]))
 
     def embed(
         self, table_rows: Tensor, is_own: Tensor, positions: Tensor, slots: Tensor | None = None
     ) -> Tensor:
-        """[tokens] -> `Pass.embedded`. Each token is in the table of just one rank."""
+        """[tokens] -> `Pass.embedded`. If the table is split, each token is in one rank's part."""
         ops, spec, weights = self._ops_for(slots), self.spec, self._weights
 
         def look_up(name: str) -> Tensor:
             rows = ops.embed(weights[name], table_rows)
             if self.group.share == WHOLE:
                 return rows
-            return self.group.all_reduce(rows.masked_fill(~is_own.to(rows.device)[..., None], 0))
+            return self.group.all_reduce(rows.masked_fill(~is_own[..., None], 0))
 
         x = look_up("embedding")
         x = x if spec.embedding_scale == 1 else x * spec.embedding_scale
@@ -170,5 +171,5 @@ class Decoder:
 
     def _ops_for(self, slots: Tensor | None) -> Ops:
         if self._lora and slots is not None:
-            return cast(Ops, LoraOps(self._ops, self._lora, slots))
-        return self._ops
+            return cast(Ops, LoraOps(self.ops, self._lora, slots))
+        return self.ops

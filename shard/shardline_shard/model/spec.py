@@ -54,11 +54,12 @@ class Pass(NamedTuple):
 
     ops: Ops
     step: Step
-    all_reduce: Callable[[Tensor], Tensor]
+    all_reduce: Callable[..., Tensor]  # the group's
     embedded: Tensor  # each token's embedding, and then any that it has for each layer
 
     def wide_norm(self, x: Tensor, norm: WideNorm) -> Tensor:
-        return self.ops.wide_norm(x, self.all_reduce(self.ops.mean_squares(x, norm)), norm)
+        mean_squares = self.all_reduce(self.ops.mean_squares(x, norm), is_exact=True)
+        return self.ops.wide_norm(x, mean_squares, norm)
 
 
 class Block(Protocol):

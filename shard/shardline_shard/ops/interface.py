@@ -128,9 +128,10 @@ class Routing:
 class Ops(Protocol):
     name: str
     block_size: int  # tokens in a KV block
+    records_torch: bool  # `replay` can take a function that also calls torch, on fixed shapes
 
     def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
-        """Store small float32 weights. See `matrix`."""
+        """Store small float32 weights, or a step's integers. See `matrix`."""
 
     def matrix(
         self,

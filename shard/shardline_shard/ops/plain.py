@@ -57,13 +57,19 @@ class Step:
 class PlainOps:
     name = "plain torch"
     block_size = 16
+    records_torch = True
 
     def __init__(
-        self, dtype: torch.dtype, *, quantise: bool = False, device: torch.device | None = None
+        self,
+        dtype: torch.dtype,
+        *,
+        quantise: bool = False,
+        kv_dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
     ) -> None:
         """`device` is where matrices and KV are stored."""
         self._device = device
-        self._dtype = dtype
+        self._dtype, self._kv_dtype = dtype, kv_dtype or dtype
         self._quantise = quantise
 
     def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
@@ -108,7 +114,7 @@ class PlainOps:
 
     def paged(self, state: Paged, num_blocks: int) -> Cache:
         size = 2 - state.is_latent, num_blocks * self.block_size, state.kv_heads, state.head_dim
-        both = torch.empty(size, dtype=self._dtype, device=self._device)
+        both = torch.empty(size, dtype=self._kv_dtype, device=self._device)
         return Cache(both[0], both[-1])
 
     def slots(self, shape: tuple[int, ...], num_slots: int) -> Tensor:

@@ -39,6 +39,9 @@ def storable(heads: Heads, new: list[Tensor], dtype: torch.dtype) -> list[Tensor
     """
     if not new:
         return []
+    if dtype.itemsize == 1:  # it saturates, but an infinity must stay a fault
+        most, wide = torch.finfo(dtype).max, storable(heads, new, torch.float32)
+        return [(each.clamp(-most, most) + each * 0).to(dtype) for each in wide]
     key, value = new[0].to(dtype), new[-1][..., : heads.value_dim].to(dtype)
     is_faulty = ~(value.abs() < torch.inf).all(dim=-1, keepdim=True)
     key, value = key.masked_fill(is_faulty, torch.nan), value.masked_fill(is_faulty, 0)
@@ -68,14 +71,18 @@ def attend(
     return torch.einsum("kg...tc,...ckd->...tkgd", weights, values).flatten(-3)
 
 
-def attention_weights(
-    heads: Heads, scores: Tensor, age: Tensor, sinks: Vector, unseen: float
-) -> Tensor:
+def seen_scores(heads: Heads, scores: Tensor, age: Tensor, unseen: float) -> Tensor:
     """A token that may not be seen gets the score `unseen`."""
     if heads.soft_cap:
         scores = torch.tanh(scores / heads.soft_cap) * heads.soft_cap
     is_unseen = (age < 0) | (age >= heads.window) if heads.window else age < 0
-    scores = scores.masked_fill(is_unseen, unseen)
+    return scores.masked_fill(is_unseen, unseen)
+
+
+def attention_weights(
+    heads: Heads, scores: Tensor, age: Tensor, sinks: Vector, unseen: float
+) -> Tensor:
+    scores = seen_scores(heads, scores, age, unseen)
     if sinks is None:
         return scores.softmax(dim=-1)
     return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1).softmax(dim=-1)[..., :-1]

@@ -13,7 +13,10 @@ TINY = torch.finfo().tiny
 
 
 def rounded(rows: Tensor, packing: Packing = INT8) -> Codes:
-    inputs, size = rows.shape[1], packing.group
+    inputs, size = (
+        rows.shape[1],
+        min(packing.group, rows.shape[1]) if packing.bits == 8 else packing.group,
+    )
     groups = F.pad(rows.float(), (0, -inputs % size)).unflatten(1, (-1, size))
     if packing.kind == "int4":
         scales = _best_scales(groups).to(getattr(torch, packing.scale_dtype))

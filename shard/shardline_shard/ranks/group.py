@@ -41,13 +41,16 @@ class SplitGroup(Group):
     def answers_to(self, order: Load) -> list[Loaded]:
         return self._leader.answers_to(order) if self._leader else []
 
-    def all_reduce(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor, is_exact: bool = False) -> Tensor:
         # Gloo's own sum adds in an order that depends on a value's place in the tensor, and so on
         # the batch. Here it is always the order of the ranks.
         total, *others = self._all_gather(x).unbind()
         for part in others:
             total += part
         return total
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        return self.all_reduce(x * (self.share.rank == 0))
 
     def gather(self, x: Tensor) -> Tensor:
         is_first = self.share.rank == 0
@@ -72,7 +75,7 @@ class GpuGroup(SplitGroup):
 
     is_recordable = True
 
-    def all_reduce(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor, is_exact: bool = False) -> Tensor:
         x = x.contiguous()
         if x.numel():
             with _together(self._pulse):

@@ -4,12 +4,20 @@ The tokenizers library has a streaming decoder, but it cannot be flushed when a 
 character, and it raises on byte sequences that a sampling model does produce.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tokenizers import Tokenizer
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 MAX_WAITING_IDS = 16
+
+
+class _Pieces(dict[int, str]):
+    def __init__(self, spell: Callable[[int], str]) -> None:
+        self._spell = spell
+
+    def __missing__(self, token_id: int) -> str:
+        return self.setdefault(token_id, self._spell(token_id))
 
 
 class Vocabulary:
@@ -23,7 +31,7 @@ class Vocabulary:
         # SentencePiece decoders drop the space that begins a text. A token put in front keeps it.
         self._lead_ids: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_length = len(self.decode(self._lead_ids, continues=False))
-        self._pieces: dict[int, str] = {}
+        self.pieces = _Pieces(self._spell)  # each token as it reads in the middle of a text
 
     def decode(self, token_ids: list[int], *, continues: bool) -> str:
         """The text of these tokens: after other text if `continues`, or else at the very start."""
@@ -32,15 +40,10 @@ class Vocabulary:
         text: str = self.tokenizer.decode(token_ids, skip_special_tokens=False)
         return text
 
-    def piece(self, token_id: int) -> str:
-        """One token as it reads in the middle of a text."""
-        if (piece := self._pieces.get(token_id)) is None:
-            if token_id in self.special_ids:
-                piece = self.tokenizer.id_to_token(token_id) or ""
-            else:
-                piece = self.decode([token_id], continues=True)
-            self._pieces[token_id] = piece
-        return piece
+    def _spell(self, token_id: int) -> str:
+        if token_id in self.special_ids:
+            return self.tokenizer.id_to_token(token_id) or ""
+        return self.decode([token_id], continues=True)
 
 
 class Detokenizer:
@@ -55,6 +58,9 @@ class Detokenizer:
     def push(self, token_id: int) -> str:
         if token_id in self._vocabulary.special_ids:
             return ""
+        piece = self._vocabulary.pieces[token_id]
+        if self._continues and not self._waiting_ids and REPLACEMENT not in piece:
+            return piece
         self._waiting_ids.append(token_id)
         text = self._decode()
         whole = text.rstrip(REPLACEMENT)
@@ -83,6 +89,4 @@ class Detokenizer:
         return ""
 
     def _decode(self) -> str:
-        if self._continues and len(self._waiting_ids) == 1:
-            return self._vocabulary.piece(self._waiting_ids[0])
         return self._vocabulary.decode(self._waiting_ids, continues=self._continues)

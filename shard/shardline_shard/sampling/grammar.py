@@ -73,6 +73,11 @@ class Guide:
         self._caller = caller
         self._on_ready: Callable[[], None] | None = None
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether the next mask is all but sure to be computed in place."""
+        return bool((masks := self._masks()) and masks.is_cheap)
+
     def follow(self, on_ready: Callable[[], None]) -> None:
         """Promise to `look_ahead` after each step, and to run none until `compiled` is done."""
         self._on_ready = on_ready
@@ -80,24 +85,29 @@ class Guide:
 
     def look_ahead(self, token_ids: Sequence[int], prompt_length: int) -> None:
         """Begin on the mask that follows these ids."""
-        # In this order, since another thread may cancel it until it is done.
-        if not self.compiled.done() or self.compiled.cancelled() or self.compiled.exception():
-            return
-        masks = self.compiled.result()
-        if not self._try_in_place(masks, token_ids, prompt_length):
+        if (masks := self._masks()) and not self._try_in_place(masks, token_ids, prompt_length):
             self.compiled = _in_background(_catch_up(masks, self._caller))
             if self._on_ready:
                 self.follow(self._on_ready)
 
     def allowed(self, token_ids: Sequence[int], prompt_length: int) -> NDArray[np.bool_]:
         """For each id, and a few past the last, whether it may follow. Raises RequestError."""
-        masks = self.compiled.result()
-        if not self._try_in_place(masks, token_ids, prompt_length):
-            if self._on_ready:  # only a draft is not foreseen, and its step can end here
+        # The engine has no use for a token whose mask is late: a draft's, or one it took back.
+        is_late = self._on_ready and (self.compiled.cancelled() or not self.compiled.done())
+        masks = None if is_late else self.compiled.result()
+        if not (masks and self._try_in_place(masks, token_ids, prompt_length)):
+            if self._on_ready or not masks:
                 raise RequestError(ErrorCode.INTERNAL, "The grammar's mask is not ready.")
             while not masks.is_ready:
                 masks.work()
         return np.unpackbits(np.frombuffer(masks.bits, np.uint8), bitorder="little").view(np.bool_)
+
+    def _masks(self) -> Masks | None:
+        """Unless a thread has them, or has failed."""
+        # In this order, since another thread may cancel it until it is done.
+        if not self.compiled.done() or self.compiled.cancelled() or self.compiled.exception():
+            return None
+        return self.compiled.result()
 
     def _try_in_place(self, masks: Masks, token_ids: Sequence[int], prompt_length: int) -> bool:
         masks.token_ids += token_ids[prompt_length + self._num_given :]

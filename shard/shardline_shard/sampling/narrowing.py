@@ -67,9 +67,9 @@ class Narrowing(Candidates):
         return torch.from_numpy(whole[None])
 
     @staticmethod
-    def report(ids: int, logprobs: Tensor, logits: Tensor) -> Tensor:
+    def report(ids: float, logprobs: Tensor, logits: Tensor) -> Tensor:
         checksum = float(logits.numpy().min()) + float(logits.numpy().max())
-        return torch.from_numpy(np.array([[ids, logprobs.numpy()[0, ids], checksum]]))
+        return torch.from_numpy(np.array([[ids, logprobs.numpy()[0, int(ids)], checksum]]))
 
     def _id_at(self, place: np.intp) -> int:
         return int(place if isinstance(self._ids, slice) else self._ids[place])

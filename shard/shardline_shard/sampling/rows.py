@@ -1,7 +1,7 @@
 """What a step's rows of logits ask of the sampler, as the few numbers that go to their device."""
 
 import math
-from collections import Counter
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,17 +10,45 @@ from numpy.typing import NDArray
 
 from shardline_shard.base.errors import ErrorCode, RequestError
 from shardline_shard.base.plan import Chunk
-from shardline_shard.base.request import Bans
+from shardline_shard.base.request import Bans, Request
+from shardline_shard.sampling.penalties import Tally
 from shardline_shard.sampling.sampler import HUGE, LOWEST, Settings, uniform
 
 NO_BANS = Bans()
+FRACTION = Settings._fields.index("fraction")
 
 
-class Row(NamedTuple):
-    settings: Settings = Settings()
-    penalties: NDArray[np.float64] | None = None  # [3, ids]: id, repetition penalty, bias
+class Extras(NamedTuple):
+    """What few rows have."""
+
+    penalties: NDArray[np.float32] | None = None  # see Tally
     mask: NDArray[np.uint8] | None = None  # of a grammar and any bans, packed
     num_top: int = 0
+
+
+class Rows(NamedTuple):
+    settings: NDArray[np.float64]  # [rows, the fields of Settings]
+    extras: dict[int, Extras]  # by row
+
+
+class Steering:
+    """What a request asks of all its rows, worked out once."""
+
+    __slots__ = "has_extras", "prompt_length", "seed", "settings", "tally"
+
+    def __init__(self, request: Request) -> None:
+        self.seed, self.prompt_length = request.seed, len(request.prompt_ids)
+        self.settings = struct.pack(f"{len(Settings._fields)}d", *_settings(request))
+        self.tally: Tally | None = None
+        wishes = request.guide, request.top_n_tokens, request.on_logits, request.bans != NO_BANS
+        self.has_extras = request.sampling.is_penalised or any(wishes)
+
+
+def steerings_of(plan: Sequence[Chunk]) -> list[Steering]:
+    return [
+        chunk.notes.get("steering") or chunk.notes.setdefault("steering", Steering(chunk.request))
+        for chunk in plan
+    ]
 
 
 def predicting_positions(chunk: Chunk) -> list[int]:
@@ -29,15 +57,25 @@ def predicting_positions(chunk: Chunk) -> list[int]:
     return [*(p - 1 for p in chunk.scored), *choosing]
 
 
-def settings_at(chunk: Chunk, position: int) -> Settings:
-    request, own = chunk.request, chunk.request.sampling
-    if position + 1 in chunk.scored:
-        return Settings(given=chunk.token_ids[position + 1])
-    if not own.is_random:
+def settings_at(steerings: Sequence[Steering], positions: Sequence[int]) -> NDArray[np.float64]:
+    """For a token that is chosen after each of the positions."""
+    table = np.frombuffer(bytearray().join([each.settings for each in steerings]))
+    table = table.reshape(-1, len(Settings._fields))
+    if table[:, FRACTION].max(initial=-1) >= 0:
+        table[:, FRACTION] = [
+            -1 if own.seed is None or at < 0 else uniform(own.seed, at)
+            for own, position in zip(steerings, positions, strict=True)
+            for at in [position + 1 - own.prompt_length]
+        ]
+    return table
+
+
+def _settings(request: Request) -> Settings:
+    if not (own := request.sampling).is_random:
         return Settings(sampler_logprobs=request.sampler_logprobs)
     return Settings(
         sampler_logprobs=request.sampler_logprobs,
-        fraction=uniform(own.seed, position + 1 - len(request.prompt_ids)),
+        fraction=0,
         scale=min(1 / own.temperature, HUGE),
         floor=max(-HUGE * max(own.temperature, 1 / HUGE), LOWEST),
         top_k=own.top_k or HUGE,
@@ -47,19 +85,19 @@ def settings_at(chunk: Chunk, position: int) -> Settings:
     )
 
 
-def row_at(
+def extras_at(
     chunk: Chunk, position: int, is_spelled: NDArray[np.bool_], eos_ids: Sequence[int]
-) -> Row:
+) -> Extras:
     """This advances a grammar for good. Raises, so that a bad request reaches no other's row."""
     request, penalties, mask = chunk.request, None, None
     is_choice = position + 1 not in chunk.scored
     if is_choice and request.sampling.is_penalised:
-        penalties = _penalties(chunk, position)
-        if not ((penalties[0] >= 0) & (penalties[0] < len(is_spelled))).all():
-            raise IndexError("a penalised or biased id is outside the vocabulary")
+        own: Steering = chunk.notes["steering"]
+        own.tally = own.tally or Tally(request, len(is_spelled))
+        penalties = own.tally.after(chunk.token_ids, chunk.end - chunk.num_drafted, position + 1)
     if is_choice and (request.guide or request.bans != NO_BANS):
         mask = np.packbits(_allowed(chunk, position, is_spelled, eos_ids), bitorder="little")
-    return Row(settings_at(chunk, position), penalties, mask, request.top_n_tokens)
+    return Extras(penalties, mask, request.top_n_tokens)
 
 
 def _allowed(
@@ -86,23 +124,3 @@ def _allowed(
         (unended := allowed.copy())[[*request.stop_ids, *eos_ids]] = False
         return unended if unended.any() else allowed  # as when a grammar is complete
     return allowed
-
-
-def _penalties(chunk: Chunk, position: int) -> NDArray[np.float64]:
-    own, token_ids = chunk.request.sampling, chunk.token_ids[: position + 1]
-    bias = dict(own.logit_bias)
-    if own.frequency_penalty or own.presence_penalty:
-        for each, count in Counter(token_ids[len(chunk.request.prompt_ids) :]).items():
-            bias[each] = bias.get(each, 0) - own.frequency_penalty * count - own.presence_penalty
-    seen = {*token_ids} if own.repetition_penalty != 1 else set()
-    ids, penalty = [*bias, *seen.difference(bias)], min(max(own.repetition_penalty, 1 / HUGE), HUGE)
-    table = np.array([np.fromiter(ids, float), np.full(len(ids), penalty), np.zeros(len(ids))])
-    table[1:, : len(bias)] = [penalty if each in seen else 1 for each in bias], [*bias.values()]
-    return table
-
-
-def penalties_of(rows: list[Row], vocab_size: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """The arguments of `sampler.penalise`."""
-    tables = [(i * vocab_size, r.penalties) for i, r in enumerate(rows) if r.penalties is not None]
-    places = np.concatenate([start + table[0] for start, table in tables]).astype(np.int32)
-    return places, np.concatenate([table[1:] for _, table in tables], axis=1, dtype=np.float32)

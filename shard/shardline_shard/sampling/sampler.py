@@ -21,6 +21,8 @@ HUGE = 1e37  # differences between scores of this size still fit in float32
 LOWEST = -3e38  # the score of a token that is ruled out
 STRETCH = 256  # a running sum costs the square of its length, so a draw takes two short ones
 
+_HASHER, _pack = hashlib.blake2b(digest_size=8), struct.Struct("<QQ").pack
+
 Column = Tensor | float  # [rows, 1], or one number for all rows
 
 
@@ -40,8 +42,8 @@ class Settings(NamedTuple):
 
 def uniform(seed: int, position: int) -> float:
     """A number in [0, 1) that depends on nothing else."""
-    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
+    (hasher := _HASHER.copy()).update(_pack(seed, position))
+    return (int.from_bytes(hasher.digest(), "little") >> 11) * 2.0**-53
 
 
 def penalise(scores: Tensor, places: Tensor, changes: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from shardline_shard.executors.backend import Device, Loading
 from shardline_shard.executors.gpu.precision import lacks_bfloat16, without_bfloat16
 from shardline_shard.model.lora.changes import leans_on_base
 from shardline_shard.model.spec import ModelSpec
-from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.chooser import Chooser
 from shardline_shard.sampling.detokenizer import Vocabulary
 from shardline_shard.sampling.grammar import Grammars
 from shardline_shard.startup.loaded import LoadedModel
@@ -181,5 +181,5 @@ def _load_device(
     module = config.kind.module if is_ours else "foreign"
     load: Callable[[Loading], Device] = import_module(f"shardline_shard.executors.{module}").load
     text = checkpoint.text
-    answerer = Answerer(checkpoint.vocab_size, text.tokenizer.get_vocab().values(), text.eos_ids)
-    return load(Loading(config, checkpoint, reader, group, answerer, enter))
+    chooser = Chooser(checkpoint.vocab_size, text.tokenizer.get_vocab().values(), text.eos_ids)
+    return load(Loading(config, checkpoint, reader, group, chooser, enter))

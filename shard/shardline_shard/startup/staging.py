@@ -48,7 +48,8 @@ def weights_id(config: ShardConfig, checkpoint: Checkpoint, digest: bytes) -> st
     model, text = checkpoint.model, checkpoint.text
     shape = model if isinstance(model, ModelSpec) else checkpoint.config
     chat = text.chat_template, sorted(text.special_tokens.items()), text.sampling_defaults
-    settings = shape, checkpoint.dtype, config.int8, text.eos_ids, chat
+    dtypes = checkpoint.dtype + (config.kv_cache_dtype or "")
+    settings = shape, dtypes, config.int8, text.eos_ids, chat
     return _id(repr((settings, digest[:16])) + text.tokenizer.to_str())
 
 

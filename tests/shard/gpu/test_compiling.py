@@ -25,11 +25,12 @@ SHARED_BYTES = {70: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 )
 def test_each_kernel_compiles_and_none_again_after_start_up(capability, dtype, shapes):
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), dtype]
-    shapes = [*shapes, "experts", "delta_net"]
+    shapes = [*shapes, "experts", "delta_net", "sampler", "e4m3", "e5m2"]
     # Triton keys its cache by the source and by its own version.
     own = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(ROOT / ".pytest_cache" / "triton")}
     kernels = json.loads(subprocess.check_output(command + shapes, env=os.environ | own, cwd=ROOT))
     names = {"attend", "rotate_and_store", "linear", "add_norm", "convolve", "delta_rule"}
+    names |= {"merge", "choose"}
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["is_cubin"]
@@ -38,6 +39,7 @@ def test_each_kernel_compiles_and_none_again_after_start_up(capability, dtype, s
         assert not kernel["is_late"]
         if capability >= 80 and kernel["name"] in ("attend", "linear"):
             assert kernel["has_tensor_cores"]
+            assert kernel["has_wide_loads"]
     # Without tensor cores, attention over heads of 512 numbers outgrows the registers.
     spilling = [kernel["name"] for kernel in kernels if kernel["spilled_bytes"] > 64]
     assert spilling == ["attend"] * 2 * (capability == 70 and "gemma4" in shapes)

@@ -10,9 +10,12 @@ import torch
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.base.errors import ErrorCode, Refusal
 from shardline_shard.base.request import Request, Sampling
-from shardline_shard.executors.memory import BYTES_PER_LOGIT
+from shardline_shard.executors.memory import BYTES_PER_LOGIT, FUSED_BYTES_PER_LOGIT
+from shardline_shard.model.decoder import Decoder
+from shardline_shard.ops.gpu import launches
 from shardline_shard.ops.gpu.runtime import open_gpu
-from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.answers import answer
+from shardline_shard.sampling.chooser import Chooser
 from shardline_shard.sampling.sampler import Candidates
 from shardline_shard.startup.selfcheck.choices import Sieve
 from tests.support import gpus, quantisers
@@ -20,7 +23,7 @@ from tests.support.adapters import save_adapters, trained
 from tests.support.breadth import TYPICAL, mostly_slow
 from tests.support.engines import finish_all, generate, load, random_prompts, tokens_of
 from tests.support.fake_gpu import H100
-from tests.support.fake_gpu.tensors import CPU, HOST_READS, GpuTensors
+from tests.support.fake_gpu.tensors import HOST_READS, GpuTensors, device_of
 from tests.support.gpus import assert_greedy
 from tests.support.models import FAMILIES, POISON, Reference, edit_json, save_tiny
 from tests.support.sampler_faults import SAMPLER_FAULTS
@@ -204,7 +207,45 @@ def test_scoring_a_prompt_of_a_graphs_size_replays_nothing(plug_in, tiny_model):
 
 @pytest.mark.parametrize("spelled", [range(20), range(0, 20, 2)])
 def test_the_gpu_chooses_what_the_host_would(gpu, spelled):
-    gpus.compare_samplers(gpu, spelled)
+    gpus.compare_samplers(gpu, spelled, is_fused=False)
+
+
+@pytest.mark.parametrize(
+    ("size", "spelled", "count"),
+    [
+        (20, range(20), 30),
+        (70, range(0, 70, 2), 25),
+        pytest.param(100, range(97), 400, marks=pytest.mark.slow),
+    ],
+)
+def test_the_samplers_kernel_chooses_what_the_host_would(gpu, monkeypatch, size, spelled, count):
+    monkeypatch.setattr(launches, "SAMPLED_AT_ONCE", 32)
+    gpus.compare_samplers(gpu, spelled, size, count)
+
+
+@pytest.mark.parametrize("has_kernels", [False, True])
+def test_the_next_step_is_launched_before_the_host_waits_and_masks_are_made_meanwhile(
+    plug_in, tmp_path, monkeypatch, has_kernels
+):
+    class Noting(Sieve):
+        def look_ahead(self, token_ids, prompt_length):
+            events.append("mask")
+
+    def requests():
+        drawn = Sampling(temperature=0.8, top_p=0.9, repetition_penalty=2, presence_penalty=1)
+        own = [{"sampling": drawn, "stop": ("no such text",)}, {"guide": Noting(999)}]
+        return [Request((5, 6 + i), 4, ignore_eos=True, **each) for i, each in enumerate(own)]
+
+    model, events = save_tiny(tmp_path, num_hidden_layers=1), []
+    expected = generate(load(model).engine, requests())
+    runtime = plug_in(processors=1)
+    engine = load(model, device="cuda", cuda_graphs=(2,), disable_custom_kernels=not has_kernels)
+    forward, runtime.waits = Decoder.forward, events
+    monkeypatch.setattr(Decoder, "forward", lambda *a: events.append("launch") or forward(*a))
+    events.clear()
+    got = generate(engine.engine, requests())
+    assert events == ["launch", *["launch", "event", "mask"] * 3, "event", "mask"]
+    assert [[t.id for t in own] for own in got] == [[t.id for t in own] for own in expected]
 
 
 def test_no_request_needs_its_logits_on_the_host(plug_in, tiny_model, monkeypatch):
@@ -220,14 +261,17 @@ def test_no_request_needs_its_logits_on_the_host(plug_in, tiny_model, monkeypatc
     expected = generate(load(tiny_model).engine, requests())
     plug_in()
     engine = load(tiny_model, device="cuda", disable_custom_kernels=True).engine
-    check, fetched = GpuTensors._check, []
+    call, fetched = GpuTensors.__torch_function__, []
 
-    def noting(self, name, args, inputs, gpu, target):
-        if gpu and (name in HOST_READS or target == CPU):
+    def noting(self, function, types, args=(), kwargs=None):
+        is_read = function.__name__ in HOST_READS or any(
+            each == "cpu" for each in args[1:2] if isinstance(each, str)
+        )
+        if is_read and device_of(args[0]):
             fetched.append(args[0].numel())
-        check(self, name, args, inputs, gpu, target)
+        return call(self, function, types, args, kwargs)
 
-    monkeypatch.setattr(GpuTensors, "_check", noting)
+    monkeypatch.setattr(GpuTensors, "__torch_function__", noting)
     ids = [[[t.id for t in own] for own in x] for x in (generate(engine, requests()), expected)]
     assert 0 < max(fetched) <= 3 * (7 + 6)  # three numbers for each row
     assert ids[0] == ids[1]
@@ -241,15 +285,21 @@ def test_a_wrong_sampler_on_a_gpu_blocks_readiness(plug_in, tiny_model, tmp_path
         load(tiny_model, device="cuda", max_batch_size=2, max_total_tokens=64, **settings)
 
 
-def test_sampling_stays_within_the_memory_that_is_planned_for_it(plug_in):
+@pytest.mark.parametrize(
+    "most", [BYTES_PER_LOGIT, pytest.param(FUSED_BYTES_PER_LOGIT, marks=pytest.mark.slow)]
+)
+def test_sampling_stays_within_the_memory_that_is_planned_for_it(plug_in, most):
     runtime, size, peak = plug_in(), 4096, [0]
     gpu = open_gpu(ShardConfig("", device="cuda"), 0)
     plan, logits = random_step(0, size, 40)
     rows = torch.cat(logits).bfloat16().to(gpu.device)
     count = runtime.count_bytes
     runtime.count_bytes = lambda more: (count(more), peak.append(runtime.used_bytes))
-    Answerer(size, range(size - 5)).answer(plan, [rows])
-    assert BYTES_PER_LOGIT / 2 < max(peak) / rows.numel() <= BYTES_PER_LOGIT
+    chooser = Chooser(size, range(size - 5))
+    if most == FUSED_BYTES_PER_LOGIT:
+        chooser.kernel = launches.Kernels(rows.dtype, gpu).choose
+    answer(chooser, plan, [rows])
+    assert most / 2 < max(peak) / rows.numel() <= most
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -110,3 +110,14 @@ def test_cudnn_plans_attention_for_each_length_while_it_is_enabled(plug_in):
     for length in (1, 2, 2):
         F.scaled_dot_product_attention(*[torch.ones(1, 1, length, 8, device=device).half()] * 3)
     assert len(runtime.attention_plans) == 2
+
+
+def test_a_queued_copy_arrives_only_once_the_host_has_waited_for_an_event_after_it(x):
+    early, late = torch.cuda.Event(), torch.cuda.Event()
+    early.record()
+    arriving = x.to("cpu", non_blocking=True)
+    late.record()
+    early.synchronize()
+    assert arriving.isnan().all()
+    late.synchronize()
+    assert arriving.tolist() == [1, 1]

@@ -103,7 +103,7 @@ def test_kv_takes_its_share_of_what_the_weights_leave(
     settings = {"max_batch_size": 500, "max_batch_prefill_tokens": 8, "cuda_graphs": ()}
     engine = load(tiny_model, device=machine.kind, cuda_memory_fraction=fraction, **settings).engine
     kv_bytes = (engine.limits.num_blocks + 1) * BLOCK_BYTES
-    weight_bytes = runtime.used_bytes - kv_bytes
+    weight_bytes = runtime.used_bytes - kv_bytes - engine._executor.decoder.ops.tables.blocks.nbytes
     assert 2e5 < weight_bytes < 4e5
     assert kv_bytes == pytest.approx(0.8 * (usable * 10**6 - weight_bytes), abs=2 * BLOCK_BYTES)
 
@@ -120,7 +120,7 @@ def test_use_flash_attention_false_keeps_the_other_kernels(plug_in, tiny_model, 
     runtime = plug_in(V100)
     caplog.set_level(logging.INFO)
     assert_greedy(tiny_model, load(tiny_model, device="cuda", use_flash_attention=False).engine)
-    assert set(runtime.launches) == {"linear", "add_norm"}
+    assert set(runtime.launches) == {"linear", "add_norm", "choose"}
     assert "No CUDA graphs are captured: plain attention has no fixed shapes." in caplog.messages
 
 

@@ -27,7 +27,7 @@ VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
 COLLECTIVES = {"cuda": "nccl", "xpu": "xccl"}
 BOTH = (
     "init device_count get_device_properties set_device get_arch_list empty_cache "
-    "memory_reserved synchronize"
+    "memory_reserved synchronize Event"
 )
 CUDA = "mem_get_info set_per_process_memory_fraction graph_pool_handle graph Stream"
 
@@ -49,6 +49,8 @@ class Runtime:
         self.workspaces = {}  # cuBLAS's, for each stream
         self.fatal_error = None
         self.has_reported_error = False
+        self.waits = []  # of the host: for the whole "device", or for an "event"
+        self.arriving = []  # copies to the host that it has not waited for, and their values
         self._stack = stack
         self._threads = set()
         self._groups = []
@@ -60,9 +62,22 @@ class Runtime:
         """The host learns of it when it next waits for the GPU. From then on, every call fails."""
         self.fatal_error = self.fatal_error or f"CUDA error: {cause}\nCompile with DSA"
 
-    def synchronize(self):
+    def Event(self):
+        before = []
+        return SimpleNamespace(
+            record=lambda: before.extend(self.arriving),
+            synchronize=lambda: self.synchronize(before=before),
+        )
+
+    def synchronize(self, *, before=None):
         if self.capturing:
             raise RuntimeError("synchronize: operation not permitted when stream is capturing")
+        self.waits.append("device" if before is None else "event")
+        arrived = {id(each): each for each in (self.arriving if before is None else before)}
+        self.arriving = [each for each in self.arriving if id(each) not in arrived]
+        with DisableTorchFunction(), torch.inference_mode():
+            for target, values in arrived.values():
+                target.copy_(values)
         if self.fatal_error:
             self.has_reported_error = True
             raise torch.AcceleratorError(self.fatal_error)
@@ -203,6 +218,7 @@ def plugged_in(machine):
         for name in BOTH.split() + CUDA.split() * (machine.kind == "cuda"):
             replace(getattr(torch, machine.kind), name, getattr(runtime, name))
         replace(torch.cuda, "CUDAGraph", type("CUDAGraph", (Graph,), {"runtime": runtime}))
+        replace(torch.backends.cuda, "is_flash_attention_available", lambda: True)
         replace(dist, "is_backend_available", runtime.is_backend_available)
         replace(dist, "new_group", partial(runtime.new_group, dist.new_group))
         for name in ("all_reduce", "gather", "all_to_all_single"):

@@ -56,6 +56,18 @@ def _linear_in_halves(x, weight, bias=None):
     return F.linear(x[..., :half], weight[:, :half], bias) + x[..., half:] @ weight[:, half:].T
 
 
+def _flash_attention(query, keys, values, *, is_causal, scale):
+    """With torch's own conditions for it. Its mask is aligned to the last key."""
+    assert is_causal
+    assert query.dtype == keys.dtype == values.dtype in (torch.float16, torch.bfloat16)
+    assert query.shape[3] in range(8, 257, 8)
+    assert all(each.stride(3) == 1 for each in (query, keys, values))
+    keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (keys, values))
+    scores = query.float() @ keys.float().mT * scale
+    is_later = torch.ones(scores.shape[2:]).triu(scores.shape[3] - scores.shape[2] + 1) > 0
+    return ((scores.masked_fill(is_later, -torch.inf).softmax(3) @ values.float()).to(query.dtype),)
+
+
 class GpuTensors(TorchFunctionMode):
     """Active on a thread from when it sets its device."""
 
@@ -72,7 +84,13 @@ class GpuTensors(TorchFunctionMode):
         if name == "_parse_to":
             return function(*args, **kwargs)
 
+        if name == "pin_memory":
+            assert not gpu, "only the host's memory can be pinned"
+            (pinned := args[0].clone()).untyped_storage().is_locked = True
+            return pinned
+
         target, args = kwargs.get("device"), list(args)
+        is_queued = kwargs.get("non_blocking") or (name == "copy_" and args[2:] == [True])
         if name == "to" and args[1:] and isinstance(args[1], str | torch.device):
             target = args.pop(1)
         target = CPU if name == "cpu" else target and torch.device(target)
@@ -85,7 +103,11 @@ class GpuTensors(TorchFunctionMode):
                     target, *args[1:], **{k: kwargs[k] for k in kwargs.keys() - {"device"}}
                 )
             return function(*args, **kwargs)
-        self._check(name, args, inputs, gpu, target)
+        source = args[name == "copy_"] if is_queued else None
+        if is_queued and (device_of(source) or hasattr(source.untyped_storage(), "is_locked")):
+            assert not runtime.capturing or (device_of(source) and target != CPU)
+        else:
+            self._check(name, args, inputs, gpu, target)
 
         if name in ("to", "cpu") and target:
             dtype = kwargs.get("dtype") or (args[1] if args[1:] else None)
@@ -99,6 +121,9 @@ class GpuTensors(TorchFunctionMode):
             storage = each.untyped_storage()
             if not any(storage is other for other in given) and not device_of(each):
                 self._allocate(storage, name)
+        if is_queued and gpu and target == CPU:
+            runtime.arriving.append((result, result.clone()))
+            spoil(result.untyped_storage())
         if runtime.capturing:
             runtime.capturing.record(function, args, kwargs, result)
         return result
@@ -110,6 +135,9 @@ class GpuTensors(TorchFunctionMode):
         if name == "linear" and args[0].itemsize == 2:
             is_coarse = getattr(torch.backends.cuda.matmul, COARSE_SUM_FLAGS[args[0].dtype])
             function = _linear_in_halves if is_coarse else function
+        if name == "_scaled_dot_product_flash_attention":
+            assert self._runtime.machine.capability >= 8
+            function = _flash_attention
         if name == "scaled_dot_product_attention" and args[0].itemsize == 2:
             self._runtime.plan_attention(args[0].shape, args[1].shape)
         try:

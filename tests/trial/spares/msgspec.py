@@ -25,7 +25,9 @@ class Meta:
 
 
 class Struct:
-    def __init_subclass__(cls, frozen=False, kw_only=False, tag=None, forbid_unknown_fields=False):
+    def __init_subclass__(
+        cls, frozen=False, kw_only=False, tag=None, forbid_unknown_fields=False, gc=True
+    ):
         cls._is_closed = forbid_unknown_fields
         for name, default in [*vars(cls).items()]:
             if name in cls.__annotations__ and isinstance(default, list | dict):

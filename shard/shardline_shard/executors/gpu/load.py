@@ -23,15 +23,17 @@ from shardline_shard.base.phases import Phase
 from shardline_shard.base.plan import Span
 from shardline_shard.checkpoint.library import one_line
 from shardline_shard.executors.backend import Device, Loading
-from shardline_shard.executors.eager import DecoderExecutor, follow
+from shardline_shard.executors.eager import DecoderExecutor
 from shardline_shard.executors.gpu.memory import Memory, explaining_exhaustion
-from shardline_shard.executors.memory import LOGIT_ROWS, Needs
+from shardline_shard.executors.memory import Needs, logit_rows
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.ops.cpu.select import set_threads
 from shardline_shard.ops.gpu.graphs import Graphs
 from shardline_shard.ops.gpu.ops import GpuOps
 from shardline_shard.ops.gpu.runtime import Gpu, open_gpu
+from shardline_shard.ops.gpu.steps import Tables
 from shardline_shard.ops.plain import PlainOps
+from shardline_shard.sampling.sampler import Settings
 
 if TYPE_CHECKING:
     from shardline_shard.ops.gpu.launches import Kernels
@@ -50,12 +52,17 @@ def load(loading: Loading) -> Device:
         loading.reader.dtype,
         _find_kernels(config, gpu, loading.reader.dtype),
         quantise=config.int8,
+        kv_dtype=loading.kv_dtype,
         has_plain_attention=not config.use_flash_attention,
     )
     with explaining_exhaustion(config):
         held = loading.hold(ops, [group.share])
         # Attention is plain too where Triton has turned out not to work.
-        as_run = replace(config, use_flash_attention=not ops.has_plain_attention)
+        as_run = replace(
+            config,
+            use_flash_attention=not ops.has_plain_attention,
+            disable_custom_kernels=not ops.kernels,
+        )
         needs = Needs.of(spec, as_run, can := loading.capabilities, loading.checkpoint.dtype)
         plan = loading.plan_memory(can, memory.free_bytes(), needs)
         limits = plan.limits
@@ -64,17 +71,18 @@ def load(loading: Loading) -> Device:
         )
         _warm_up(loading, gpu, ops, decoder, limits)
 
+    [num_rows] = _of_first_rank(group, [logit_rows(as_run)])
+    explaining = partial(explaining_exhaustion, config)
+    executor = DecoderExecutor(decoder, held, loading.chooser, num_rows, explaining)
     sizes = ops.graphs.sizes if ops.graphs else []
     graphs = f", graphs for batches of {', '.join(map(str, sizes))}" * bool(sizes)
     return Device(
         f"{config.device} ({f'{config.num_ranks} x ' * (config.num_ranks > 1)}{gpu.name}, "
         f"{ops.name}{graphs})",
-        DecoderExecutor(
-            decoder, held, loading.answerer, LOGIT_ROWS, partial(explaining_exhaustion, config)
-        ),
+        executor,
         can,
         plan,
-        partial(follow, decoder, held, logit_rows=LOGIT_ROWS),
+        executor.follow,
         held,
         partial(gpu.runtime.set_device, gpu.device),
     )
@@ -123,17 +131,23 @@ def _warm_up(loading: Loading, gpu: Gpu, ops: GpuOps, decoder: Decoder, limits: 
     sizes = _graph_sizes(loading, ops, limits)
     # Tokens of no request. Their state goes to a block and a slot that the engine does not know.
     tables, slots = [[limits.num_blocks]] * len(limits.windows), (limits.num_slots,) * 2
-    pair, idle = (Span([0] * count, 0, tables, count, count, slots=slots) for count in (2, 1))
+    pair, idle = (Span([0] * n, 0, tables, n, n, slots=slots, key=-1) for n in (2, 1))
+    most = limits.max_batch_size + 1, blocks_for(limits.max_total_tokens, ops.block_size)
+    num_rows, width = _of_first_rank(loading.group, [*most])
+    ops.tables = Tables((len(tables), num_rows, width), gpu.device)
     with _trying(gpu, "--disable-custom-kernels"):
         loading.enter(Phase.COMPILING, "the GPU's kernels")
+        for span in (pair, idle):
+            logits = decoder.logits(decoder.forward([span], [0])[0])
         if ops.kernels:
             ops.kernels.compile_products()
-        for span in (pair, idle):
-            decoder.logits(decoder.forward([span], [0]))
+        if ops.kernels and loading.group.share.rank == 0:
+            loading.chooser.kernel = ops.kernels.choose
+            for scores in (logits, logits.float()):
+                ops.kernels.choose(logits, scores, None, ops.vector(torch.tensor([Settings()])))
     with _trying(gpu, "--cuda-graphs 0"):
         if sizes:
-            longest = blocks_for(loading.spec.context_length, ops.block_size)
-            ops.graphs = Graphs(sizes, idle, min(longest, limits.num_blocks))
+            ops.graphs = Graphs(sizes, idle)
         for number, size in enumerate(sizes, 1):
             loading.enter(Phase.COMPILING, f"CUDA graph {number} of {len(sizes)}")
             decoder.forward([idle] * size, range(size))

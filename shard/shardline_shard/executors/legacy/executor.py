@@ -13,15 +13,16 @@ from torch import Tensor
 
 from shardline_shard.base.errors import RequestError
 from shardline_shard.base.plan import Chunk, ChunkResult
-from shardline_shard.sampling.answers import Answerer
+from shardline_shard.sampling.answers import answer
+from shardline_shard.sampling.chooser import Chooser
 from shardline_shard.sampling.rows import predicting_positions
 
 
 class LegacyExecutor:
-    def __init__(self, model: Any, slot_tokens: int, answerer: Answerer) -> None:
+    def __init__(self, model: Any, slot_tokens: int, chooser: Chooser) -> None:
         self._model = model
         self._slot_tokens = slot_tokens
-        self._answerer = answerer
+        self._chooser = chooser
         self._spoiled_slots: set[int] = set()  # their KV may hold NaN
 
     @torch.inference_mode()
@@ -41,7 +42,7 @@ class LegacyExecutor:
                 logits |= self._prefill(_slot(chunk), chunk.token_ids[: chunk.end])
 
         rows = (logits[_slot(chunk)][None] for chunk in plan if predicting_positions(chunk))
-        return self._answerer.answer(plan, rows)
+        return answer(self._chooser, plan, rows)
 
     def _prefill(self, slot: int, token_ids: Sequence[int]) -> dict[int, Tensor]:
         return self._forward([slot], [token_ids], [range(len(token_ids))])

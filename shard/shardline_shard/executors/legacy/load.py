@@ -69,7 +69,7 @@ def load(loading: Loading) -> Device:
     return Device(
         f"neuron-legacy (transformers-neuronx {library.__version__}, {cores}, "
         f"{limits.num_blocks} x {limits.block_size} tokens)",
-        LegacyExecutor(model, limits.block_size, loading.answerer),
+        LegacyExecutor(model, limits.block_size, loading.chooser),
         config.kind,
         MemoryPlan(limits, shapes.kv_bytes),
     )

@@ -38,21 +38,22 @@ class Runtime(Protocol):
     def fetch(self, values: Tensor, split_axis: int | None) -> Tensor:
         """Back to the host, with no graph."""
 
-    def collectives(self, store: Store) -> Group:
+    def collectives(self, store: Store, dtype: torch.dtype) -> Group:
         """Those that are traced into the graphs."""
 
     def prepare(self, graph: Graph, buckets: Sequence[Bucket]) -> None:
         """Whatever is best done for all buckets at once, before `compile` is called for each."""
 
     def compile(self, graph: Graph | SamplerGraph, bucket: Bucket) -> tuple[Compiled, bool]:
-        """The result keeps the store's caches up to date. Also says whether it was cached."""
+        """The result keeps the store's caches up to date, and sends any of its inputs that are on
+        the host. Also says whether it was cached."""
 
 
 def load_static(loading: Loading, runtime: Runtime) -> Device:
     config, spec, group, shares = loading.config, loading.spec, loading.group, runtime.shares
     store = Store(runtime.place, runtime.fetch)
     dtype, pool_bytes = loading.reader.dtype, runtime.least_pool_bytes
-    ops = StaticOps(store, dtype, len(shares), config.int8, pool_bytes)
+    ops = StaticOps(store, dtype, len(shares), config.int8, pool_bytes, loading.kv_dtype)
 
     # From sizes alone, and not from what is free: the count is part of each graph's shape.
     left = left_by_weights(runtime.memory_bytes, loading.checkpoint.weight_bytes)
@@ -61,9 +62,12 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
     group.require_agreement(hash((*buckets,)), "set of limits")
     buckets += sampler_buckets(limits)
 
-    held, spelled = loading.hold(ops, shares), loading.answerer.spelled_mask
-    inner, mask = runtime.collectives(store), torch.from_numpy(spelled)
+    held, spelled = loading.hold(ops, shares), loading.chooser.spelled_mask
+    inner, mask = runtime.collectives(store, dtype), torch.from_numpy(spelled)
     graph = Graph(spec, store, ops, held.weights, shares, inner, limits, mask, held.lora)
+
+    def place(values: Tensor) -> Tensor:
+        return runtime.place(values, None)
 
     runtime.prepare(graph, buckets)
     compiled, num_cached = {}, 0
@@ -72,7 +76,7 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
         try:
             compiled[bucket], was_cached = runtime.compile(graph.of(bucket), bucket)
             inputs = graph.of(bucket).inputs(bucket)  # a first run loads it
-            results = compiled[bucket]([*inputs[:2], *(runtime.place(x, None) for x in inputs[2:])])
+            results = compiled[bucket]([*inputs[:2], *map(place, inputs[2:])])
             if bucket.stage != "penalise":
                 check_choices(bucket, results, spelled)
         except RuntimeError as error:
@@ -84,6 +88,6 @@ def load_static(loading: Loading, runtime: Runtime) -> Device:
         num_cached += was_cached
     log.info("  Compiled %d graphs, and found %d in the cache", count - num_cached, num_cached)
 
-    executor = StaticExecutor(graph, held, compiled, group, loading.answerer)
+    executor = StaticExecutor(graph, held, compiled, group, loading.chooser, place)
     can = replace(loading.capabilities, most_decode_rows=limits.max_batch_size)
     return Device(runtime.name, executor, can, memory, executor.follow, held)

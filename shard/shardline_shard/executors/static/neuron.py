@@ -7,8 +7,10 @@ every rank and every fine-tune, and all buckets share one copy of the weights an
 import hashlib
 import json
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -62,6 +64,9 @@ class NeuronRuntime:
 
         self.shares: Sequence[Share] = [self._group.share]
         self.name = f"neuron (neuronx-cc {compiler}, {loading.config.num_parts} cores)"
+        # A run returns only when it is over, so rank 0 leaves its runs to one thread.
+        self._runner = ThreadPoolExecutor(1, "neuron")
+        self._fault: BaseException | None = None
         self._versions = compiler, library, _target(flags), _source_digest()
 
     def place(self, values: Tensor, split_axis: int | None) -> Tensor:
@@ -70,8 +75,9 @@ class NeuronRuntime:
     def fetch(self, values: Tensor, split_axis: int | None) -> Tensor:
         return values.cpu()
 
-    def collectives(self, store: Store) -> Group:
-        return Group() if self._group.share == WHOLE else Collectives(self._group.share, store)
+    def collectives(self, store: Store, dtype: torch.dtype) -> Group:
+        share = self._group.share
+        return Group() if share == WHOLE else Collectives(share, store, dtype)
 
     def prepare(self, graph: Graph, buckets: Sequence[Bucket]) -> None:
         """The host's first rank compiles, and the others load what it has saved."""
@@ -103,26 +109,57 @@ class NeuronRuntime:
         def run(inputs: Inputs) -> Sequence[Tensor]:
             held = *store.caches.values(), *(store.weights[handle] for handle in used)
             # With any input on the host, every result would be copied there, the caches too.
-            given = [*(each.to(CORE) for each in inputs[:2]), *inputs[2:], *held]
-            results: Sequence[Tensor] = torch.ops.neuron.forward_v2(given, program)
-            return results[:2]
+            given = [x.to(CORE) if isinstance(x, Tensor) and x.is_cpu else x for x in inputs]
+            if share.rank:
+                return self._forward(program, given, held)
+            results = self._runner.submit(self._forward, program, given, held)
+            count = 1 if bucket.stage == "penalise" else 2
+            return [cast(Tensor, _Later(results, index)) for index in range(count)]
 
         return run, bucket not in self._built
+
+    def _forward(self, program: Any, inputs: Inputs, held: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self._fault:  # of a run whose results nobody has read
+            raise self._fault
+        given = [each.result() if isinstance(each, _Later) else each for each in inputs]
+        try:
+            results: Sequence[Tensor] = torch.ops.neuron.forward_v2([*given, *held], program)
+        except BaseException as error:
+            self._fault = error
+            raise
+        return results[:2]
+
+
+class _Later(NamedTuple):
+    """A result of a run that may not have ended."""
+
+    results: "Future[Sequence[Tensor]]"
+    place: int
+
+    def result(self) -> Tensor:
+        return self.results.result()[self.place]
+
+    def cpu(self) -> Tensor:
+        return self.result().cpu()
 
 
 class Collectives(Group):
     """No constant in a graph may depend on the rank, so the rank's place is a weight."""
 
-    def __init__(self, share: Share, store: Store) -> None:
+    def __init__(self, share: Share, store: Store, dtype: torch.dtype) -> None:
         self.share = share
-        self._store = store
+        self._store, self._dtype = store, dtype
         self._place = store.add_weight(torch.eye(share.num_ranks)[share.rank])
 
-    def all_reduce(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor, is_exact: bool = False) -> Tensor:
+        x = x if is_exact else x.to(self._dtype)
         everyone = [list(range(self.share.num_ranks))]
         xla = import_module("torch_xla.core.xla_model")
         total: Tensor = xla.all_reduce(xla.REDUCE_SUM, x, groups=everyone, pin_layout=False)
-        return total
+        return total.float()
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        return self.all_reduce(x * self._store[self._place][:1], is_exact=True)
 
     def gather(self, x: Tensor) -> Tensor:
         return self.all_reduce((x[:, None] * self._store[self._place][:, None]).flatten(1))

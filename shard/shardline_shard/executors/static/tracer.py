@@ -93,18 +93,20 @@ def _trace(library: Any, graph: Graph | SamplerGraph, bucket: Bucket, folder: Pa
     names = sorted(traced.weight_name_to_idx, key=traced.weight_name_to_idx.get)
     order, weights = [int(name.removeprefix("weight")) for name in names], [*graph.store.weights]
     arguments = [*inputs, *graph.store.caches, *(weights[index] for index in order)]
-    require_interface(traced.metaneff, arguments, len(graph.store.caches))
+    require_interface(traced.metaneff, arguments, len(inputs), len(graph.store.caches))
     (folder / HLO).write_bytes(traced.hlo_module.SerializeToString())
     (folder / INTERFACE).write_bytes(traced.metaneff.SerializeToString())
     (folder / WEIGHTS).write_text(json.dumps(order))
 
 
-def require_interface(metaneff: Any, arguments: Sequence[Tensor], num_caches: int) -> None:
+def require_interface(
+    metaneff: Any, arguments: Sequence[Tensor], num_inputs: int, num_caches: int
+) -> None:
     """The order is private to the library. A change in it is better found before compiling."""
     library = "This version of torch-neuronx traced a graph that"
     if [[*each.shape] for each in metaneff.input_tensors] != [[*each.shape] for each in arguments]:
         raise RuntimeError(f"{library} takes other arguments than inputs, KV and weights in turn")
-    if sorted(metaneff.output_aliases_to.values()) != list(range(2, 2 + num_caches)):
+    if sorted(metaneff.output_aliases_to.values()) != [*range(num_inputs, num_inputs + num_caches)]:
         raise RuntimeError(f"{library} does not update the whole KV cache in place")
 
 

@@ -100,8 +100,8 @@ class XlaRuntime:
             self._mark_sharding(values, self._mesh, axes)
         return values
 
-    def collectives(self, store: Store) -> Group:
-        return StackedGroup(len(self.shares), self.shard) if self._mesh else Group()
+    def collectives(self, store: Store, dtype: torch.dtype) -> Group:
+        return StackedGroup(len(self.shares), dtype, self.shard) if self._mesh else Group()
 
     def prepare(self, graph: Graph, buckets: Sequence[Bucket]) -> None:
         """XLA compiles in this process, one graph at a time."""
@@ -126,7 +126,7 @@ class XlaRuntime:
             core._xla_warm_up_cache(results, [])
 
         def run(inputs: Inputs) -> Sequence[Tensor]:
-            now = [*weights.values(), *caches.values(), *self._send(inputs[:2]), *inputs[2:]]
+            now = [*weights.values(), *caches.values(), *self._send(inputs)]
             arguments = [now[each] if isinstance(each, int) else each for each in sources]
             outputs: Sequence[Tensor] = core._run_cached_graph(key, arguments)
             caches.update(zip(caches, outputs, strict=False))
@@ -135,7 +135,7 @@ class XlaRuntime:
         return run, self._num_compiles() == num_compiles
 
     def _send(self, inputs: Inputs) -> list[Tensor]:
-        return [self.place(each, None) for each in inputs]
+        return [self.place(each, None) if each.is_cpu else each for each in inputs]
 
     def _num_compiles(self) -> int:
         return self._core._xla_counter_value("UncachedCompile") or 0

@@ -95,8 +95,8 @@ class Lora:
 
     @property
     def is_replayable(self) -> bool:
-        """Whether the present step needs nothing but ops that can be recorded."""
-        return self._is_plain and not self.with_copies
+        """Whether the present step needs nothing but what the device can record."""
+        return (self._is_plain or self._ops.records_torch) and not self.with_copies
 
     def place(self, adapters: Mapping[str, Adapter]) -> None:
         """Give each of a step's adapters a slot."""

@@ -36,6 +36,8 @@ from shardline_shard.ops.packing import Packing
 
 
 class CpuOps(RecurrentOps):
+    records_torch = False
+
     def __init__(
         self,
         library: ctypes.CDLL,

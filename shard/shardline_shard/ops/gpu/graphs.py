@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from shardline_shard.base.plan import Span
 from shardline_shard.ops.gpu.steps import Step
@@ -24,11 +23,10 @@ class _Graph:
 
 
 class Graphs:
-    def __init__(self, sizes: Sequence[int], idle: Span, blocks_each: int) -> None:
-        """`idle` pads a step. `blocks_each` is the most that one sequence can have in a table."""
+    def __init__(self, sizes: Sequence[int], idle: Span) -> None:
+        """`idle` pads a step."""
         self.sizes = sorted(sizes)
         self._idle = idle
-        self._blocks_each = blocks_each
         self._pool = torch.cuda.graph_pool_handle()  # only one runs at a time, so they share it
         # The end of any graph frees the cuBLAS workspace of all that were captured on its stream.
         self._stream = torch.cuda.Stream()
@@ -40,23 +38,23 @@ class Graphs:
         size = next((size for size in self.sizes if size >= count), 0)
         if not (size and step.is_decoding):
             return layers(inputs[0], step, *inputs[1:])
-        inputs = [F.pad(each, (0, 0, 0, size - count)) for each in inputs]
         if (graph := self._graphs.get((layers, size))) is None:
-            graph = self._graphs[layers, size] = self._capture(layers, inputs, step.rotations)
-        graph.step.refill([*step.plan, *[self._idle] * (size - count)], step.rotations)
+            graph = self._graphs[layers, size] = self._capture(layers, size, step, inputs)
+        graph.step.refill(step.spans.padded(self._idle, size), step.rotations)
         for own, given in zip(graph.inputs, inputs, strict=True):
-            own.copy_(given)
+            own[:count].copy_(
+                given
+            )  # the rest is what other steps left, which no row of these reads
         graph.captured.replay()
         return graph.out[:count].clone()
 
-    def _capture(self, layers: Layers, inputs: list[Tensor], rotations: Tensor | None) -> _Graph:
+    def _capture(self, layers: Layers, size: int, like: Step, inputs: list[Tensor]) -> _Graph:
         """On idle tokens, since a recurrent state must not take a request's token twice."""
-        (x, *more), own = inputs, [each.clone() for each in inputs]
-        size = len(x)
-        rotations = None if rotations is None else rotations[:, [0] * size]
-        step = Step([self._idle] * size, rotations, x.device, size * (1 + self._blocks_each))
+        own = [each.new_zeros(size, *each.shape[1:]) for each in inputs]
+        rotations = None if like.rotations is None else like.rotations[:, [0] * size]
+        step = Step([self._idle] * size, rotations, like.tables, is_graphs=True)
         # Triton, cuBLAS and NCCL cannot set themselves up in a capture.
-        layers(x.clone(), step, *more)
+        layers(own[0].clone(), step, *own[1:])
         captured = torch.cuda.CUDAGraph()
         # By default, a call from any other thread, such as NCCL's watchdog, spoils the capture.
         with torch.cuda.graph(

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from shardline_shard.base.plan import Span
 from shardline_shard.ops import plain_attention
 from shardline_shard.ops.gpu.graphs import Graphs, Layers
-from shardline_shard.ops.gpu.steps import BLOCK_SIZE, Step
+from shardline_shard.ops.gpu.steps import BLOCK_SIZE, Step, Tables, places
 from shardline_shard.ops.interface import (
     KV,
     Activation,
@@ -29,13 +29,12 @@ from shardline_shard.ops.interface import (
 )
 from shardline_shard.ops.plain import PlainOps
 from shardline_shard.ops.plain_matrix import Matrix
+from shardline_shard.ops.transfers import send
 
 if TYPE_CHECKING:
     from shardline_shard.ops.gpu.launches import Kernels
 
-WIDENED_VALUES = (
-    2**24
-)  # how much of a packed matrix is held as floats at a time, without its kernel
+WIDENED_VALUES = 2**24  # of a packed matrix, that are held as floats at a time without its kernel
 
 
 class GpuOps(PlainOps):
@@ -46,18 +45,20 @@ class GpuOps(PlainOps):
         kernels: "Kernels | None",
         *,
         quantise: bool = False,
+        kv_dtype: torch.dtype | None = None,
         has_plain_attention: bool = False,
     ) -> None:
-        super().__init__(dtype, quantise=quantise, device=device)
+        super().__init__(dtype, quantise=quantise, kv_dtype=kv_dtype, device=device)
         self.has_plain_attention = has_plain_attention or kernels is None
         if kernels:
             self.name = "Triton" + " with plain attention" * has_plain_attention
         self.graphs: Graphs | None = None
+        self.tables = Tables((1, 1, 1), device)  # until the limits are known
         self._device: torch.device
         self.kernels = kernels
 
     def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
-        return values.to(self._device)
+        return send(values, self._device)
 
     def matrix(
         self, parts: Parts, shape: tuple[int, int], bias: Tensor | None, **options: Any
@@ -69,7 +70,7 @@ class GpuOps(PlainOps):
         return matrix
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
-        return Step(plan, rotations, self._device)
+        return Step(plan, rotations, self.tables)
 
     def replay(self, function: Layers, x: Tensor, step: Step, *more: Tensor) -> Tensor:
         if self.graphs:
@@ -77,7 +78,7 @@ class GpuOps(PlainOps):
         return function(x, step, *more)
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        return table.rows(ids.to(self._device))
+        return table.rows(send(ids, self._device))
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x = x.to(self._dtype)
@@ -117,27 +118,27 @@ class GpuOps(PlainOps):
         widths = [count * heads.head_dim for count in heads.counts]
         for own, norm in zip(qkv.split(widths, dim=1), norms or (), strict=False):
             own.copy_(self.add_norm(own, None, norm)[1])
-        return self.kernels.attention(qkv, heads, kv, step, sinks)
+        return self.kernels.attention.attention(qkv, heads, kv, step, sinks)
 
     def _plain_attention(
         self, qkv: Tensor, heads: Heads, norms: Norms, kv: KV, step: Step, sinks: Vector
     ) -> Tensor:
-        cache, table = kv.cache, step.block_table(kv.table, heads.window)
-        positions, spans = step.tiles()[:, 2:].long().unbind(1)
+        positions, offsets = step.sent(places)[1].long().unbind(1)
+        cache, table = kv.cache, step.tables.blocks[kv.table]
 
-        def places(spans: Tensor, positions: Tensor) -> Tensor:
-            blocks = table[table[spans] + positions // BLOCK_SIZE].long()
+        def slots(offsets: Tensor, positions: Tensor) -> Tensor:
+            blocks = table[offsets + positions // BLOCK_SIZE].long()
             return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
 
         query, *new = plain_attention.prepare(qkv, heads, norms, step.sent_rotations, positions)
-        plain_attention.store(heads, cache, places(spans, positions), new)
+        plain_attention.store(heads, cache, slots(offsets, positions), new)
         out = query.new_empty(len(qkv), heads.heads * heads.value_dim)
         for rows, length in step.bundles(heads):
             own, seen = positions[rows], torch.arange(length, device=self._device)[None]
             if heads.window:
                 seen = seen + (own[:, :1] + 1 - heads.window).clamp(min=0)
             # A shorter span repeats its last place, since any other may hold NaN.
-            context = places(spans[rows[:, :1]], seen.minimum(own[:, -1:]))
+            context = slots(offsets[rows[:, :1]], seen.minimum(own[:, -1:]))
             age = own[:, :, None] - seen[:, None]
             out[rows] = plain_attention.attend(heads, cache, query[rows], age, context, sinks)
         return out

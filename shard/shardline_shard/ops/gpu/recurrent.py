@@ -1,16 +1,16 @@
 """Choose the tiles of the kernels in recurrent_kernels.py, and launch them."""
 
-from array import array
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2  # type: ignore[import-untyped]
 
-from shardline_shard.base.plan import Span
 from shardline_shard.ops.gpu import recurrent_kernels as kernels
 from shardline_shard.ops.gpu.steps import Step
 from shardline_shard.ops.interface import DeltaHeads
+from shardline_shard.ops.spans import Integers
 
 CONVOLUTION_TILE = 8, 128  # tokens and channels
 MOST_PARTS = 32  # that share out a span's convolution
@@ -28,7 +28,7 @@ class RecurrentKernels:
         rows, out = max(rows, next_power_of_2(kernel - 1)), x.new_empty(x.shape)
         parts = min(MOST_PARTS, cdiv(len(x) - len(step.plan) + 1, rows))
         kernels.convolve[len(step.plan), cdiv(channels, columns), parts](
-            *(x.contiguous(), taps, step.sent(_spans), history, out),
+            *(x.contiguous(), taps, step.sent(_spans)[1], history, out),
             CHANNELS=channels,
             KERNEL=kernel,
             ROWS=rows,
@@ -47,7 +47,7 @@ class RecurrentKernels:
     ) -> Tensor:
         out = qkv.new_empty(len(qkv), heads.value_heads * heads.value_dim, dtype=torch.float32)
         kernels.delta_rule[len(step.plan), heads.value_heads, cdiv(heads.value_dim, VALUES)](
-            *(qkv.contiguous(), gates.contiguous(), *(*rates, None)[:3], step.sent(_spans)),
+            *(qkv.contiguous(), gates.contiguous(), *(*rates, None)[:3], step.sent(_spans)[1]),
             *(memory, out),
             KEY_HEADS=heads.key_heads,
             VALUE_HEADS=heads.value_heads,
@@ -61,11 +61,8 @@ class RecurrentKernels:
         return out
 
 
-def _spans(plan: Sequence[Span]) -> Sequence[int]:
+def _spans(step: Step) -> Integers:
     """As `recurrent_kernels._span` reads them."""
-    numbers, row = array("i"), 0
-    for span in plan:
-        count, (source, target) = len(span.token_ids), span.slots
-        numbers.extend((row, count, count - span.num_drafted, source if span.start else -1, target))
-        row += count
-    return numbers
+    counts, (sources, targets, drafted) = step.spans.counts, step.spans.slots_and_drafts()
+    sources = np.where(step.spans.starts > 0, sources, -1)
+    return np.array([counts.cumsum() - counts, counts, counts - drafted, sources, targets]).T

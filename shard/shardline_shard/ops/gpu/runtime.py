@@ -31,6 +31,8 @@ class Gpu:
     processors: int  # how many of a kernel's programs it takes to occupy it
     has_bfloat16: bool
     has_tensor_cores: bool  # that Triton uses
+    has_flash_attention: bool = False  # this and the next are torch's own kernels
+    has_grouped_products: bool = False
 
     @property
     def runtime(self) -> Any:
@@ -85,7 +87,11 @@ def open_gpu(config: ShardConfig, rank: int) -> Gpu:
     _configure_cuda_libraries()
     # Before Ampere, torch.cuda.is_bf16_supported() says yes and means a slow emulation.
     is_recent = facts.major >= 8
-    return Gpu(device, facts.name, facts.multi_processor_count, is_recent, is_recent)
+    has_flash = is_recent and torch.backends.cuda.is_flash_attention_available()
+    # Elsewhere torch loops over the matrices on the host.
+    has_grouped = facts.major in (9, 10) and hasattr(torch.nn.functional, "grouped_mm")
+    count = facts.multi_processor_count
+    return Gpu(device, facts.name, count, is_recent, is_recent, has_flash, has_grouped)
 
 
 def _configure_cuda_libraries() -> None:

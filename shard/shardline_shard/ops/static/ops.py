@@ -15,7 +15,8 @@ from torch import Tensor
 from shardline_shard.base.kinds import STATIC_BLOCK_SIZE as BLOCK_SIZE
 from shardline_shard.base.plan import Span
 from shardline_shard.base.states import Paged
-from shardline_shard.ops import plain, plain_attention
+from shardline_shard.ops import plain, plain_attention, rounding
+from shardline_shard.ops.codes import floats
 from shardline_shard.ops.interface import (
     KV,
     Activation,
@@ -29,15 +30,16 @@ from shardline_shard.ops.interface import (
     Vector,
     WideNorm,
 )
-from shardline_shard.ops.packing import Packing
+from shardline_shard.ops.packing import WHOLE_ROW, Packing
 from shardline_shard.ops.plain_matrix import Matrix, tensors_of
 from shardline_shard.ops.plain_recurrent import delta_terms
-from shardline_shard.ops.static import recurrent
-from shardline_shard.ops.static.step import Table
+from shardline_shard.ops.static import attention, recurrent
 from shardline_shard.ops.static.store import HostStore, Region, Store
 
-UNSEEN = -1e30
 GATHER_PASSES = 3  # at worst, a gathered matrix is read, written and read again
+
+# With one scale for each output, the product reads the codes themselves.
+INT8 = Packing("int8", WHOLE_ROW, "float32")
 
 Select = Callable[[Tensor], Tensor]
 
@@ -55,8 +57,9 @@ class StaticOps(plain.PlainOps):
         num_devices: int,
         quantise: bool,
         least_pool_bytes: int,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dtype, quantise=quantise)
+        super().__init__(dtype, quantise=quantise, kv_dtype=kv_dtype)
         self._store = store
         self._num_devices = num_devices
         self._least_pool_bytes = least_pool_bytes
@@ -85,6 +88,8 @@ class StaticOps(plain.PlainOps):
                 values = values.unflatten(0, (count, -1))
             return self.vector(values, is_split=is_split)
 
+        if self._quantise and not (delicate or packing):
+            parts, packing = (rounding.rounded(part, INT8) for part in floats(parts)), INT8
         bias = None if bias is None else bias[:, None]
         whole = super().matrix(parts, shape, bias, delicate=delicate, packing=packing)
         return replace(whole.map(add), stacked=stacked)
@@ -107,7 +112,7 @@ class StaticOps(plain.PlainOps):
 
     def paged(self, state: Paged, num_blocks: int) -> Any:
         shape = num_blocks * BLOCK_SIZE, self._num_devices * state.kv_heads * state.head_dim
-        keys_and_values = [Region(shape, self._dtype) for _ in range(2 - state.is_latent)]
+        keys_and_values = [Region(shape, self._kv_dtype) for _ in range(2 - state.is_latent)]
         self._regions += keys_and_values
         return keys_and_values
 
@@ -131,9 +136,20 @@ class StaticOps(plain.PlainOps):
         return self._rows(table, lambda values: values.index_select(-2, ids)).float()
 
     def linear(self, x: Tensor, matrix: Matrix, select: Select = lambda all: all) -> Tensor:
-        weight = self._rows(matrix, select)
+        packing, scales = matrix.packing, None
+        is_bare = packing and packing.kind == "int8" and packing.group >= matrix.inputs
+        is_bare = (
+            is_bare and matrix.zeros is None and matrix.gains is None and matrix.groups is None
+        )
+        if is_bare and self._dtype != torch.float16:  # which the sums of codes would overflow
+            weight = select(self._store[matrix.weight]).to(self._dtype)
+            scales = self._held(matrix.scales)
+        else:
+            weight = self._rows(matrix, select)
         x = x.to(self._dtype).expand(*weight.shape[:-2], -1, -1)
         out = (x @ weight.transpose(-1, -2)).float()
+        if scales is not None:
+            out = out * select(scales).float().transpose(-1, -2)
         if matrix.bias is None:
             return out
         return out + select(self._store[matrix.bias]).transpose(-1, -2)
@@ -163,13 +179,14 @@ class StaticOps(plain.PlainOps):
         table, positions = step.tables[kv.table], step.positions.flatten()
         norms, rows = [*map(self._bound, norms or ())], self._by_device(qkv)
         query, *new = plain_attention.prepare(rows, heads, norms, step.rotations, positions)
-        new = plain_attention.storable(heads, new, self._dtype)
+        new = plain_attention.storable(heads, new, self._kv_dtype)
         for region, rows in zip(kv.cache, new, strict=False):
             self._store.write(region, table.places, rows.transpose(0, 1).flatten(1))
-        held = [self._fetch(region, heads, table.blocks) for region in kv.cache]
+        held = [self._fetch(region, heads, table.blocks[0]) for region in kv.cache]
         values = held[0][..., : heads.latent] if heads.latent else held[1]
-        out = _attend(heads, query.to(self._dtype), held[0], values, table, self._held(sinks))
-        return out.float().reshape(*qkv.shape[:-1], -1)
+        query, sinks = query.to(self._dtype), self._held(sinks)
+        out = attention.attend(heads, query, held[0], values, step, table, sinks)
+        return out.reshape(*qkv.shape[:-1], -1)
 
     def route(
         self, scores: Tensor, routing: Routing, bias: Vector = None, gains: Vector = None
@@ -262,14 +279,12 @@ class StaticOps(plain.PlainOps):
         return state.masked_fill(is_new.view(-1, *[1] * (state.ndim - 1)), 0)
 
     def _fetch(self, region: Region, heads: Heads, blocks: Tensor) -> Tensor:
-        """[devices, sequences, kv_heads, context, head_dim]
-
-        Devices come first in the products, or the compiler would gather every device's KV on each.
-        """
+        """[devices, blocks, tokens in each, kv_heads, head_dim]"""
         pool, blocks = self._store[region.pool], blocks + region.first // BLOCK_SIZE
-        pages = pool.view(-1, BLOCK_SIZE, pool.shape[1]).index_select(0, blocks.flatten())
-        context = pages.view(len(blocks), -1, self._num_devices, heads.kv_heads, heads.head_dim)
-        return context.permute(2, 0, 3, 1, 4)
+        pages = pool.view(-1, BLOCK_SIZE, pool.shape[1]).index_select(0, blocks).to(self._dtype)
+        return pages.view(*pages.shape[:2], self._num_devices, heads.kv_heads, -1).permute(
+            2, 0, 1, 3, 4
+        )
 
     def _by_device(self, x: Tensor) -> Tensor:
         return x.reshape(self._num_devices, *x.shape[-2:])
@@ -283,24 +298,3 @@ class StaticOps(plain.PlainOps):
     def _rows(self, matrix: Matrix, select: Select = lambda all: all) -> Tensor:
         own = replace(matrix, bias=None).map(lambda handle: select(self._store[handle]))
         return own.widen().to(self._dtype) if own.packing else own.weight
-
-
-def _attend(
-    spec: Heads, query: Tensor, keys: Tensor, values: Tensor, table: Table, sinks: Vector
-) -> Tensor:
-    """[devices, all tokens, heads, head_dim] -> the same, or value_dim"""
-    num_devices, (num_sequences, num_tokens) = len(query), table.positions.shape
-    front = num_devices, num_sequences, spec.kv_heads
-    query = query.reshape(num_devices, num_sequences, num_tokens, spec.kv_heads, -1, spec.head_dim)
-    query = query.permute(0, 1, 3, 4, 2, 5).reshape(*front, -1, spec.head_dim)
-
-    scores = (query @ keys.transpose(-1, -2)).float().unflatten(3, (-1, num_tokens))
-    places = torch.arange(keys.shape[3], dtype=torch.int32, device=keys.device)
-    age = table.positions[:, :, None] - places  # [sequences, tokens, context]
-    if sinks is not None:
-        sinks = sinks.reshape(num_devices, 1, spec.kv_heads, -1, 1, 1)
-    weights = plain_attention.attention_weights(spec, scores, age[:, None, None], sinks, UNSEEN)
-
-    out: Tensor = weights.flatten(3, 4).to(values.dtype) @ values
-    out = out.view(*front, -1, num_tokens, spec.value_dim).permute(0, 1, 4, 2, 3, 5)
-    return out.reshape(num_devices, num_sequences * num_tokens, -1, spec.value_dim)

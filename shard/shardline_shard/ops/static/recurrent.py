@@ -1,59 +1,39 @@
 """The convolution and the delta rule with fixed shapes, and with no loop over tokens.
 
-A prefill graph has one row of many tokens. A decode graph has rows of one token, and consecutive
-rows may be one sequence's: a chain. Each row starts from its chain's state, and gives the state
-after itself. States are [rows, devices x their first axis, ...], as they are stored.
+Consecutive rows of a graph may be one sequence's: a chain. Each row starts from its chain's state,
+and gives the state after itself. States are [rows, devices x their first axis, ...], as stored.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from shardline_shard.base.plan import Span
-from shardline_shard.ops.static.step import Integers, Step
+from shardline_shard.base.limits import blocks_for
+from shardline_shard.ops.static.step import Step
 
-CHUNK_TOKENS = 64  # of a prompt, solved at once: the work for each token grows with it
 LARGEST = 1e30  # a term beyond this is a fault, so no sum of the others can overflow
-
-
-def chains(spans: Sequence[Span], num_rows: int, spare_slot: int) -> Integers:
-    """[3, rows]: the slot that each row reads, the slot that it writes, and its chain's first row.
-
-    To read the spare slot is to start from zeros. What nobody will need is written there.
-    """
-    sources, targets, firsts = table = np.full((3, num_rows), spare_slot, np.int32)
-    firsts[:] = range(num_rows)
-    for row, span in enumerate(spans):
-        if follows := row and span.slots[1] == spans[row - 1].slots[1]:
-            sources[row], firsts[row] = sources[row - 1], firsts[row - 1]
-        elif span.start:
-            sources[row] = span.slots[0]
-        if not span.num_drafted:
-            targets[row] = span.slots[1]
-            if follows:
-                targets[row - 1] = spare_slot
-    return table
 
 
 def convolve(x: Tensor, taps: Tensor, history: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     """[devices, all tokens, channels] -> the same, and the new history"""
     (num_rows, num_tokens), num_kept = step.positions.shape, taps.shape[-1] - 1
-    x = x.unflatten(1, (num_rows, num_tokens))
+    x, rows = x.unflatten(1, (num_rows, num_tokens)), _indices(num_rows, x)
     before = history.unflatten(1, (-1, num_kept)).transpose(0, 1)  # [devices, rows, kept, channels]
     if num_rows > 1:
-        follows = (step.chains[2] < _indices(num_rows, x))[:, None, None]
-        for _ in range(num_kept):  # each turn hands the inputs one row further down a chain
-            after = torch.cat([before[:, :, 1:], x], 2)
+        follows = (step.chains[2] < rows)[:, None, None]
+        for _ in range(blocks_for(num_kept, num_tokens)):  # each hands inputs a row down a chain
+            after = torch.cat([before, x], 2)[:, :, num_tokens:]
             before = torch.where(follows, torch.cat([after[:, :1], after[:, :-1]], 1), before)
     inputs, taps = torch.cat([before, x], 2), taps.reshape(len(x), 1, 1, -1, num_kept + 1)
     out = x * taps[..., num_kept]
     for tap in range(num_kept):
         out = out + inputs[:, :, tap : tap + num_tokens] * taps[..., tap]
-    kept = inputs[:, :, 1:].index_select(2, step.last + _indices(num_kept, x))
+    kept = inputs[:, :, 1:]
+    if num_tokens > 1:
+        places = (rows * kept.shape[2] + step.last)[:, None] + _indices(num_kept, x)
+        kept = kept.flatten(1, 2).index_select(1, places.flatten()).unflatten(1, (num_rows, -1))
     return out.flatten(1, 2), kept.transpose(0, 1).flatten(1, 2)
 
 
@@ -92,30 +72,27 @@ def _decode(
 def _prefill(
     terms: Sequence[Tensor], memory: Tensor, step: Step, corrects: bool
 ) -> tuple[Tensor, Tensor]:
-    """All chunks are solved at once, and then the memory passes through them in turn."""
-    num_tokens = step.positions.shape[1]
-    size, is_padding = min(CHUNK_TOKENS, num_tokens), _indices(num_tokens, memory) > step.last
+    """Each row is a chunk. All are solved at once, and then the memory passes through each."""
+    num_rows, size = step.positions.shape
+    order, follows = _indices(size, memory), step.chains[2] < _indices(num_rows, memory)
     # With no strength and no decay, padding leaves the memory as it is.
-    query, *others = (
-        F.pad(term.masked_fill(is_padding[:, None], 0), (0, 0, 0, -num_tokens % size)).unflatten(
-            1, (-1, size)
-        )
-        for term in terms
-    )
+    is_padding = (order > step.last[:, None])[..., None]
+    query, *others = (t.unflatten(1, (num_rows, size)).masked_fill(is_padding, 0) for t in terms)
     is_faulty, (key, value, strength, log_decay) = _without_faults(*others)
-    order = _indices(size, memory)
     chunks = _solve(
         query, key, strength, log_decay, is_faulty, (order <= order[:, None]).float(), corrects
     )
 
-    memory, outputs = memory[0], []
-    for at in range(query.shape[1]):
+    afters: list[Tensor] = []
+    outputs = []
+    for at in range(num_rows):
         chunk = Chunk(*(each[:, at] for each in chunks))
-        updates = chunk.solver @ (value[:, at] - chunk.fade * (key[:, at] @ memory))
-        outputs.append(chunk.marked_fade * (query[:, at] @ memory) + chunk.scores @ updates)
+        own = torch.where(follows[at], afters[-1], memory[at]) if at else memory[0]
+        updates = chunk.solver @ (value[:, at] - chunk.fade * (key[:, at] @ own))
+        outputs.append(chunk.marked_fade * (query[:, at] @ own) + chunk.scores @ updates)
         keys = chunk.decay[:, -1:] * key[:, at].transpose(1, 2)
-        memory = chunk.marked_fade[:, -1:] * memory + keys @ updates
-    return torch.cat(outputs, 1)[:, :num_tokens], memory[None]
+        afters.append(chunk.marked_fade[:, -1:] * own + keys @ updates)
+    return torch.cat(outputs, 1), torch.stack(afters)
 
 
 class Chunk(NamedTuple):

@@ -9,7 +9,7 @@ from functools import partial
 from shardline_shard.base.errors import Refusal
 from shardline_shard.base.request import Sampling
 from shardline_shard.startup.conformance.judge import Judge
-from shardline_shard.startup.conformance.shapes import Shape, shapes_of, shapes_run
+from shardline_shard.startup.conformance.shapes import Shape, has_buckets, shapes_of, shapes_run
 from shardline_shard.startup.selfcheck.choices import wrong_choice
 from shardline_shard.startup.selfcheck.probes import tokens_to_overlap
 from shardline_shard.startup.selfcheck.texts import TEXTS
@@ -85,7 +85,7 @@ class Checks:
             self._progress(f"bucket {count} of {len(shapes)}, {shape}")
             probes = self._probes_for(shape, shapes)
             for step in play(self._engine, probes):
-                reached.update(shapes_run(step, shapes))
+                reached.update(shapes_run(step, shapes, self._subject))
             watched += [probe for probe in probes if probe.sees_logits]
         self._progress("the buckets' tokens")
         missed = ", ".join(str(shape) for shape in shapes if shape not in reached)
@@ -97,7 +97,9 @@ class Checks:
         label, total = f"the long request of {shape}", self._limits.max_total_tokens
         if shape.tokens > 1:
             # It must be too long for the next context down, and its last stretch for the next size.
-            shorter = max((s.context for s in shapes if s.context < shape.context), default=0)
+            shorter = max(
+                (s.context for s in shapes if s[:2] == shape[:2] and s < shape), default=0
+            )
             below = max(s.tokens for s in (Shape(1, 1, 0), *shapes) if s.tokens < shape.tokens)
             budget, most = self._limits.max_batch_prefill_tokens, max(s.tokens for s in shapes)
             stride = budget if self._engine.capabilities.chunks_prompts else total
@@ -107,6 +109,8 @@ class Checks:
             return [Probe(label, self._fresh(next(fitting, longest)))]
 
         rows = min(shape.sequences, self._num_slots)
+        if has_buckets(self._subject):
+            return self._sharing_a_prompt(shape, rows)
         others = [
             Probe(f"row {row + 1} of {shape}", self._short(row), sees_logits=row == rows - 1)
             for row in range(1, rows)
@@ -116,6 +120,19 @@ class Checks:
         length = min(shape.context, total, spare * self._limits.block_size) - num_tokens
         long = Probe(label, self._fresh(max(1, length)), num_tokens=num_tokens)
         return [long, *self._overlapping(others)]
+
+    def _sharing_a_prompt(self, shape: Shape, rows: int) -> list[Probe]:
+        """Their contexts add up to the shape's, and the prefix cache holds most of that once."""
+        size, num_tokens = self._limits.block_size, self._limits.max_outputs_ahead
+        length = min(shape.context // (rows * size) * size, self._limits.max_total_tokens)
+        shared = self._fresh(max(0, length - num_tokens - 2))
+        probes = [
+            Probe(f"row {row + 1} of {shape}", shared + self._fresh(2), num_tokens=num_tokens)
+            for row in range(rows)
+        ]
+        for probe in probes[1:-1]:
+            probe.sees_logits = False
+        return probes
 
     def _comings_and_goings(self) -> str:
         pause = self._limits.max_outputs_ahead

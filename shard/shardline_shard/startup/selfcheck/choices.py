@@ -22,6 +22,8 @@ LOGPROB_TOLERANCE = 0.02
 class Sieve:
     """A grammar that allows every third id, and others at each position."""
 
+    is_quick = True
+
     def __init__(self, vocab_size: int) -> None:
         self._ids, self.compiled = np.arange(vocab_size), Future[Any]()
         self.compiled.set_result(None)

@@ -10,6 +10,7 @@ from shardline_shard.startup.selfcheck.traffic import DRAWING, NEW_TOKENS, Probe
 
 # Where a batch has no fixed slots, this many stand for all: more than a kernel's tile of rows.
 MAX_TOGETHER = 8
+MAX_WATCHED = 32  # of a static batch's rows, since each one's logits are kept and scored
 MAX_BLOCK_TOKENS = 64  # a larger block holds a whole sequence
 CUE_TOKENS = 6  # repeated from earlier in a prompt, to draw attention there
 
@@ -27,17 +28,20 @@ def short_probes(engine: Engine, vocab_size: int, adapter: str) -> list[Probe]:
 
 
 def run_together(engine: Engine, alone: list[Probe], *, in_every_slot: bool) -> list[Probe]:
-    """The same probes, over and over, in one batch."""
+    """The same probes, over and over, in one batch. Returns those that are to be checked."""
     slots = min(engine.limits.max_batch_size, engine.limits.num_blocks)
     count = slots if in_every_slot else min(MAX_TOGETHER, engine.limits.max_batch_size)
     together = [
         alone[index].again(f"probe {index + 1} in slot {slot + 1} of a batch")
         for slot, index in enumerate(slot % len(alone) for slot in range(count))
     ]
+    watched = {at * (count - 1) // (MAX_WATCHED - 1) for at in range(MAX_WATCHED)}
+    for slot, probe in enumerate(together):
+        probe.sees_logits = slot in watched
     # An adapter must find its own rows among the base model's.
     company = [Probe("a probe of the base model", alone[0].prompt_ids)] if alone[0].adapter else []
     generate(engine, [*together[:1], *company, *together[1:]], tokens_to_overlap(engine, together))
-    return together
+    return [probe for probe in together if probe.sees_logits]
 
 
 def run_long(engine: Engine, vocab_size: int, adapter: str) -> tuple[list[Probe], Probe]:
@@ -79,7 +83,11 @@ def run_plainly(engine: Engine, probe: Probe) -> Probe:
 def tokens_to_overlap(engine: Engine, probes: Iterable[Probe]) -> int:
     """So many that the first probe is still decoding when the last has begun to."""
     limits = engine.limits
-    steps = sum(len(probe.prompt_ids) for probe in probes) // limits.max_batch_prefill_tokens
+    lengths, row = (
+        [len(probe.prompt_ids) for probe in probes],
+        engine.capabilities.prompt_row_tokens,
+    )
+    steps = sum(length + -length % row for length in lengths) // limits.max_batch_prefill_tokens
     return min(max(NEW_TOKENS, steps + NEW_TOKENS // 2), limits.max_outputs_ahead)
 
 

@@ -101,13 +101,14 @@ class World:
             self._peers[0].send(rank)
 
     def sum(self, x):
+        """As in a ring, each partial sum is rounded to the dtype."""
         if self.rank:
-            self._peers[0].send(x.numpy())
-            return torch.tensor(self._peers[0].recv())
-        total = x.numpy() + sum(peer.recv() for peer in self._peers)
+            self._peers[0].send(x.double().numpy())
+            return torch.tensor(self._peers[0].recv()).to(x.dtype)
+        total = sum((torch.tensor(peer.recv()).to(x.dtype) for peer in self._peers), x)
         for peer in self._peers:
-            peer.send(total)
-        return torch.tensor(total)
+            peer.send(total.double().numpy())
+        return total
 
 
 def _connect(address):

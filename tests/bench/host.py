@@ -99,7 +99,16 @@ def engine_at_work(kind, make, vocabulary, options):
     can, rng = KINDS[kind], random.Random(0)
     num_blocks = REQUESTS * 2048 // can.block_size
     limits = Limits(8191, 8192, 8192, REQUESTS, num_blocks, can.block_size)
-    engine = Engine(make(limits), can, limits, vocabulary)
+    executor, launch_s = make(limits), 0
+
+    def run(plan):
+        nonlocal launch_s
+        began = time.perf_counter()
+        results = executor.run(plan)
+        launch_s = time.perf_counter() - began
+        return results
+
+    engine = Engine(SimpleNamespace(run=run), can, limits, vocabulary)
     for _ in range(REQUESTS):
         prompt = tuple(rng.choices(range(300, 3000), k=rng.randrange(100, 1000)))
         engine.submit(Request(prompt, 2 * STEPS, **options))
@@ -111,9 +120,9 @@ def engine_at_work(kind, make, vocabulary, options):
         for sequence, output in outputs:
             assert output.end is None, output.end
             engine.confirm(sequence)
-        return seconds, len(outputs)
+        return launch_s, seconds, len(outputs)
 
-    while step()[1] < REQUESTS:
+    while step()[2] < REQUESTS:
         pass
     return step
 
@@ -128,7 +137,9 @@ def main():
         "graph": lambda *_, **__: nullcontext(),
     }
     paths, missed = {"cuda": on_a_gpu, "tpu": on_a_static_device}, []
-    print("| Requests | GPU | Static |\n|---|---|---|")
+    print(
+        "| Requests | GPU: launching | In all | Static: launching | In all |\n" + "|---" * 5 + "|"
+    )
     with (
         patch.multiple(torch.cuda, **no_graphs),
         patch.object(triton.JITFunction, "run", lambda *_, **__: None),
@@ -141,9 +152,9 @@ def main():
                 step = engine_at_work(kind, make, vocabulary, options)
                 gc.collect()
                 gc.freeze()  # as a shard does
-                times_s, counts = zip(*(step() for _ in range(STEPS)), strict=True)
+                *times_s, counts = zip(*(step() for _ in range(STEPS)), strict=True)
                 assert set(counts) == {REQUESTS}
-                cells.append(1000 * statistics.median(times_s))
+                cells += [1000 * statistics.median(each) for each in times_s]
             print(f"| {name} | {' | '.join(f'{ms:.2f} ms' for ms in cells)} |", flush=True)
             missed += [name] * (name in TARGETED and max(cells) >= TARGET_MS)
     if missed:

@@ -6,6 +6,8 @@ import statistics
 import tempfile
 import time
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,12 +18,20 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from shardline_shard.base.errors import Refusal
+from shardline_shard.base.kinds import KINDS
 from shardline_shard.checkpoint.packings import BY_FLAG
+from shardline_shard.executors.static import xla
+from shardline_shard.executors.static.graph import StackedGroup
+from shardline_shard.ops.cpu import select
+from shardline_shard.ops.plain import PlainOps
+from shardline_shard.ops.rounding import rounded
+from shardline_shard.ops.static import ops as static_ops
 from shardline_shard.startup.selfcheck import verdict
 from tests.support import faults
 from tests.support.engines import load, perplexity
 from tests.support.models import GPT2, GRANITE_MOE, SMOLLM2, save_tiny
 from tests.support.processes import Process, Shard, peak_megabytes
+from tests.support.static import Uncompiled
 
 LLAMA_1B = {
     "hidden_size": 2048,
@@ -123,6 +133,49 @@ def rounding(scratch):
             print(f"  {flag}: {after:.3f}, {after / before - 1:+.1%}", flush=True)
 
 
+def accelerators(scratch):
+    """What only accelerators round, on this CPU."""
+
+    def in_a_ring(group, x, is_exact=False):
+        first, *others = x if is_exact else x.to(group._dtype)
+        return sum(others, first).float()
+
+    def as_static(ops, parts, shape, bias, **options):
+        if options["in_layer"] and not options["delicate"]:
+            parts = (rounded(each, static_ops.INT8) for each in parts)
+            options["packing"] = static_ops.INT8
+        return matrix(ops, parts, shape, bias, **options)
+
+    def in_plain_torch(label, kv_cache_dtype=None, is_int8=False):
+        """Which rounds alike, and is many times quicker here."""
+        kv_dtype = kv_cache_dtype and getattr(torch, kv_cache_dtype.replace("fp", "float"))
+        with (
+            patch.dict(KINDS, cpu=replace(KINDS["cpu"], has_float8=True)),
+            patch.object(select, "PlainOps", partial(PlainOps, kv_dtype=kv_dtype)),
+            patch.object(PlainOps, "matrix", as_static if is_int8 else matrix),
+        ):
+            own = {"quantize": "int8" if is_int8 else None, "kv_cache_dtype": kv_cache_dtype}
+            model = load(SMOLLM2, disable_custom_kernels=True, **checked, **own)
+        found = model.decisions[-1].value
+        print(f"{label}: perplexity {perplexity(model.engine, 4096):.3f}; {found}", flush=True)
+
+    matrix = PlainOps.matrix
+    checked = {"skip_self_check": False, "cache_dir": scratch}
+    in_plain_torch("bfloat16")
+    in_plain_torch("int8 with a scale for each output", is_int8=True)
+    for name in ("fp8_e4m3fn", "fp8_e5m2"):
+        in_plain_torch(f"KV in {name}", name)
+    with (
+        patch.object(xla, "XlaRuntime", Uncompiled),
+        patch.multiple(Uncompiled, memory_bytes=2**31, least_pool_bytes=0),
+        patch.object(StackedGroup, "all_reduce", in_a_ring),
+    ):
+        for count in (1, 8):
+            small = {"max_batch_size": 4, "max_total_tokens": 256, "num_shard": count}
+            found = load(SMOLLM2, device="xla", **checked, **small).decisions[-1].value
+            print(f"Static graphs on {count}: {found}", flush=True)
+
+
 def margins(scratch):
     """Each divergence as a share of its limit: the largest when healthy, the least with a fault."""
 
@@ -159,7 +212,7 @@ def margins(scratch):
 
 
 def main():
-    parts = {part.__name__: part for part in (memory, times, rounding, margins)}
+    parts = {part.__name__: part for part in (memory, times, rounding, accelerators, margins)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     transformers.logging.disable_progress_bar()

@@ -59,11 +59,11 @@ def check(tmp_path):
 @pytest.mark.parametrize(
     ("model", "instance", "flags", "layout", "weight_gb", "kv_gb", "kv_tokens", "graphs"),
     [
-        (LLAMA_3_70B, "ml.inf2.48xlarge", A, ("neuron", 24), 6.2, 0.67, 16384, 18),
-        (CODE_LLAMA_7B, "ml.inf2.xlarge", B, ("neuron", 2), 6.7, 4.3, 16384, 18),
-        (LLAMA_31_70B, "4xA100-40GB", C, ("cuda", 4), 18.7, 4.15, 50_650, 6),
-        (LLAMA_3_8B, "v5e-8", D, ("tpu", 8), 2.0, 0.0021, 64, 5),
-        (LLAMA_2_7B, "v5litepod-8", D, ("tpu", 8), 1.7, 0.0084, 64, 5),
+        (LLAMA_3_70B, "ml.inf2.48xlarge", A, ("neuron", 24), 6.2, 0.67, 16384, 27),
+        (CODE_LLAMA_7B, "ml.inf2.xlarge", B, ("neuron", 2), 6.7, 4.3, 16384, 27),
+        (LLAMA_31_70B, "4xA100-40GB", C, ("cuda", 4), 18.7, 4.15, 50_650, 12),
+        (LLAMA_3_8B, "v5e-8", D, ("tpu", 8), 2.0, 0.0021, 64, 8),
+        (LLAMA_2_7B, "v5litepod-8", D, ("tpu", 8), 1.7, 0.0084, 64, 8),
     ],
     ids=["A", "B", "C", "D, Llama-3", "D, Llama-2"],
 )
@@ -173,8 +173,8 @@ def test_the_hosts_memory_counts_too(check):
 def test_compiling_counts_one_cores_weights_and_kv_and_then_the_compilers(check):
     taken = check(LLAMA_3_70B, "inf2.48xlarge").footprint
     needs = taken.compiling
-    assert needs.tracer_bytes == pytest.approx(6.2e9 + 5.4e9 + 1.5e9, rel=0.02)
-    assert (needs.num_compilers, needs.host_bytes) == (24, taken.host_bytes + 24 * 16 * 2**30)
+    assert needs.tracer_bytes == pytest.approx(6.2e9 + 8.8e9 + 1.5e9, rel=0.02)
+    assert (needs.num_compilers, needs.host_bytes) == (45, taken.host_bytes + 45 * 16 * 2**30)
     assert check(LLAMA_3_8B, "inf2.8xlarge").footprint.compiling.num_compilers == 7
     flags = "--device neuron-legacy --replicas 2 --quantize int8"
     legacy = check(LLAMA_3_8B, "inf2.8xlarge", flags).footprint.compiling

@@ -75,7 +75,7 @@ IDLE = [
 ]
 REFUSED = [
     ("--ngrok", None),
-    ("--kv-cache-dtype", "fp8_e5m2"),
+    ("--kv-cache-dtype", "int4"),
     ("--quantize", "exl2"),
 ]
 SECRETS = "HF_API_TOKEN HF_TOKEN HUGGING_FACE_HUB_TOKEN HUGGINGFACE_TOKEN".split()

@@ -66,16 +66,16 @@ def test_one_core_serves_and_a_second_fine_tune_compiles_only_what_is_damaged(tm
     first, second = (save_tiny(tmp_path / str(seed), "mixtral", seed=seed) for seed in (1, 2))
     with Http("serve", "--model-id", first, *SMALL, env=env) as server:
         assert_serves(server.ready(), first)
-        assert "Compiling: graph 3 of 9, decode 2 x 128" in server.log
+        assert "Compiling: graph 2 of 12, decode 2 x 256" in server.log
     files = sorted((tmp_path / "cache/graphs").glob("*/*/*.neff"))
-    assert (compiles(tmp_path), len(files)) == ([f"-O1 {OURS}"] + [f"-O2 {OURS}"] * 8, 9)
+    assert (compiles(tmp_path), len(files)) == ([f"-O1 {OURS}"] + [f"-O2 {OURS}"] * 11, 12)
     assert max(f.stat().st_size for f in files) < (first / "model.safetensors").stat().st_size / 2
 
     files[0].write_bytes(files[0].read_bytes()[:100])
     with Http("serve", "--model-id", second, *SMALL, env=env) as server:
         assert_serves(server.ready(), second)
-        assert "Compiled 1 graphs, and found 8 in the cache" in server.log
-    assert len(compiles(tmp_path)) == 10
+        assert "Compiled 1 graphs, and found 11 in the cache" in server.log
+    assert len(compiles(tmp_path)) == 13
 
 
 @pytest.mark.slow
@@ -159,7 +159,7 @@ def test_replicas_of_a_split_model_compile_each_graph_once_and_all_at_once(tmp_p
         (tmp_path / "gate").touch()
         wait_until(lambda: server.log.count("Ready: serving") == 2, 180)
         assert_serves(server, tiny_model)
-        assert "Compiling: 9 of 9 compiled" in server.log
+        assert "Compiling: 12 of 12 compiled" in server.log
     assert len(compiles(tmp_path)) == 9
 
 

@@ -10,6 +10,7 @@ import torch
 
 from shardline_proto.shard_pb2 import Grammar
 from shardline_shard.base.errors import ErrorCode, Refusal, RequestError
+from shardline_shard.base.plan import ChunkResult
 from shardline_shard.base.request import Request
 from shardline_shard.engine.engine import Engine
 from shardline_shard.sampling.grammar import Guide
@@ -120,8 +121,7 @@ def test_that_property_fails_if_stalled_requests_are_left_out_of_a_step(loaded, 
         def run(self, plan):
             active = [chunk for chunk in plan if chunk.end > chunk.start]
             answers = iter(loaded.engine._executor.run(active))
-            idle = loaded.engine._executor._chooser.answer
-            return [next(answers) if c.end > c.start else idle([c], ())[0] for c in plan]
+            return [next(answers) if c.end > c.start else ChunkResult() for c in plan]
 
     def check():
         for request, outputs, is_whole in churn(fresh_engine(loaded, Forgetful()), seed=1):

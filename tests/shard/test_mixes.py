@@ -2,11 +2,11 @@
 
 import os
 from collections import Counter, deque
-from dataclasses import replace
 from itertools import islice
 from unittest.mock import patch
 
 import pytest
+from msgspec.structs import replace
 
 from shardline_shard.base.plan import Chunk
 from shardline_shard.engine.blocks import block_key
@@ -14,8 +14,9 @@ from shardline_shard.engine.scheduler import Scheduler
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.engine.state_manager import StateManager
 from shardline_shard.ops.cpu.library import supported_sets
-from shardline_shard.sampling import masks, rows
+from shardline_shard.sampling import masks
 from shardline_shard.sampling.answers import Answer
+from shardline_shard.sampling.chooser import Chooser
 from tests.support.adapters import save_adapters
 from tests.support.breadth import mostly_slow
 from tests.support.engines import load
@@ -142,16 +143,16 @@ def one_prefix_cache_for_all_adapters():
 
 
 def penalties_that_forget_what_came_before_a_resume():
-    penalties = rows._penalties
+    extras_at = Chooser.extras_at
 
-    def wrong(chunk, position):
+    def wrong(self, chunk, position):
         request, token_ids = chunk.request, chunk.token_ids
         start = len(request.prompt_ids)
         forgotten = [0] * len(request.generated_ids)
         ids = [*token_ids[:start], *forgotten, *islice(token_ids, start + len(forgotten), None)]
-        return penalties(replace(chunk, token_ids=ids), position)
+        return extras_at(self, replace(chunk, token_ids=ids), position)
 
-    return patch.object(rows, "_penalties", wrong)
+    return patch.object(Chooser, "extras_at", wrong)
 
 
 def a_preempted_request_that_keeps_its_count_of_computed_tokens():
@@ -172,8 +173,8 @@ def a_preempted_request_that_keeps_its_count_of_computed_tokens():
 def a_chunk_that_starts_one_token_late():
     advance = Scheduler._advance
 
-    def wrong(self, sequence, count):
-        chunk = advance(self, sequence, count)
+    def wrong(self, sequence, count, place):
+        chunk = advance(self, sequence, count, place)
         is_hit = chunk.start and not chunk.samples and not chunk.scored and count > 1
         return replace(chunk, start=chunk.start + 1) if is_hit else chunk
 

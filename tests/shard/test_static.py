@@ -104,6 +104,8 @@ def test_every_bucket_matches_with_a_pool_for_each_layer(tmp_path, monkeypatch):
 
 def by_rows(num_devices, matrix=PlainOps.matrix):
     def rounded_first(self, parts, shape, bias, *, delicate=False, **options):
+        if not options.get("in_layer"):
+            return matrix(self, parts, shape, bias, delicate=delicate, **options)
         whole = torch.cat([*parts])
         parts = whole.unflatten(1, (num_devices if shape[1] != 96 else 1, -1))
         scales = parts.abs().amax(2, keepdim=True) / 127

@@ -186,7 +186,10 @@ def test_experts_match_whether_gathered_or_all_computed(
 
     def through(ops, devices):
         own = [each[devices].flatten(0, 1) for each in weights]
-        return [ops.matrix([w], w.shape, w[:, 0] if bias else None, stacked=18) for w in own]
+        return [
+            ops.matrix([w], w.shape, w[:, 0] if bias else None, stacked=18, in_layer=True)
+            for w in own
+        ]
 
     store, ops = static_ops(num_devices, quantise)
     stacks, reference = through(ops, slice(None)), PLAIN

@@ -4,6 +4,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import torch
+from msgspec import structs
 
 from shardline_shard.engine.blocks import BlockPool
 from shardline_shard.engine.scheduler import Scheduler
@@ -14,15 +15,15 @@ from shardline_shard.ops.codes import Codes
 
 
 def wrong_rope_base():
-    rotation = rope.rotation
+    rotation = rope._rotation
     return patch.object(
-        rope, "rotation", lambda r, plan: rotation(replace(r, theta=r.theta / 10), plan)
+        rope, "_rotation", lambda r, plan: rotation(replace(r, theta=r.theta / 10), plan)
     )
 
 
 def with_blocks(chunk, blocks):
     """In place of its first table."""
-    return replace(chunk, tables=[blocks, *chunk.tables[1:]])
+    return structs.replace(chunk, tables=[blocks, *chunk.tables[1:]], key=0)
 
 
 def crossed_kv_slots():
@@ -89,7 +90,7 @@ def wrong_input(is_hit):
     def spoil(chunk):
         ids = [*chunk.token_ids]
         ids[chunk.end - 1] = 3 + ids[chunk.end - 1] % 7
-        return replace(chunk, token_ids=ids)
+        return structs.replace(chunk, token_ids=ids)
 
     def spoiled(self, plan):
         return run(self, [spoil(c) if is_hit(row, c) else c for row, c in enumerate(plan)])
@@ -129,10 +130,10 @@ def lost_end_of_chunk():
     """A chunk that is not a prompt's last leaves out what is past its last whole block."""
     advance = Scheduler._advance
 
-    def wrong(self, sequence, count):
-        chunk = advance(self, sequence, count)
+    def wrong(self, *given):
+        chunk = advance(self, *given)
         whole = chunk.end - chunk.end % self._limits.block_size
-        return chunk if chunk.samples or whole <= chunk.start else replace(chunk, end=whole)
+        return chunk if chunk.samples or whole <= chunk.start else structs.replace(chunk, end=whole)
 
     return patch.object(Scheduler, "_advance", wrong)
 

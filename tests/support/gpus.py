@@ -71,10 +71,13 @@ def compare_foreign_engine(gpu, folder):
     assert_greedy(model, loaded.engine)
 
 
-def run_self_check(gpu, folder, dtype, quantize=None, limits=FEW_PROBES, spread=0.1, **shape):
+def run_self_check(
+    gpu, folder, dtype, quantize=None, kv_cache_dtype=None, limits=FEW_PROBES, spread=0.1, **shape
+):
     """Returns what it found."""
     model = save_tiny(folder / "model", spread=spread, **shape)
     settings = {"dtype": dtype, "quantize": quantize, "cache_dir": str(folder), **limits}
+    settings["kv_cache_dtype"] = kv_cache_dtype
     loaded = load(model, device=gpu.device.type, skip_self_check=False, **settings)
     [found] = (each.value for each in loaded.decisions if each.topic == "self-check")
     assert "Triton" in loaded.device

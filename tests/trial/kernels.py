@@ -10,9 +10,15 @@ from tests.support.packed import PACKINGS
 
 
 def checks(gpu, is_small):
-    def check(name, compare, dtype, *case, quantise=False, **options):
+    def check(name, compare, dtype, *case, quantise=False, kv_dtype=None, **options):
         def run(folder):
-            compare(gpu_ops.make(gpu, dtype, quantise=quantise), gpu, dtype, *case, **options)
+            compare(
+                gpu_ops.make(gpu, dtype, quantise=quantise, kv_dtype=kv_dtype),
+                gpu,
+                dtype,
+                *case,
+                **options,
+            )
 
         if dtype != BF16 or gpu.has_bfloat16:
             yield f"{name}, {str(dtype).removeprefix('torch.')}", run
@@ -21,7 +27,7 @@ def checks(gpu, is_small):
     products, norms = [*gpu_ops.PRODUCTS], [*gpu_ops.NORMS]
     stacks = {**gpu_ops.STACKS}
     if not is_small:
-        products += [(half, rows, [4096, 2048], 4096, False) for rows in (1, 32, 300)]
+        products += [(half, rows, [4096, 2048], 4096, False) for rows in (1, 32, 300, 600)]
         norms += [(half, (300, width), False, True) for width in (4096, 8192)]
         norms += [(half, (300, 4096), False, False, 32)]
         for n in (1, 32, 600):
@@ -49,8 +55,13 @@ def checks(gpu, is_small):
     yield from check("norm that overflows", gpu_ops.check_overflow, torch.float32)
     for name, case in gpu_ops.ATTENTIONS.items():
         yield from check(f"rope and attention, {name}", gpu_ops.compare_attention, *case)
+    for own in gpu_ops.FLOAT8S:
+        yield from check(f"KV in {own}", gpu_ops.compare_float8, F16, kv_dtype=own)
     if is_small:
         return
+    case = half, SHAPES["llama"], 64, False
+    name, own = "attention over 8-bit KV", gpu_ops.FLOAT8S[0]
+    yield from check(name, gpu_ops.compare_attention, *case, kv_dtype=own, longest=200)
     name = "Qwen3.5's {} on 600 tokens"
     yield from check(
         name.format("convolution"), gpu_ops.compare_convolution, half, 8192, 4, longest=600

@@ -24,6 +24,7 @@ from shardline_shard.engine.engine import Engine
 from shardline_shard.executors.backend import Loading
 from shardline_shard.executors.gpu.load import load
 from shardline_shard.model.layers.attention import Attention
+from shardline_shard.ops.gpu import vendor
 from shardline_shard.sampling.chooser import Chooser
 from shardline_shard.sampling.detokenizer import Vocabulary
 from tests.support import tokenizers
@@ -33,10 +34,13 @@ from tests.support.shapes import SHAPES
 
 LAYER_BYTES, OTHER_BYTES = 7 * 10**8, 4 * 10**9  # with its KV, and room to spare
 
-WARM = Sampling(temperature=0.8)
+WARM = Sampling(temperature=0.8, top_p=0.9)
 # The requests, their prompts' length, and how they sample.
 DECODES = [(1, 512, Sampling()), (1, 8000, Sampling()), (32, 512, Sampling()), (32, 512, WARM)]
+DECODES += [(256, 256, Sampling())]
 PREFILLS = [512, 2048, 8000]
+# NVIDIA's figures for the SXM card, and the shares of them that Llama-3-8B in 16 bits should reach.
+H100_BYTES_PER_S, H100_FLOPS, DECODE_GOAL, PREFILL_GOAL = 3.35e12, 989e12, 0.85, 0.6
 
 
 def checks(gpu, is_small):
@@ -46,7 +50,16 @@ def checks(gpu, is_small):
         yield f"the shape of {name}, in {half}", partial(run, name=name)
     if not is_small:
         yield f"int8 in {half}", partial(run, quantize="int8")
+        yield f"int4 in {half}", partial(run, quantize="int4")
+        yield f"{half}, with 8-bit KV", partial(run, kv_cache_dtype="fp8_e4m3fn")
+        for name in ("Llama-3-8B", "experts"):
+            yield f"{name}, without torch's own kernels", partial(only_triton, run, name=name)
         yield f"{half}, without graphs", partial(run, cuda_graphs=())
+
+
+def only_triton(run, folder, **settings):
+    with patch.multiple(vendor, has_sound_attention=lambda *_: 0, has_sound_products=lambda *_: 0):
+        run(folder, **settings)
 
 
 def measure(gpu, is_small, folder, name="Llama-3-8B", **settings):
@@ -65,7 +78,7 @@ def measure(gpu, is_small, folder, name="Llama-3-8B", **settings):
             f"{name}, with {layers} of its 32 layers",
             shape | {"num_hidden_layers": layers},
         )
-    settings |= {"cuda_graphs": (2,)} if is_small else {"max_batch_total_tokens": 32 * 1024}
+    settings |= {"cuda_graphs": (2,)} if is_small else {"max_batch_total_tokens": 96 * 1024}
     config = ShardConfig(str(folder), device=gpu.device.type, prefix_caching=False, **settings)
 
     began = time.monotonic()
@@ -73,14 +86,22 @@ def measure(gpu, is_small, folder, name="Llama-3-8B", **settings):
     print(f"{name}, on {device.name}: ready in {time.monotonic() - began:.0f} s.")
     assert "Triton" in device.name, "the kernels are not in use"
 
+    has_goals = "H100 80GB HBM3" in gpu.name and name.startswith("Llama-3-8B, with 32")
+    has_goals = has_goals and not (config.quantize or config.kv_cache_dtype)
     for count, length, sampling in [(2, 3, WARM)] if is_small else DECODES:
+        if count * (length + 128) > engine.limits.max_batch_total_tokens and not is_small:
+            continue
         seconds, context = time_decode(engine, count, length, sampling, 2 if is_small else 64)
-        read_bytes = decode_bytes(spec, config.int8, count, context)
+        read_bytes = decode_bytes(spec, config, count, context)
         print(
-            f"Decode, {count} x {length} tokens{' at a temperature' * sampling.is_random}: "
+            f"Decode, {count} x {length} tokens{' with top-p' * sampling.is_random}: "
             f"{1e3 * seconds:.2f} ms a step, {count / seconds:,.0f} tokens/s, "
             f"{read_bytes / seconds / bytes_per_s:.0%} of the bandwidth"
         )
+        if has_goals and count == 1:
+            print(
+                f"  {read_bytes / seconds / H100_BYTES_PER_S:.0%} of peak; goal {DECODE_GOAL:.0%}"
+            )
     for length in [8] if is_small else PREFILLS:
         [prompt] = random_prompts([length])
         seconds = median_seconds(gpu, partial(prefill, engine, prompt), 1 if is_small else 3)
@@ -88,6 +109,9 @@ def measure(gpu, is_small, folder, name="Llama-3-8B", **settings):
             f"Prefill, {length} tokens: {1e3 * seconds:.1f} ms, {length / seconds:,.0f} tokens/s, "
             f"{prefill_operations(spec, length) / seconds / flops:.0%} of the arithmetic"
         )
+        if has_goals:
+            share = prefill_operations(spec, length) / seconds / H100_FLOPS
+            print(f"  {share:.0%} of peak; goal {PREFILL_GOAL:.0%}")
 
 
 def limits_of(gpu, dtype, is_small):
@@ -157,15 +181,16 @@ def share_chosen(spec, weight):
     return spec.layers[0].feed_forward.routing.chosen / weight.stacked if weight.stacked else 1
 
 
-def decode_bytes(spec, is_int8, count, context):
+def decode_bytes(spec, config, count, context):
     """That a step must move, if tokens choose experts evenly. A slot is read and then written."""
     weights = sum(
-        weight.loaded_bytes(2, is_int8) * (1 - (1 - share_chosen(spec, weight)) ** count)
+        weight.loaded_bytes(2, config.int8) * (1 - (1 - share_chosen(spec, weight)) ** count)
         for name, weight in spec.weights().items()
         if name != "embedding"
     )
     states = spec.states()
-    return weights + context * states.block_bytes(1, 2) + 2 * count * states.slot_bytes
+    token_bytes = states.block_bytes(1, 1 if config.kv_cache_dtype else 2)
+    return weights + context * token_bytes + 2 * count * states.slot_bytes
 
 
 def prefill_operations(spec, length):

@@ -38,12 +38,12 @@ def measure(folder, num_layers):
     save_tiny(folder, num_hidden_layers=num_layers)
     with (
         patch.object(Graph, "run", timing(Graph.run, traces)),
-        patch.multiple(loading, buckets_for=largest, sampler_buckets=lambda _: []),
+        patch.object(loading, "buckets_for", largest),
     ):
         engine = load(folder, device="xla", cache_dir=folder, **shape).engine
     engine.step = timing(engine.step, steps)
     generate(engine, [Request(p, 80, ignore_eos=True) for p in random_prompts([8] * BATCH)])
-    medians = map(statistics.median, (steps[18:78], traces))
+    medians = map(statistics.median, (steps[34:78], traces))
     print(f"| {num_layers} |", " | ".join(f"{s * 1000:.1f} ms" for s in medians), "|", flush=True)
 
 

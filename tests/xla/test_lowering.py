@@ -162,7 +162,9 @@ def test_every_graph_keeps_the_neuron_compilers_rules(build, family, num_ranks, 
         assert hlo.count(" all-reduce(") == (num_sums + MORE_SUMS.get(family, 0)) * (num_ranks > 1)
 
         sums = re.findall(r"= \((\w+)\[.* all-reduce\(", hlo)
-        narrow = [each for each in sums if each == settings.get("dtype", "float32").replace("loat", "")]
+        narrow = [
+            each for each in sums if each == settings.get("dtype", "float32").replace("loat", "")
+        ]
         assert len(sums) == hlo.count(" all-reduce(")
         assert len(narrow) >= (num_sums - 1) * (num_ranks > 1)  # all but the tokens' ids
 
@@ -183,7 +185,9 @@ def test_a_prompt_has_no_loop_over_tokens_and_routing_none_over_experts(build):
         return Bucket(1, 1, 8) if count == 1 else Bucket(count // 32, 32, 8)
 
     def lowered(num_experts, *counts):
-        graph, _ = build("qwen3_5_moe_text", shape=MANY_EXPERTS | {"num_experts": num_experts}, max_batch_size=8)
+        graph, _ = build(
+            "qwen3_5_moe_text", shape=MANY_EXPERTS | {"num_experts": num_experts}, max_batch_size=8
+        )
         return {count: hlo_of(lower(graph, shape(count))[0]) for count in counts}
 
     few, many = lowered(64, 1, 256), lowered(512, 1, 128, 256)
@@ -209,7 +213,7 @@ def test_a_product_reads_int8_weights_with_nothing_between_but_a_conversion(buil
             if carried & {*re.findall(r"%([\w.-]+)", rest)}:
                 is_free = opcode in ("convert", "transpose", "reshape", "broadcast")
                 carried.add(name) if is_free else readers.append(opcode)
-        assert sorted(readers) == ["dot"] * (num_weights - 1) + ["gather"]  # the embedding's
+        assert sorted(readers) == ["dot"] * (num_weights - 2) + ["gather", "multiply"]  # the ends'
 
 
 def test_the_tracer_fetches_a_graphs_scalars_and_no_second_copy_of_its_weights(build, monkeypatch):

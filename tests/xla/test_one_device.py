@@ -30,7 +30,11 @@ def test_a_family_matches_with_no_compile_no_trace_and_its_kv_in_place(serve, tm
         assert addresses(server.store) == before
 
 
-@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"kv_cache_dtype": "fp8_e4m3fn"}, *map(broad, ROUNDED)], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{"dtype": "bfloat16"}, {"kv_cache_dtype": "fp8_e4m3fn"}, *map(broad, ROUNDED)],
+    ids=str,
+)
 def test_fewer_bits_pass_the_self_check(serve, tmp_path, settings):
     with serve(save_tiny(tmp_path, spread=0.05), **settings) as server:
         assert server.get("/info").json()["self_check"] == "verified"

@@ -118,7 +118,8 @@ class Engine:
         """Note that the caller has one more of the sequence's outputs, so it may run further."""
         with self._changed:
             sequence.num_uncollected -= 1
-            self._changed.notify()
+            if sequence.num_uncollected == self.limits.max_outputs_ahead - 1:
+                self._changed.notify()
 
     def cancel(self, sequence: Sequence) -> None:
         """Free the sequence's blocks at once. A planned step may still write to them, which is

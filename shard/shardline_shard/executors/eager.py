@@ -43,7 +43,7 @@ class DecoderExecutor:
             last, ids = self._choose(), None
             if spans.token_ids.min() < 0:
                 assert last is not None
-                ids = self.decoder.ops.vector(last.resolve(spans.token_ids))
+                ids = self.decoder.ops.send(last.resolve(spans.token_ids))
             self.decoder.group.announce(step := Step(spans, rows))
             self._last, self._unchosen = answers, self._logits(step, ids)
         return self._results(answers)
@@ -53,7 +53,7 @@ class DecoderExecutor:
         """Play the part of a rank other than 0."""
         step.spans, ids = (spans := Spans.of(step.spans)), None
         if spans.token_ids.min() < 0:
-            ids = self.decoder.ops.vector(torch.from_numpy(spans.token_ids))
+            ids = self.decoder.ops.send(torch.from_numpy(spans.token_ids))
         for _ in self._logits(step, ids):
             pass
 

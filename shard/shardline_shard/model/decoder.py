@@ -90,13 +90,13 @@ class Decoder:
         LoRA slots if any has one. `ids` take the place of the spans' own, which may be negative."""
         ops, spans, share = self.ops, Spans.of(plan), self.group.share
         step, slots = ops.step(spans, rotations(self.spec.ropes, spans)), self._slots_of(spans)
-        ids = is_own = ops.vector(torch.from_numpy(spans.token_ids)) if ids is None else ids
+        ids = is_own = ops.send(torch.from_numpy(spans.token_ids)) if ids is None else ids
         if share != WHOLE:
             size = share.of(self.spec.vocab_size).size
             ids, is_own = ids % size, ids // size == share.rank
         x = self.embed(ids, is_own, torch.from_numpy(spans.positions), slots)
         if len(rows) < len(spans.token_ids):
-            kept = ops.vector(torch.tensor(rows, dtype=torch.long))
+            kept = ops.send(torch.tensor(rows, dtype=torch.long))
             states = self.run_layers(x, step, kept, slots)
             return states, None if slots is None else slots.index_select(0, kept)
         if share == WHOLE or self.group.is_recordable:
@@ -111,7 +111,7 @@ class Decoder:
         if not (self._lora and any(adapters := [span.adapter for span in spans])):
             return None
         by_token = np.array(self._lora.slots(adapters), np.int32).repeat(spans.counts)
-        return self.ops.vector(torch.from_numpy(by_token[:, None]))
+        return self.ops.send(torch.from_numpy(by_token[:, None]))
 
     def embed(
         self, table_rows: Tensor, is_own: Tensor, positions: Tensor, slots: Tensor | None = None

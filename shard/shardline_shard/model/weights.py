@@ -63,6 +63,7 @@ class Loader:
             (first.shape[0] * len(parts), first.shape[1]),
             bias,
             delicate=first.delicate,
+            in_layer="." in name,
             is_split=first.is_split,
             stacked=first.stacked,
             packing=first.packing,

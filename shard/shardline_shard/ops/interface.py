@@ -131,7 +131,7 @@ class Ops(Protocol):
     records_torch: bool  # `replay` can take a function that also calls torch, on fixed shapes
 
     def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
-        """Store small float32 weights, or a step's integers. See `matrix`."""
+        """Store small float32 weights. See `matrix`."""
 
     def matrix(
         self,
@@ -140,6 +140,7 @@ class Ops(Protocol):
         bias: Tensor | None,
         *,
         delicate: bool = False,
+        in_layer: bool = False,
         is_split: bool = True,
         stacked: int = 0,
         packing: Packing | None = None,
@@ -147,9 +148,10 @@ class Ops(Protocol):
         """Store a matrix of [outputs, inputs], given as stretches of its outputs.
 
         With a `packing` they are codes, and none spans two matrices of a stack. Otherwise they are
-        values, which ops that quantise round to int8, unless they are `delicate`. If it `is_split`,
-        and this process drives several devices, each one's outputs come in turn. If it is
-        `stacked`, a device's outputs are those of so many matrices in turn, for `grouped_linear`.
+        values, which ops that quantise round to int8, unless they are `delicate`; one that is
+        `in_layer` can bear coarser scales than the head. If it `is_split`, and this process drives
+        several devices, each one's outputs come in turn. If it is `stacked`, a device's outputs
+        are those of so many matrices in turn, for `grouped_linear`.
         """
 
     def blank(self, stacked: int, shape: tuple[int, int], *, is_split: bool) -> Matrix:
@@ -179,6 +181,9 @@ class Ops(Protocol):
         `rotations` is [ropes, tokens, cosine and sine, dim / 2]. The result is valid until
         the next call.
         """
+
+    def send(self, integers: Tensor) -> Tensor:
+        """A step's own, to the device."""
 
     def replay(
         self, function: Callable[..., Tensor], x: Tensor, step: Step, *more: Tensor

@@ -82,6 +82,7 @@ class PlainOps:
         bias: Tensor | None,
         *,
         delicate: bool = False,
+        in_layer: bool = False,
         is_split: bool = True,
         stacked: int = 0,
         packing: Packing | None = None,
@@ -122,6 +123,9 @@ class PlainOps:
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         return Step(plan, rotations)
+
+    def send(self, integers: Tensor) -> Tensor:
+        return integers
 
     def replay(
         self, function: Callable[..., Tensor], x: Tensor, step: Step, *more: Tensor

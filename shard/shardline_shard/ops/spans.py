@@ -67,6 +67,8 @@ class Spans(list[Span]):
 
 
 def integers(values: Sequence[int]) -> Integers:
+    if isinstance(values, range):
+        return np.arange(values.start, values.stop)
     return np.fromiter(values, np.int64, len(values))
 
 

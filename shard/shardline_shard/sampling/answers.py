@@ -135,7 +135,7 @@ class Answers:
 
     def settings(self, places: Places, num_rows: int) -> NDArray[np.float64]:
         """The other rows choose greedily."""
-        table = settings_at([self._steerings[index] for index in places.chunks], places.positions)
+        table = settings_at([*map(self._steerings.__getitem__, places.chunks)], places.positions)
         for at, (answer, position) in self._among(places, range(len(table))).items():
             if position + 1 in answer.chunk.scored:
                 table[at] = Settings(given=answer.chunk.token_ids[position + 1])

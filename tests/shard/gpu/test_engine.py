@@ -152,7 +152,7 @@ def test_an_adapter_shares_a_step_with_its_base_and_no_graph_leaves_it_out(gpu, 
     options = {"target_modules": "all-linear", "use_dora": True}
     listed, references = save_adapters(model, tmp_path, tuned=options)
     engine = load(model, device=gpu.device.type, cuda_graphs=(2,), lora_adapters=listed).engine
-    [prompt] = random_prompts([3])
+    graphs, [prompt] = engine._executor.decoder.ops.graphs, random_prompts([3])
     requests = [
         Request(prompt, count, ignore_eos=True, adapter=name)
         for name, count in {"tuned": 2, "": 3}.items()
@@ -161,6 +161,7 @@ def test_an_adapter_shares_a_step_with_its_base_and_no_graph_leaves_it_out(gpu, 
         assert len(tokens) == request.max_new_tokens
         ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
         references[request.adapter].assert_greedy(prompt, ids, logprobs)
+    assert gpu.device.type != "cuda" or len(graphs._graphs) == 2  # DoRA's steps have their own
 
 
 def test_a_request_that_overflows_spoils_no_other(gpu, scripted_model):
@@ -331,3 +332,22 @@ def test_updates_compile_nothing_and_the_captured_graphs_follow_them(plug_in, tm
     at_start = set(runtime.compiled)
     assert_updates_match(model, tmp_path, old, new, count=3)
     assert runtime.compiled == at_start
+
+
+@pytest.mark.slow
+def test_8_bit_kv_passes_the_self_check(gpu, tmp_path):
+    gpus.run_self_check(gpu, tmp_path, "float16", kv_cache_dtype="fp8_e4m3fn")
+
+
+@pytest.mark.parametrize(
+    ("family", "device", "message"),
+    [
+        ("llama", "cpu", "needs a GPU or a TPU, and this is cpu"),
+        ("llama", "neuron", "needs a GPU or a TPU, and this is neuron"),
+        ("gpt_neox", "cuda", "run on transformers, which cannot take --kv-cache-dtype"),
+    ],
+)
+def test_8_bit_kv_is_refused_where_it_cannot_be_held(plug_in, tmp_path, family, device, message):
+    plug_in()
+    with pytest.raises(Refusal, match=message):
+        load(save_tiny(tmp_path, family), device=device, kv_cache_dtype="fp8_e5m2")

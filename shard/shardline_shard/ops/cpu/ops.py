@@ -68,6 +68,7 @@ class CpuOps(RecurrentOps):
         bias: Tensor | None,
         *,
         delicate: bool = False,
+        in_layer: bool = False,
         is_split: bool = True,
         stacked: int = 0,
         packing: Packing | None = None,
@@ -109,6 +110,9 @@ class CpuOps(RecurrentOps):
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         self._caller.step.fill(plan, rotations, self.block_size, (self._threads, self._tile_rows))
         return self._caller.step
+
+    def send(self, integers: Tensor) -> Tensor:
+        return integers
 
     def replay(
         self, function: Callable[..., Tensor], x: Tensor, step: Step, *more: Tensor

@@ -58,7 +58,7 @@ class GpuOps(PlainOps):
         self.kernels = kernels
 
     def vector(self, values: Tensor, *, is_split: bool = False) -> Tensor:
-        return send(values, self._device)
+        return values.to(self._device)
 
     def matrix(
         self, parts: Parts, shape: tuple[int, int], bias: Tensor | None, **options: Any
@@ -71,6 +71,9 @@ class GpuOps(PlainOps):
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
         return Step(plan, rotations, self.tables)
+
+    def send(self, integers: Tensor) -> Tensor:
+        return send(integers, self._device)
 
     def replay(self, function: Layers, x: Tensor, step: Step, *more: Tensor) -> Tensor:
         if self.graphs:

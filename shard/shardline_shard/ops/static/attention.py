@@ -86,7 +86,7 @@ def _by_block(
     weights = (scores - peaks.index_select(1, rows)[..., None]).exp()
     totals = by_row(weights.sum(-1), 0).sum(-1)
     totals = totals if sinks is None else totals + (sinks[:, None] - peaks).exp()
-    weights = weights / totals.index_select(1, rows)[..., None]
+    weights = weights / totals.clamp(min=1).index_select(1, rows)[..., None]
     # A weight of 0 would not keep NaN from the other rows, so a fault goes around the product.
     parts = weights.masked_fill(~(weights <= 2), 0).to(values.dtype) @ values.transpose(2, 3)
     out = (~is_others).to(parts.dtype).expand(len(parts), -1, -1) @ parts.flatten(2)

@@ -78,6 +78,7 @@ class StaticOps(plain.PlainOps):
         bias: Tensor | None,
         *,
         delicate: bool = False,
+        in_layer: bool = False,
         is_split: bool = True,
         stacked: int = 0,
         packing: Packing | None = None,
@@ -88,7 +89,7 @@ class StaticOps(plain.PlainOps):
                 values = values.unflatten(0, (count, -1))
             return self.vector(values, is_split=is_split)
 
-        if self._quantise and not (delicate or packing):
+        if self._quantise and in_layer and not (delicate or packing):
             parts, packing = (rounding.rounded(part, INT8) for part in floats(parts)), INT8
         bias = None if bias is None else bias[:, None]
         whole = super().matrix(parts, shape, bias, delicate=delicate, packing=packing)

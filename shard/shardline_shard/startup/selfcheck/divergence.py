@@ -16,6 +16,8 @@ LIMITS = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2, "int8": 5e-2}
 # The least rounding can send a token to another expert, which is no fault but moves that token a
 # long way. So a mixture of experts is judged by its median, and more loosely.
 EXPERTS_LIMITS = {"float32": 1e-3, "float16": 5e-2, "bfloat16": 5e-2, "int8": 0.12}
+for limits in (LIMITS, EXPERTS_LIMITS):
+    limits |= {"fp8_e4m3fn": 0.12, "fp8_e5m2": 0.3}
 
 
 @dataclass(frozen=True)

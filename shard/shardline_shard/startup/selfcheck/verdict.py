@@ -65,7 +65,8 @@ class Subject:
     @property
     def yardstick(self) -> Yardstick:
         has_experts = any(".experts." in name for name in self.checkpoint.tensors)
-        return Yardstick("int8" if self.config.int8 else self.checkpoint.dtype, has_experts)
+        own = self.config.kv_cache_dtype or ("int8" if self.config.int8 else self.checkpoint.dtype)
+        return Yardstick(own, has_experts)
 
     def reference(self, spec: ModelSpec) -> Reference:
         tensors = self.checkpoint.tensors
@@ -193,5 +194,6 @@ def _rope_faults(ours: Turn, theirs: Turn) -> Iterator[str]:
 
 
 def _refusal(difference: str, config: ShardConfig) -> Refusal:
-    remedy = REMEDY.format(", or leave out --quantize" if config.int8 else "")
+    flags = ["--quantize"] * config.int8 + ["--kv-cache-dtype"] * bool(config.kv_cache_dtype)
+    remedy = REMEDY.format("".join(f", or leave out {flag}" for flag in flags))
     return Refusal(f"The self-check failed: {difference}. {remedy}")

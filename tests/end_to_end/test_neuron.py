@@ -225,3 +225,13 @@ def test_two_cores_take_an_adapter_and_new_weights_and_compile_nothing(tmp_path)
         assert test_updates.update(server, new).ok
         assert_serves(server, new)
         assert compiles(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_graphs_for_another_batch_size_are_not_taken_from_the_cache(tmp_path):
+    env, model = stand_in(tmp_path), save_tiny(tmp_path / "model", num_hidden_layers=1)
+    same_kv = ("--max-total-tokens", 128, "--max-batch-total-tokens", 128, "--device", "neuron")
+    for size in (4, 5):
+        with Http("serve", model, *same_kv, "--max-batch-size", size, env=env) as server:
+            assert server.ready().generate("a", max_new_tokens=2)["generated_text"]
+            assert "and found 0 in the cache" in server.log

@@ -169,7 +169,7 @@ class Answers:
             ready, is_first = self._ready(own), False
 
     def wait_for(self, values: Tensor) -> None:
-        """So that a step with nothing to read still ends only once the device has run it."""
+        """So that a step ends only once its last run has, even if that has nothing to read."""
         self._unread.append(fetch(values))
 
     def resolve(self, token_ids: Integers) -> Tensor:

@@ -157,7 +157,9 @@ def test_an_adapter_shares_a_step_with_its_base_and_no_graph_leaves_it_out(gpu, 
         Request(prompt, count, ignore_eos=True, adapter=name)
         for name, count in {"tuned": 2, "": 3}.items()
     ]
-    for request, tokens in zip(requests, generate(engine, requests), strict=True):
+    # The second round's graph was captured before its prompts ran.
+    replies = [tokens for _ in range(2) for tokens in generate(engine, requests)]
+    for request, tokens in zip(requests * 2, replies, strict=True):
         assert len(tokens) == request.max_new_tokens
         ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
         references[request.adapter].assert_greedy(prompt, ids, logprobs)

@@ -98,7 +98,7 @@ class StaticExecutor:
             inputs = self._graph.packed(bucket, layout, settings)
             choices, logits = self._compiled[bucket]([*inputs, *earlier])
             choose = partial(sample, partial(self._run_stage, bucket.rows), self._chooser, choices)
-            if own.stop == len(spans) and not answers.places.rows:
+            if own.stop == len(spans) and not places.rows:
                 answers.wait_for(choices)
             yield partial(answers.settle, places, logits, settings, choose)
 

@@ -83,7 +83,8 @@ class NeuronRuntime:
         """The host's first rank compiles, and the others load what it has saved."""
         config, store, share = self._loading.config, graph.store, self._group.share
         shapes = [(tuple(each.shape), each.dtype) for each in (*store.weights, *store.caches)]
-        folder = cache_folder(config, self._versions, graph.spec, shapes, share.num_ranks)
+        counts = share.num_ranks, graph.most_rows
+        folder = cache_folder(config, self._versions, graph.spec, shapes, counts)
         self._neffs = Neffs(self._loading, graph, folder)
         compiles = share.rank == config.ranks_of(config.node_rank)[0]
         try:

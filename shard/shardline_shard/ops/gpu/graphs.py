@@ -54,7 +54,9 @@ class Graphs:
         rotations = None if like.rotations is None else like.rotations[:, [0] * size]
         step = Step([self._idle] * size, rotations, like.tables, is_graphs=True)
         # Triton, cuBLAS and NCCL cannot set themselves up in a capture.
-        layers(own[0].clone(), step, *own[1:])
+        # On copies, or an order that is kept for a tensor would be left out of the graph.
+        x, *more = (each.clone() for each in own)
+        layers(x, step, *more)
         captured = torch.cuda.CUDAGraph()
         # By default, a call from any other thread, such as NCCL's watchdog, spoils the capture.
         with torch.cuda.graph(

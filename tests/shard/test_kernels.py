@@ -38,7 +38,7 @@ def make_ops(request, tmp_path_factory):
     assert path, "the package's build did not compile the kernels"
     if request.param not in supported_sets():
         path = tmp_path_factory.mktemp("simde") / "avx512.so"
-        flags = "-Og -shared -fPIC -fopenmp -ffp-contract=off -mavx2 -mfma -mf16c -Wno-psabi"
+        flags = "-Og -shared -fPIC -ffp-contract=off -mavx2 -mfma -mf16c -Wno-psabi"
         includes = ["-I", Path(__file__).parent / "simde", "-I", simde_include_folder()]
         source = ROOT / "shard/shardline_shard/ops/cpu/kernels/avx512.c"
         subprocess.run(["cc", *flags.split(), *includes, source, "-o", path, "-lm"], check=True)

@@ -1,6 +1,7 @@
 """Load the compiled kernels, and declare their structures and functions to ctypes."""
 
 import ctypes
+import platform
 from ctypes import Structure, c_float, c_int64, c_uint8, c_void_p
 from enum import IntEnum
 from importlib.util import find_spec
@@ -14,25 +15,10 @@ INT4 = 7  # nibbles that are multiplied as whole numbers
 
 
 class Kernel(IntEnum):
-    EMBED = 0
-    LINEAR = 1
-    ADD = 2
-    ADD_NORM = 3
-    ACTIVATE = 4
-    GATE = 5
-    ATTENTION = 6
-    ROUTE = 7
-    GROUPED_LINEAR = 8
-    WEIGHTED_SUM = 9
-    CONVOLVE = 10
-    DELTA_RULE = 11
-    LINEAR_BY_HEAD = 12
-    AFFINE = 13
-    COLUMNS = 14
-    JOIN = 15
-    MEAN_SQUARES = 16
-    WIDE_NORM = 17
-    ADD_GROUPED = 18
+    LINEAR, GROUPED_LINEAR, LINEAR_BY_HEAD, ADD_GROUPED = range(4)
+    ATTENTION, CONVOLVE, DELTA_RULE, PACK = range(4, 8)
+    EMBED, ADD, ADD_NORM, ACTIVATE, GATE, ROUTE, WEIGHTED_SUM = range(8, 15)
+    AFFINE, COLUMNS, JOIN, MEAN_SQUARES, WIDE_NORM = range(15, 20)
 
 
 def address(tensor: torch.Tensor | None) -> int:
@@ -126,6 +112,8 @@ class CallStruct(Structure):
 
 def supported_sets() -> list[str]:
     """The instruction sets that this CPU runs, best first. ATEN_CPU_CAPABILITY can lower them."""
+    if platform.machine() == "aarch64":
+        return ["neon"]
     sets = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
     return sets.get(torch.backends.cpu.get_cpu_capability(), [])
 
@@ -137,12 +125,13 @@ def library_path(instruction_set: str) -> str | None:
 
 
 def load_library(path: str) -> ctypes.CDLL:
-    # torch is imported by now, so the library binds to torch's OpenMP runtime and shares its
-    # threads. Two pools spinning on the same cores would slow both.
     library = ctypes.CDLL(path)
+    # Two pools of threads on the same cores would slow both. Each OpenMP runtime has this call.
+    parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    c_void_p.in_dll(library, "parallel").value = ctypes.cast(parallel, c_void_p).value
     library.run.argtypes, library.run.restype = [c_void_p, c_int64, c_void_p, c_int64], None
-    library.pack_panels.argtypes, library.pack_panels.restype = [c_void_p] * 3 + [c_int64] * 3, None
-    library.rounded_width.argtypes = [c_void_p]
+    library.rounded_width.argtypes = library.attention_scratch.argtypes = [c_void_p]
     library.grouped_scratch.argtypes = [c_void_p, c_int64, c_int64, c_int64]
     library.rounded_width.restype = library.grouped_scratch.restype = c_int64
+    library.attention_scratch.restype = c_int64
     return library

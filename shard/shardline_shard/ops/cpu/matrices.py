@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from shardline_shard.ops import rounding
 from shardline_shard.ops.codes import Codes, floats, from_nibbles, placed, to_nibbles
-from shardline_shard.ops.cpu.library import CODED, DTYPE_CODES, INT4, PACKED, MatrixStruct, address
+from shardline_shard.ops.cpu.library import CODED, DTYPE_CODES, INT4, PACKED, CallStruct, Kernel, MatrixStruct, address
 from shardline_shard.ops.cpu.memory import Arena
 from shardline_shard.ops.interface import Parts
 from shardline_shard.ops.packing import INT8, TABLES, Packing
@@ -185,8 +185,9 @@ class Store:
         for own, stretch in stretches:
             panels = stretch.bfloat16().contiguous()
             is_left_out = torch.zeros(len(panels), inputs, dtype=torch.bool)
-            addresses = ctypes.byref(struct), address(panels), address(is_left_out)
-            self._library.pack_panels(*addresses, own.start, len(panels), self._threads)
+            addresses = ctypes.addressof(struct), address(panels), 0, 0, address(is_left_out)
+            call = CallStruct(Kernel.PACK, len(panels), 0, 0, own.start, *addresses)
+            self._library.run(ctypes.byref(call), 1, None, self._threads)
             panel, own_inputs = is_left_out.nonzero(as_tuple=True)
             kept.append(panels[panel, :, own_inputs])
             kept_inputs.append(own_inputs.int())

@@ -108,7 +108,7 @@ class CpuOps(RecurrentOps):
         return Cache(state, self._dtype, num_blocks, keys, values)
 
     def step(self, plan: Sequence[Span], rotations: Tensor | None) -> Step:
-        self._caller.step.fill(plan, rotations, self.block_size, (self._threads, self._tile_rows))
+        self._caller.step.fill(plan, rotations, self.block_size, self._tile_rows)
         return self._caller.step
 
     def send(self, integers: Tensor) -> Tensor:
@@ -211,7 +211,8 @@ class CpuOps(RecurrentOps):
             raise ValueError(f"The step has no rotations that fit {heads}.")
         qkv = checked(qkv, (step.tokens, struct.all_heads * heads.head_dim))
         shape = step.tokens, heads.heads * heads.value_dim
-        return self._caller.call(Kernel.ATTENTION, struct, shape, qkv)
+        size = self._library.attention_scratch(ctypes.byref(struct))
+        return self._caller.call(Kernel.ATTENTION, struct, shape, qkv, scratch=size)
 
     def route(
         self, scores: Tensor, routing: Routing, bias: Vector = None, gains: Vector = None

@@ -34,8 +34,8 @@ def select_ops(config: ShardConfig, dtype: torch.dtype) -> Ops:
             return CpuOps(load_library(path), instruction_set, dtype, threads, quantise=quantise)
     log.warning(
         "Running plain torch, which is slower: %s.",
-        "the CPU kernels were not compiled; install gcc, then reinstall Shardline"
+        "the CPU kernels were not compiled; install gcc or clang, then reinstall Shardline"
         if sets
-        else "the CPU kernels need AVX2",
+        else "the CPU kernels need AVX2 or a 64-bit Arm CPU",
     )
     return PlainOps(dtype, quantise=quantise)

@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Sequence
 from ctypes import Structure, c_int64, c_void_p
 
-import torch
 from torch import Tensor
 
 from shardline_shard.base.limits import blocks_for
@@ -15,8 +14,8 @@ from shardline_shard.ops.cpu.library import address, checked, fields
 class Step(Structure):
     """There is one for all steps, and it is filled anew for each."""
 
-    _fields_ = fields(c_void_p, "spans pieces blocks rotations scores") + fields(
-        c_int64, "num_spans num_pieces table_length tokens rotated_pairs score_stride"
+    _fields_ = fields(c_void_p, "spans pieces blocks rotations") + fields(
+        c_int64, "num_spans num_pieces table_length tokens rotated_pairs longest"
     )
     num_tables = num_ropes = 0
     num_blocks = num_slots = 0  # of the largest pools so far
@@ -27,9 +26,8 @@ class Step(Structure):
         return self.tokens, self.num_tables, self.num_ropes, self.rotated_pairs
 
     def fill(
-        self, plan: Sequence[Span], rotations: Tensor | None, block_size: int, tile: tuple[int, int]
+        self, plan: Sequence[Span], rotations: Tensor | None, block_size: int, tile_rows: int
     ) -> None:
-        """`tile` is the threads, and the rows of scores that each has."""
         spans, pieces, row, entry = array("i"), array("i"), 0, 0
         tables = [array("i") for _ in plan[0].tables]
         for span in plan:
@@ -38,8 +36,8 @@ class Step(Structure):
                 raise ValueError(f"A span has slots {span.slots}, of {self.num_slots}.")
             spans.extend((row, end - start, start, *span.slots, end - start - span.num_drafted))
             # This many tokens fill whole tiles, however many query heads share a KV head.
-            for position in range(start, end, tile[1]):
-                count = min(tile[1], end - position)
+            for position in range(start, end, tile_rows):
+                count = min(tile_rows, end - position)
                 pieces.extend((row, count, position, entry))
                 row += count
             needed = blocks_for(end, block_size)
@@ -58,13 +56,8 @@ class Step(Structure):
         if rotations is not None:
             self.num_ropes, self.rotated_pairs = len(rotations), rotations.shape[-1]
             rotations = checked(rotations, (self.num_ropes, row, 2, self.rotated_pairs))
-        # An odd number of panels, so that the rows of scores do not compete for one cache set.
-        self.score_stride = (
-            blocks_for(max(span.end for span in plan), block_size) | 1
-        ) * block_size
-        scores = torch.empty(*tile, self.score_stride, dtype=torch.float32)
         self.spans, self.pieces, self.blocks = (a.buffer_info()[0] for a in (spans, pieces, blocks))
-        self.rotations, self.scores = address(rotations), address(scores)
+        self.rotations, self.longest = address(rotations), max(span.end for span in plan)
         self.num_spans, self.num_pieces, self.tokens = len(plan), len(pieces) // 4, row
         self.num_tables, self.table_length = len(tables), entry
-        self._memory = spans, pieces, blocks, rotations, scores
+        self._memory = spans, pieces, blocks, rotations

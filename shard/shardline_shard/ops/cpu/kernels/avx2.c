@@ -1,9 +1,10 @@
 // The kernels for AVX2 with FMA and F16C: eight lanes.
 
-#include <immintrin.h>
+#include "x86.h"
 
 #define LANES 8
 #define TILE_PANELS 1
+#define FEW_ROWS 4
 typedef __m256 vec;
 typedef __m256i vec_raw;
 
@@ -23,9 +24,15 @@ static inline vec vec_look_up(const float *table, vec_raw places) {
 }
 
 #define bytes_to_shorts _mm256_cvtepi8_epi16
-#define bytes_repeat _mm256_broadcastsi128_si256
+#define bytes_table(from) _mm256_broadcastsi128_si256(sixteen_bytes(from))
 #define bytes_look_up _mm256_shuffle_epi8
 #define bytes_dot _mm256_maddubs_epi16
-#define shorts_dot _mm256_madd_epi16
+
+// In assembly, or a compiler would put off the sums and run out of registers.
+#define add_shorts_dot(sum, pair, pairs)                                                                 \
+    ({                                                                                                   \
+        vec product;                                                                                     \
+        __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(pair), "x"(pairs)); \
+    })
 
 #include "kernels.h"

@@ -1,9 +1,10 @@
 // The kernels for AVX-512 F and BW: sixteen lanes.
 
-#include <immintrin.h>
+#include "x86.h"
 
 #define LANES 16
 #define TILE_PANELS 2
+#define FEW_ROWS 8
 typedef __m512 vec;
 typedef __m512i vec_raw;
 
@@ -17,9 +18,9 @@ typedef __m512i vec_raw;
 #define vec_look_up(table, places) _mm512_permutexvar_ps(places, vec_load(table))
 
 #define bytes_to_shorts _mm512_cvtepi8_epi16
-#define bytes_repeat _mm512_broadcast_i32x4
+#define bytes_table(from) _mm512_broadcast_i32x4(sixteen_bytes(from))
 #define bytes_look_up _mm512_shuffle_epi8
 #define bytes_dot _mm512_maddubs_epi16
-#define shorts_dot _mm512_madd_epi16
+#define add_shorts_dot(sum, pair, pairs) (sum += (vec_ints)_mm512_madd_epi16((vec_raw)pair, (vec_raw)pairs))
 
 #include "kernels.h"

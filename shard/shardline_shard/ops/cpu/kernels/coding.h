@@ -78,7 +78,7 @@ INLINE Middles middles_of(const Coding *c, int64_t panel, int64_t group) {
     Middles middles;
     UNROLLED for (int h = 0; h < 2; h++) {
         vec_bits whole = (vec_bits)(zeros[h] + (c->middle + ROUNDING_SHIFT));
-        middles.of[h] = (Shorts)(whole << 16 | whole & 0xffff);
+        middles.of[h] = (Shorts)(whole << 16 | (whole & 0xffff));
     }
     return middles;
 }
@@ -88,8 +88,8 @@ INLINE void widen_nibbles(const Coding *c, int has_table, const Middles *middles
     UNROLLED for (int h = 0; h < 2; h++) {
         Shorts codes = (Shorts)vec_load(unit + h * sizeof(vec)) >> 4 * row & 15;
         if (has_table) {
-            vec_raw low = bytes_repeat(_mm_loadu_si128((const __m128i *)c->wholes[0]));
-            vec_raw high = bytes_repeat(_mm_loadu_si128((const __m128i *)c->wholes[1]));
+            vec_raw low = bytes_table(c->wholes[0]);
+            vec_raw high = bytes_table(c->wholes[1]);
             halves[h] = (vec)((Shorts)bytes_look_up(low, (vec_raw)(codes | 0x8000)) |
                               (Shorts)bytes_look_up(high, (vec_raw)codes) << 8);
         } else {

@@ -36,11 +36,10 @@ static void keep_best_groups(const Routing *r, float *merits) {
 }
 
 // scores[rows][experts] -> chosen[rows][k] and weights[rows][k], the best first
-static void route(const Routing *r, const float *scores, int32_t *chosen, float *weights, int64_t rows,
-                  int64_t k, int64_t threads) {
+static void route(Worker *t, const Routing *r, const float *scores, int32_t *chosen, float *weights,
+                  int64_t rows, int64_t k) {
     int64_t experts = r->experts;
-#pragma omp parallel for num_threads(threads) if (rows * experts >= PARALLEL_VALUES)
-    for (int64_t row = 0; row < rows; row++) {
+    EACH_OF(t, row, rows, 32 * rows * experts) {
         const float *own = scores + row * experts;
         int32_t *best = chosen + row * k;
         float shares[experts], merits[experts], total = 0, kept = 1e-20f;
@@ -59,10 +58,9 @@ static void route(const Routing *r, const float *scores, int32_t *chosen, float 
 }
 
 // x[rows][k][width] and weights[rows][k] -> out[rows][width]
-static void weighted_sum(int64_t k, const float *x, const float *weights, float *out, int64_t rows,
-                         int64_t width, int64_t threads) {
-#pragma omp parallel for num_threads(threads) if (rows > 1 && rows * k * width >= PARALLEL_VALUES)
-    for (int64_t row = 0; row < rows; row++) {
+static void weighted_sum(Worker *t, int64_t k, const float *x, const float *weights, float *out,
+                         int64_t rows, int64_t width) {
+    EACH_OF(t, row, rows, rows * k * width) {
         for (int64_t i = 0; i < width; i += LANES) {
             vec sum = vec_splat(0);
             for (int64_t c = row * k; c < (row + 1) * k; c++)
@@ -87,7 +85,7 @@ INLINE Matrix entry_of(const Matrix *stack, int64_t entry) {
     return w;
 }
 
-// Up to BLOCK_ROWS choices of one entry, which begin at `top` in the sorted order.
+// Up to BLOCK_ROWS choices of one entry, which begin at `top` in the sorted order. No rows end a list.
 typedef struct {
     int32_t entry, top, rows;
 } Block;
@@ -96,9 +94,9 @@ typedef struct {
 #define CHOICE(c, entries) (chosen ? chosen[c] : (c) % (entries))
 #define IS_ENTRY(c, entries) (0 <= CHOICE(c, entries) && CHOICE(c, entries) < (entries))
 
-// Sort the choices by entry into `order`, and cut that into blocks. Returns the end of the blocks.
-static Block *sort_choices(const int32_t *chosen, int64_t choices, int64_t entries, int32_t *next,
-                           int32_t *order, Block *blocks) {
+// Sort the choices by entry into `order`, and cut that into blocks.
+static void sort_choices(const int32_t *chosen, int64_t choices, int64_t entries, int32_t *next,
+                         int32_t *order, Block *blocks) {
     memset(next, 0, entries * sizeof *next);
     for (int64_t c = 0; c < choices; c++)
         if (IS_ENTRY(c, entries)) next[CHOICE(c, entries)]++;
@@ -113,14 +111,14 @@ static Block *sort_choices(const int32_t *chosen, int64_t choices, int64_t entri
     }
     for (int64_t c = 0; c < choices; c++)
         if (IS_ENTRY(c, entries)) order[next[CHOICE(c, entries)]++] = c;
-    return blocks;
+    *blocks = (Block){0};
 }
 
 // The floats of scratch: x rounded, a block of its rows for each thread, and what sorting needs.
 int64_t grouped_scratch(const Matrix *stack, int64_t sharing, int64_t choices, int64_t threads) {
     int64_t rounded = rounded_width(stack), gathered = threads * MIN(choices, BLOCK_ROWS);
     return choices / sharing * rounded + gathered * (rounded ? rounded : stack->depth) +
-           stack->entries + choices * (1 + sizeof(Block) / sizeof(float));
+           stack->entries + (choices + 1) * (1 + sizeof(Block) / sizeof(float));
 }
 
 #define READING_COST 3  // a panel takes about as long to read as to multiply by so many rows
@@ -131,55 +129,46 @@ int64_t grouped_scratch(const Matrix *stack, int64_t sharing, int64_t choices, i
 //
 // All blocks' panels lie end to end on a line of cost, which is cut into equal shares. So a thread
 // reads long runs of weights, whether an entry has one row or thousands.
-static void grouped_linear(const Matrix *stack, int64_t sharing, const float *values,
-                           const int32_t *chosen, float *scratch, float *out, int64_t choices,
-                           int64_t threads) {
+static void grouped_linear(Worker *t, const Matrix *stack, int64_t sharing, const float *values,
+                           const int32_t *chosen, float *scratch, float *out, int64_t choices) {
     int64_t rows = choices / sharing, columns = stack->columns, panels = CEIL_DIV(columns, PANEL);
     int is_whole = IS_WHOLE(stack->dtype);
     Input x = input_at(stack, is_whole ? scratch : values);
     float *rooms = scratch + rows * rounded_width(stack);
     int64_t room_floats = MIN(choices, BLOCK_ROWS) * x.stride;
-    int32_t *next = (int32_t *)(rooms + threads * room_floats), *order = next + stack->entries;
+    int32_t *next = (int32_t *)(rooms + t->threads * room_floats), *order = next + stack->entries;
     Block *blocks = (Block *)(order + choices);
-    Block *end = sort_choices(chosen, choices, stack->entries, next, order, blocks);
-
-    int64_t cost = 0, shares = threads;
-    for (const Block *b = blocks; b < end; b++) {
-        cost += (b->rows + READING_COST) * panels;
-        if (b->rows > FEW_ROWS) shares = ROUNDS * threads;
-    }
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for schedule(static)
-        for (int64_t r = 0; r < rows; r++) {
-            if (is_whole) round_row(values + r * stack->depth, stack->depth, x, r);
-            for (int64_t c = r * sharing; c < (r + 1) * sharing; c++) {
-                if (IS_ENTRY(c, stack->entries)) continue;
-                float filling = chosen[c] < 0 ? 0 : NAN;
-                for (int64_t i = 0; i < columns; i++) out[c * columns + i] = filling;
-            }
+    EACH_OF(t, r, rows, rows * stack->depth) {
+        if (!r) sort_choices(chosen, choices, stack->entries, next, order, blocks);
+        if (is_whole) round_row(values + r * stack->depth, stack->depth, x, r);
+        for (int64_t c = r * sharing; c < (r + 1) * sharing; c++) {
+            if (IS_ENTRY(c, stack->entries)) continue;
+            float filling = chosen[c] < 0 ? 0 : NAN;
+            for (int64_t i = 0; i < columns; i++) out[c * columns + i] = filling;
         }
+    }
 
-        float *room = rooms + omp_get_thread_num() * room_floats, *places[BLOCK_ROWS];
-        const Block *gathered = NULL;
-#pragma omp for schedule(dynamic) nowait
-        for (int64_t share = 0; share < shares; share++) {
-            int64_t from = cost * share / shares, to = cost * (share + 1) / shares;
-            for (const Block *b = blocks; b < end && to > 0; b++) {
-                int64_t each = b->rows + READING_COST;
-                int64_t first = CEIL_DIV(MAX(from, 0), each), last = MIN(CEIL_DIV(to, each), panels);
-                from -= each * panels, to -= each * panels;
-                if (first >= last) continue;
-                for (int64_t r = 0; b != gathered && r < b->rows; r++) {
-                    int64_t c = order[b->top + r];
-                    memcpy(room + r * x.stride, x.values + c / sharing * x.stride, x.stride * sizeof *room);
-                    places[r] = out + c * columns;
-                }
-                if (is_whole) count_plain_rows(input_at(stack, room), b->rows);
-                gathered = b;
-                Matrix w = entry_of(stack, b->entry);
-                multiply(&w, room, places, b->rows, first, last);
+    float *room = rooms + t->number * room_floats, *places[BLOCK_ROWS];
+    const Block *gathered = NULL;
+    int64_t shares = !choices ? 0 : t->threads * (choices > stack->entries ? ROUNDS : 1);
+    EACH_TASK(t, share, shares) {
+        int64_t cost = 0;
+        for (const Block *b = blocks; b->rows; b++) cost += (b->rows + READING_COST) * panels;
+        int64_t from = cost * share / shares, to = cost * (share + 1) / shares;
+        for (const Block *b = blocks; b->rows && to > 0; b++) {
+            int64_t each = b->rows + READING_COST;
+            int64_t first = CEIL_DIV(MAX(from, 0), each), last = MIN(CEIL_DIV(to, each), panels);
+            from -= each * panels, to -= each * panels;
+            if (first >= last) continue;
+            for (int64_t r = 0; b != gathered && r < b->rows; r++) {
+                int64_t c = order[b->top + r];
+                memcpy(room + r * x.stride, x.values + c / sharing * x.stride, x.stride * sizeof *room);
+                places[r] = out + c * columns;
             }
+            if (is_whole) count_plain_rows(input_at(stack, room), 0, b->rows);
+            gathered = b;
+            Matrix w = entry_of(stack, b->entry);
+            multiply(&w, room, places, b->rows, first, last);
         }
     }
 }

@@ -11,7 +11,7 @@
 // Of one row: the groups that have any, in order.
 typedef struct __attribute__((packed)) {
     const float *exact;  // the row as it came
-    int32_t plain_rows;  // how many rows have none, from this one on
+    int32_t plain_rows;  // at least so many rows have none, from this one on
     int32_t count;
     struct __attribute__((packed)) {
         int32_t group;
@@ -65,10 +65,18 @@ static void round_row(const float *x, int64_t depth, Input rounded, int64_t row)
     }
 }
 
-static void count_plain_rows(Input rounded, int64_t rows) {
-    for (int64_t r = rows - 1, plain_rows = 0; r >= 0; r--) {
+// A row's count looks no further than `rows`.
+static void count_plain_rows(Input rounded, int64_t first, int64_t rows) {
+    for (int64_t r = rows - 1, plain_rows = 0; r >= first; r--) {
         Outliers *own = outliers_of(rounded, r);
         own->plain_rows = plain_rows = own->count ? 0 : plain_rows + 1;
+    }
+}
+
+static void round_rows(Worker *t, const float *values, int64_t depth, Input rounded, int64_t rows) {
+    EACH_OF(t, r, rows, rows * depth) {
+        round_row(values + r * depth, depth, rounded, r);
+        if (r + 1 == end) count_plain_rows(rounded, rows * cut / t->tasks, end);
     }
 }
 
@@ -78,7 +86,7 @@ static void count_plain_rows(Input rounded, int64_t rows) {
 #define HAS_VNNI 0
 #endif
 
-// The lanes of `a` and `b` are pairs of int16.
+// The lanes of `a` and `b` are pairs of int16, and those of `a` are all alike.
 INLINE vec_ints add_pairs(int dtype, vec a, vec b, vec_ints sum) {
 #ifdef __AVX512F__
     if (dtype & VNNI) {  // assembly, so that one build serves CPUs with and without it
@@ -86,7 +94,8 @@ INLINE vec_ints add_pairs(int dtype, vec a, vec b, vec_ints sum) {
         return sum;
     }
 #endif
-    return sum + (vec_ints)shorts_dot((vec_raw)a, (vec_raw)b);
+    add_shorts_dot(sum, a, b);
+    return sum;
 }
 
 INLINE vec add_group(vec total, vec_ints sum, float x_scale, vec scales) {

@@ -1,8 +1,6 @@
 // out = x times a matrix, plus its bias. Both loops add in the same order, and give the same bits.
 #pragma once
 
-#include <omp.h>
-
 #include "few_rows.h"
 #include "many_rows.h"
 
@@ -20,7 +18,7 @@ INLINE void any_rows(int dtype, int64_t rows, const Matrix *w, Input x, float *c
 // These are most of the library's code, so there is one copy of each. Were they one function, GCC
 // would give up on keeping the sums of its loops in place.
 #define PRODUCT(name, dtype)                                                                       \
-    static __attribute__((noinline, noclone)) void name(                                           \
+    static ONE_COPY void name(                                           \
         const Matrix *w, const float *x, float *const out[], int64_t rows, int64_t first, int64_t end) { \
         any_rows(dtype, rows, w, input_at(w, x), out, first, end);                                 \
     }
@@ -54,33 +52,20 @@ int64_t rounded_width(const Matrix *w) {
     return IS_WHOLE(w->dtype) ? input_at(w, (float *)w->panels).stride : 0;
 }
 
-static void linear(const Matrix *w, const float *values, float *scratch, float *out, int64_t rows,
-                   int64_t threads) {
+static void linear(Worker *t, const Matrix *w, const float *values, float *scratch, float *out, int64_t rows) {
     Input x = input_at(w, IS_WHOLE(w->dtype) ? scratch : values);
-    if (IS_WHOLE(w->dtype)) {
-#pragma omp parallel for num_threads(threads) if (rows * w->depth >= PARALLEL_VALUES)
-        for (int64_t r = 0; r < rows; r++) round_row(values + r * w->depth, w->depth, x, r);
-        count_plain_rows(x, rows);
-    }
+    if (IS_WHOLE(w->dtype)) round_rows(t, values, w->depth, x, rows);
     int64_t panels = CEIL_DIV(w->columns, PANEL), blocks = CEIL_DIV(rows, BLOCK_ROWS);
-    // A cut of many rows is one or TILE_PANELS wide, and the threads can have equally many.
-    int64_t cuts = MIN(panels, CEIL_DIV(panels, TILE_PANELS * threads) * threads);
-#pragma omp parallel num_threads(threads) if (rows)
-    {
-        float *places[BLOCK_ROWS];
-        if (0 < rows && rows <= FEW_ROWS) {
-            int64_t own = omp_get_thread_num(), team = omp_get_num_threads();
-            for (int64_t r = 0; r < rows; r++) places[r] = out + r * w->columns;
-            multiply(w, x.values, places, rows, panels * own / team, panels * (own + 1) / team);
-        } else {
-#pragma omp for schedule(guided) nowait
-            for (int64_t task = 0; task < blocks * cuts; task++) {
-                int64_t block = task / cuts, cut = task % cuts;
-                int64_t top = rows * block / blocks, height = rows * (block + 1) / blocks - top;
-                for (int64_t r = 0; r < height; r++) places[r] = out + (top + r) * w->columns;
-                multiply(w, x.values + top * x.stride, places, height, panels * cut / cuts,
-                         panels * (cut + 1) / cuts);
-            }
+    int64_t width = rows > FEW_ROWS && blocks * panels >= 4 * TILE_PANELS * t->threads ? TILE_PANELS : 1;
+    int64_t units = CEIL_DIV(panels, width), all = blocks * units;
+    EACH_TASK(t, task, tapering_tasks(t, rows > FEW_ROWS ? all : all / 12)) {
+        for (int64_t at = tapering_start(t, all, task), end = tapering_start(t, all, task + 1); at < end;) {
+            int64_t block = at / units, first = at % units, count = MIN(end - at, units - first);
+            int64_t top = rows * block / blocks, height = rows * (block + 1) / blocks - top;
+            float *places[BLOCK_ROWS];
+            for (int64_t r = 0; r < height; r++) places[r] = out + (top + r) * w->columns;
+            multiply(w, x.values + top * x.stride, places, height, first * width, MIN(panels, (first + count) * width));
+            at += count;
         }
     }
 }

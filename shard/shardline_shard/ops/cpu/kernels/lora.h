@@ -6,8 +6,6 @@
 
 #include "experts.h"
 
-#define CUT_PANELS 16  // of one block, that a thread takes at a time
-
 INLINE void add_tile(int dtype, int rows, const Matrix *up, int64_t entry, int64_t first, int64_t end,
                      const float *x, float *const out[]) {
     int64_t panels = CEIL_DIV(up->columns, PANEL), row_bytes = panel_row_bytes(dtype);
@@ -26,25 +24,25 @@ INLINE void add_tile(int dtype, int rows, const Matrix *up, int64_t entry, int64
 }
 
 // out[c] += values[c] times the entry that `chosen[c]` names, if any. `scratch` is as for a stack.
-static void add_grouped(const Matrix *up, const float *values, const int32_t *chosen, float *scratch,
-                        float *out, int64_t choices, int64_t threads) {
-    int64_t panels = CEIL_DIV(up->columns, PANEL), cuts = CEIL_DIV(panels, CUT_PANELS);
+static void add_grouped(Worker *t, const Matrix *up, const float *values, const int32_t *chosen,
+                        float *scratch, float *out, int64_t choices) {
+    int64_t panels = CEIL_DIV(up->columns, PANEL), cuts = MIN(panels, 2 * t->threads);
     int32_t *next = (int32_t *)scratch, *order = next + up->entries;
     Block *blocks = (Block *)(order + choices);
-    int64_t tasks = (sort_choices(chosen, choices, up->entries, next, order, blocks) - blocks) * cuts;
-#pragma omp parallel for schedule(guided) num_threads(threads) if (choices * up->columns >= 1024)
-    for (int64_t task = 0; task < tasks; task++) {
-        const Block *b = blocks + task / cuts;
-        int64_t first = task % cuts * CUT_PANELS, end = MIN(first + CUT_PANELS, panels);
+    EACH_TASK(t, only, 1) sort_choices(chosen, choices, up->entries, next, order, blocks);
+    EACH_TASK(t, cut, cuts) {
+        int64_t first = panels * cut / cuts, end = panels * (cut + 1) / cuts;
         float x[TILE_ROWS * up->depth], *places[TILE_ROWS];
-        for (int64_t top = 0; top < b->rows; top += TILE_ROWS) {
-            int64_t rows = MIN(TILE_ROWS, b->rows - top);
-            for (int64_t r = 0; r < rows; r++) {
-                int64_t c = order[b->top + top + r];
-                memcpy(x + r * up->depth, values + c * up->depth, up->depth * sizeof *x);
-                places[r] = out + c * up->columns;
+        for (const Block *b = blocks; b->rows; b++) {
+            for (int64_t top = 0; top < b->rows; top += TILE_ROWS) {
+                int64_t rows = MIN(TILE_ROWS, b->rows - top);
+                for (int64_t r = 0; r < rows; r++) {
+                    int64_t c = order[b->top + top + r];
+                    memcpy(x + r * up->depth, values + c * up->depth, up->depth * sizeof *x);
+                    places[r] = out + c * up->columns;
+                }
+                SPECIALISE(add_tile, up->dtype, rows, up, b->entry, first, end, x, places);
             }
-            SPECIALISE(add_tile, up->dtype, rows, up, b->entry, first, end, x, places);
         }
     }
 }

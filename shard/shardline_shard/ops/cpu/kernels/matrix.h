@@ -110,10 +110,9 @@ INLINE void read_scales(int dtype, const Matrix *w, int64_t panel, uint64_t k, v
 
 // Fill `count` panels of a zeroed, PACKED matrix from bfloat16 weights[count * PANEL][depth]. The
 // inputs that the caller must keep apart are marked in a zeroed is_left_out[count][depth].
-void pack_panels(const Matrix *w, const uint16_t *weights, uint8_t *is_left_out, int64_t first,
-                 int64_t count, int64_t threads) {
-#pragma omp parallel for collapse(2) num_threads(threads)
-    for (int64_t p = 0; p < count; p++) {
+static void pack_panels(Worker *t, const Matrix *w, const uint16_t *weights, uint8_t *is_left_out,
+                        int64_t first, int64_t count) {
+    EACH_TASK(t, p, count) {
         for (int64_t at = 0; at < w->depth; at += GROUP) {
             Rounded rounded;
             int inputs = MIN(GROUP, w->depth - at);
@@ -139,10 +138,9 @@ INLINE void write_out(const Matrix *w, float *row, int64_t panel, const vec tota
 }
 
 // out[rows][depth] = the weights of the columns that `ids` name.
-static void embed(const Matrix *w, const int64_t *ids, float *out, int64_t rows, int64_t threads) {
+static void embed(Worker *t, const Matrix *w, const int64_t *ids, float *out, int64_t rows) {
     int dtype = w->dtype;
-#pragma omp parallel for num_threads(threads) if (rows > 1)
-    for (int64_t row = 0; row < rows; row++) {
+    EACH_OF(t, row, rows, rows * w->depth) {
         int64_t panel = ids[row] / PANEL, column = ids[row] % PANEL;
         union {
             Unit unit;

@@ -41,7 +41,7 @@ INLINE void add_x_outliers(int dtype, const Matrix *w, const Outliers *outliers,
             else read_row(dtype, unit_at(dtype, w, panel, input / 2 - own), own, pairs);
             vec_ints choice = (vec_ints){0} + (1 << input % 2 * 16);  // of one from each pair
             UNROLLED for (int h = 0; h < 2; h++) {
-                vec_ints wholes = (vec_ints)shorts_dot((vec_raw)pairs[h], (vec_raw)choice);
+                vec_ints wholes = add_pairs(dtype, (vec)choice, pairs[h], (vec_ints){0});
                 sums[h] = add_group(sums[h], wholes, outliers->exact[input], scales[h]);
             }
         }

@@ -23,8 +23,8 @@
 #define MAX_WEIGHTS_MEDIANS 32  // a group drawn from a normal distribution is 12 medians long
 
 INLINE void unpack(const char *packed, int row, vec halves[2]) {
-    vec_raw factors = bytes_repeat(
-        _mm_setr_epi8(0, 1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64));
+    static const int8_t by_code[16] = {0, 1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64};
+    vec_raw factors = bytes_table(by_code);
     vec_bits codes = (vec_bits)vec_load(packed + 2 * sizeof(vec));
     UNROLLED for (int half = 0; half < 2; half++) {
         vec_bits own = codes >> 4 * row & 0x000f000f << 8 * half;  // the other half's factor is 0

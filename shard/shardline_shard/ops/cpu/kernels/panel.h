@@ -6,7 +6,7 @@
 // each column.
 #pragma once
 
-#include "vector.h"
+#include "team.h"
 
 // As in library.py. Only weights can be codes or whole numbers, and VNNI added to the type of whole
 // numbers multiplies them with a faster instruction.
@@ -58,7 +58,7 @@ INLINE void panel_store(int dtype, char *row, unsigned column, float value) {
     if (dtype == BFLOAT16) {
         ((uint16_t *)row)[column % LANES * 2 + column / LANES] = round_to_bfloat16(value);
     } else if (dtype == FLOAT16) {
-        ((uint16_t *)row)[column] = _cvtss_sh(value, 0);
+        ((uint16_t *)row)[column] = to_float16(value);
     } else {
         ((float *)row)[column] = value;
     }

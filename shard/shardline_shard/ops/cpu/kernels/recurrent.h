@@ -24,11 +24,9 @@ INLINE const float *input_of(const Convolution *c, Span span, const float *x, in
     return c->history + ((span.source + 1) * (c->kernel - 1) + t) * c->channels + first;
 }
 
-static void convolve(const Convolution *c, const Step *step, const float *x, float *out,
-                     int64_t threads) {
+static void convolve(Worker *team, const Convolution *c, const Step *step, const float *x, float *out) {
     int64_t channels = c->channels, past = c->kernel - 1, spans = step->num_spans;
-#pragma omp parallel for num_threads(threads) if (step->tokens * channels * c->kernel >= PARALLEL_VALUES)
-    for (int64_t task = 0; task < CEIL_DIV(channels, STRIP_CHANNELS) * spans; task++) {
+    EACH_OF(team, task, CEIL_DIV(channels, STRIP_CHANNELS) * spans, step->tokens * channels * c->kernel) {
         Span span = step->spans[task % spans];
         int64_t first = task / spans * STRIP_CHANNELS, width = MIN(STRIP_CHANNELS, channels - first);
         for (int64_t t = 0; t < span.tokens; t++) {
@@ -135,28 +133,21 @@ static __attribute__((noinline)) void advance(const Delta *d, Span span, int64_t
     }
 }
 
-#define NO_DENORMALS 0x8040  // in MXCSR: they are read as zeros, and flushed to zero
-
 // `terms` is scratch, [tokens][value_heads].
-static void delta_rule(const Delta *d, const Step *step, const float *qkv, const float *gates,
-                       Terms *terms, float *out, int64_t threads) {
+static void delta_rule(Worker *t, const Delta *d, const Step *step, const float *qkv, const float *gates,
+                       Terms *terms, float *out) {
     int64_t heads = d->value_heads, spans = step->num_spans;
     int64_t tasks = heads * CEIL_DIV(d->value_dim, STRIP_COLUMNS) * spans;
-#pragma omp parallel num_threads(threads)
-    {
-        // What is not written again fades through the denormals, which some CPUs take a hundred
-        // cycles over. The threads are torch's too, so they get their own mode back.
-        unsigned mode = _mm_getcsr();
-        _mm_setcsr(mode | NO_DENORMALS);
-#pragma omp for schedule(static)
-        for (int64_t i = 0; i < step->tokens * heads; i++)
-            terms[i] = terms_of(d, qkv, gates, i / heads, i % heads);
-#pragma omp for schedule(static) nowait
-        for (int64_t task = 0; task < tasks; task++) {
-            int64_t later = MIN(task + 1, tasks - 1);
-            const float *next = strip_in(d, step->spans[later % spans].source, later / spans);
-            advance(d, step->spans[task % spans], task / spans, qkv, terms, out, next);
-        }
-        _mm_setcsr(mode);
+    // What is not written again fades through the denormals, which some CPUs take a hundred cycles
+    // over. The threads are torch's too, so they get their own mode back.
+    uint64_t mode = get_float_mode();
+    set_float_mode(mode | NO_DENORMALS);
+    EACH_OF(t, i, step->tokens * heads, 8 * step->tokens * heads * d->key_dim)
+        terms[i] = terms_of(d, qkv, gates, i / heads, i % heads);
+    EACH_OF(t, task, tasks, step->tokens * heads * d->key_dim * d->value_dim) {
+        int64_t later = MIN(task + 1, tasks - 1);
+        const float *next = strip_in(d, step->spans[later % spans].source, later / spans);
+        advance(d, step->spans[task % spans], task / spans, qkv, terms, out, next);
     }
+    set_float_mode(mode);
 }

@@ -1,7 +1,7 @@
 // Norms, sums and activations: each row on its own.
 #pragma once
 
-#include "vector.h"
+#include "team.h"
 
 enum { SILU, GELU_TANH, GELU, RELU, TANH, SIGMOID, RELU_SQUARED, IDENTITY, CLAMPED };  // as in interface.py
 
@@ -40,12 +40,11 @@ static void normalise(const Norm *norm, const float *x, float *y) {
 }
 
 // residual += update (if given), and out = norm(residual). A row here may be one head of a token.
-static void add_norm(const Norm *norm, float *residual, const float *update, float *out,
-                     int64_t rows, int64_t threads) {
+static void add_norm(Worker *t, const Norm *norm, float *residual, const float *update, float *out,
+                     int64_t rows) {
     int64_t width = norm->width;
     float scale = norm->update_scale;
-#pragma omp parallel for num_threads(threads) if (rows * width >= PARALLEL_VALUES)
-    for (int64_t row = 0; row < rows; row++) {
+    EACH_OF(t, row, rows, rows * width) {
         float *x = residual + row * width;
         if (update)
             for (int64_t i = 0; i < width; i++) x[i] += update[row * width + i] * scale;
@@ -53,28 +52,28 @@ static void add_norm(const Norm *norm, float *residual, const float *update, flo
     }
 }
 
-static void add(const float *x, const float *y, float *out, int64_t count, int64_t threads) {
-#pragma omp parallel for num_threads(threads) if (count >= PARALLEL_VALUES)
-    for (int64_t i = 0; i < count; i++) out[i] = x[i] + y[i];
+static void add(Worker *t, const float *x, const float *y, float *out, int64_t rows, int64_t width) {
+    EACH_OF(t, row, rows, rows * width)
+        for (int64_t i = row * width; i < (row + 1) * width; i++) out[i] = x[i] + y[i];
 }
 
 // Either vector may be NULL.
-static void affine(const float *scale, const float *shifts, const float *x, float *out, int64_t rows,
+static void affine(Worker *t, const float *scale, const float *shifts, const float *x, float *out, int64_t rows,
                    int64_t width) {
-    for (int64_t row = 0; row < rows * width; row += width)
+    EACH_OF(t, row, rows, rows * width)
         for (int64_t i = 0; i < width; i++)
-            out[row + i] = x[row + i] * (scale ? *scale : 1) + (shifts ? shifts[i] : 0);
+            out[row * width + i] = x[row * width + i] * (scale ? *scale : 1) + (shifts ? shifts[i] : 0);
 }
 
 // `count` values of each row, between rows of different widths.
-static void copy_rows(const float *x, int64_t x_width, float *out, int64_t width, int64_t rows, int64_t count) {
-    for (int64_t r = 0; r < rows; r++) memcpy(out + r * width, x + r * x_width, count * sizeof *x);
+static void copy_rows(Worker *t, const float *x, int64_t x_width, float *out, int64_t width, int64_t rows, int64_t count) {
+    EACH_OF(t, r, rows, rows * count) memcpy(out + r * width, x + r * x_width, count * sizeof *x);
 }
 
 // A row here is one head of a token.
-static void join(const float *x, int64_t x_width, const float *y, float *out, int64_t rows, int64_t width) {
-    copy_rows(x, x_width, out, width, rows, x_width);
-    copy_rows(y, width - x_width, out + x_width, width, rows, width - x_width);
+static void join(Worker *t, const float *x, int64_t x_width, const float *y, float *out, int64_t rows, int64_t width) {
+    copy_rows(t, x, x_width, out, width, rows, x_width);
+    copy_rows(t, y, width - x_width, out + x_width, width, rows, width - x_width);
 }
 
 typedef struct {
@@ -84,19 +83,20 @@ typedef struct {
     float eps;
 } WideNorm;  // as in library.py
 
-static void mean_squares(const WideNorm *n, const float *x, float *out, int64_t rows) {
-    memset(out, 0, rows * n->groups * sizeof *out);
-    for (int64_t r = 0; r < rows; r++)
-        for (int64_t h = 0; h < n->heads; h++, x += n->dim)
-            out[r * n->groups + (int64_t)n->of[h].group] += sum_of_squares(x, n->dim) * n->of[h].share;
+static void mean_squares(Worker *t, const WideNorm *n, const float *x, float *out, int64_t rows) {
+    EACH_OF(t, r, rows, rows * n->heads * n->dim) {
+        float *own = memset(out + r * n->groups, 0, n->groups * sizeof *out);
+        for (int64_t h = 0; h < n->heads; h++)
+            own[(int64_t)n->of[h].group] += sum_of_squares(x + (r * n->heads + h) * n->dim, n->dim) * n->of[h].share;
+    }
 }
 
-static void wide_norm(const WideNorm *n, const float *x, const float *means, float *out, int64_t rows) {
-    for (int64_t r = 0; r < rows; r++) {
-        for (int64_t h = 0; h < n->heads; h++, x += n->dim, out += n->dim) {
+static void wide_norm(Worker *t, const WideNorm *n, const float *x, const float *means, float *out, int64_t rows) {
+    EACH_OF(t, r, rows, rows * n->heads * n->dim) {
+        for (int64_t h = 0, at = r * n->heads * n->dim; h < n->heads; h++, at += n->dim) {
             float mean = means[r * n->groups + (int64_t)n->of[h].group];
             float scale = isinf(mean) ? NAN : 1 / sqrtf(mean + n->eps);
-            for (int64_t i = 0; i < n->dim; i++) out[i] = x[i] * scale * n->weight[h * n->dim + i];
+            for (int64_t i = 0; i < n->dim; i++) out[at + i] = x[at + i] * scale * n->weight[h * n->dim + i];
         }
     }
 }
@@ -139,21 +139,18 @@ static void activate_row(int kind, const float *gates, const float *x, float *ou
 }
 
 // If `gated`, a row of x is `width` gates, and then what they multiply.
-static void activate(int kind, int gated, const float *x, float *out, int64_t rows, int64_t width,
-                     int64_t threads) {
-#pragma omp parallel for num_threads(threads) if (rows * width >= PARALLEL_VALUES)
-    for (int64_t row = 0; row < rows; row++) {
+static void activate(Worker *t, int kind, int gated, const float *x, float *out, int64_t rows, int64_t width) {
+    EACH_OF(t, row, rows, rows * width) {
         const float *gates = x + row * width * (gated ? 2 : 1);
         activate_row(kind, gates, gated ? gates + width : NULL, out + row * width, width);
     }
 }
 
 // Each of a row's `count` gates multiplies an equal part of it.
-static void gate(int kind, int64_t count, const float *x, const float *gates, float *out,
-                 int64_t rows, int64_t width, int64_t threads) {
+static void gate(Worker *t, int kind, int64_t count, const float *x, const float *gates, float *out,
+                 int64_t rows, int64_t width) {
     int64_t part = width / count;
-#pragma omp parallel for num_threads(threads) if (rows * width >= PARALLEL_VALUES)
-    for (int64_t row = 0; row < rows; row++) {
+    EACH_OF(t, row, rows, rows * width) {
         if (part == 1) activate_row(kind, gates + row * width, x + row * width, out + row * width, width);
         else for (int64_t g = row * count; g < (row + 1) * count; g++) {
             float factor = activation(kind, vec_splat(gates[g]))[0];

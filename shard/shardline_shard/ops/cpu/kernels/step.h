@@ -10,7 +10,7 @@ typedef struct {
     int32_t undrafted;       // the tokens that reach the target
 } Span;
 
-// A few consecutive tokens of a span: with a KV head, attention's unit of work.
+// A few consecutive tokens of a span: at most TILE_ROWS.
 typedef struct {
     int32_t row, tokens, position;
     int32_t table;  // where the sequence's blocks begin, in each row of `Step.blocks`
@@ -21,6 +21,5 @@ typedef struct {
     const Piece *pieces;
     const int32_t *blocks;   // [tables][table_length]
     const float *rotations;  // [ropes][tokens][cosine and sine][rotated_pairs], or NULL
-    float *scores;           // scratch, [threads][TILE_ROWS][score_stride]
-    int64_t num_spans, num_pieces, table_length, tokens, rotated_pairs, score_stride;
+    int64_t num_spans, num_pieces, table_length, tokens, rotated_pairs, longest;
 } Step;

@@ -6,13 +6,17 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"  // a few of those loops have no constant length
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#define ONE_COPY __attribute__((noinline))
+#else
 #define UNROLLED _Pragma("GCC unroll 8")
+#define ONE_COPY __attribute__((noinline, noclone))
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
-
-// Below this many values, waking the other threads costs more than they save.
-#define PARALLEL_VALUES 8192
 
 // Adding 1.5 * 2^23 rounds a number into the low bits.
 #define ROUNDING_SHIFT 12582912.0f

@@ -13,7 +13,7 @@ KERNELS := $(wildcard shard/shardline_shard/ops/cpu/kernels/*)
 # Two workers share the cores, so their threads must sleep, not spin, while they wait.
 PYTEST := OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-slow test-families test-install test-floors test-deploy test-images test-deployments test-clients test-xla test-tpu trial lint format proto bench bench-models test-tools clean
+.PHONY: serve test test-slow test-families test-install test-floors test-deploy test-images test-deployments test-clients test-xla test-tpu test-builds trial lint format proto bench bench-models test-tools clean
 
 serve: $(INSTALLED)
 	exec $(BIN)/shardline serve --model-id "$(MODEL)" --hostname 127.0.0.1 --port $(PORT) $(ARGS)
@@ -72,6 +72,10 @@ test-tpu: $(XLA)/installed $(TPU)/installed
 	$(XLA)/bin/python -m tests.tpu.export build/tpu $(ARGS)
 	unshare --net --map-root-user $(TPU)/bin/python -m tests.tpu.compile build/tpu
 
+# The CPU kernels as Clang builds them, and for Arm under an emulator.
+test-builds: $(INSTALLED) test-tools
+	tests/other_builds.sh
+
 # Checks and times the CUDA path. It installs nothing: PYTHON must have torch, Triton and transformers.
 trial:
 	$(PYTHON) -m tests.trial $(ARGS)
@@ -88,7 +92,7 @@ format: $(INSTALLED)
 proto: $(INSTALLED)
 	$(BIN)/python proto/generate.py
 
-# make bench PEERS="llama.cpp=http://127.0.0.1:8080"
+# make bench MODEL=dense PEERS="llama.cpp=http://127.0.0.1:8080"
 bench: $(INSTALLED)
 	$(BIN)/python -m tests.bench.race --model-id "$(MODEL)" $(PEERS:%=--peer %) $(ARGS)
 
@@ -96,7 +100,8 @@ bench: $(INSTALLED)
 bench-models: $(INSTALLED)
 	$(BIN)/python -m tests.bench.models $(ARGS)
 
-BENCHES := replicas ceiling pauses soak costs host gaps growth sampling templates adapters padding
+BENCHES := replicas ceiling pauses soak costs host gaps growth sampling templates adapters padding \
+  accuracy steps neighbours
 $(BENCHES:%=bench-%): bench-%: $(INSTALLED)
 	$(BIN)/python -m tests.bench.$* $(ARGS)
 

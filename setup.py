@@ -35,7 +35,9 @@ class Build(build_ext):
     def build_extensions(self) -> None:
         command = [*self.compiler.compiler_so[:1], "--version"]
         said = subprocess.getoutput(shlex.join(command))
-        if "Free Software Foundation" in said:  # or GCC copies every sum twice in the innermost loop
+        if (
+            "Free Software Foundation" in said
+        ):  # or GCC copies every sum twice in the innermost loop
             self.compiler.compiler_so.append("-fno-tree-loop-im")
         super().build_extensions()
 

@@ -6,7 +6,6 @@ import socket
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 
 from shardline.arguments import UsageError
@@ -17,11 +16,11 @@ from shardline.hardware.variables import shard_variables
 from shardline.hardware.visibility import Visible, visible
 from shardline.roles import require_shard_libraries
 from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.cores import ROOT_VARIABLE, divide, numa_nodes
 from shardline_shard.base.errors import Refusal
 
 log = logging.getLogger(__name__)
 
-ROOT_VARIABLE = "SHARDLINE_HOST_ROOT"  # where to look for dev/ and sys/
 PJRT_KINDS = {"TPU": "tpu", "NEURON": "neuron"}
 MOST_DEVICES = 1024
 # A runtime binds its port minutes after it is chosen. Linux gives none of these away meanwhile.
@@ -120,25 +119,10 @@ def _free_ports() -> Iterator[int]:
     raise Refusal(f"No port from {QUIET_PORTS[0]} up is free on 127.0.0.1.")
 
 
-def divide_cores(
-    allowed: Collection[int], replicas: int, topology: Path = Path("/sys/devices/system/cpu")
-) -> list[set[int]]:
-    """Neighbours stay together, so that replicas share no core, and few caches and sockets."""
+def divide_cores(allowed: Collection[int], replicas: int) -> list[set[int]]:
     if replicas > len(allowed):
         raise UsageError(
             f"--replicas is {replicas}, but there are {len(allowed)} CPUs and each replica needs "
             "its own. Lower it."
         )
-
-    def place(cpu: int) -> tuple[int, ...]:
-        files = (topology / f"cpu{cpu}/topology/{id}" for id in ("physical_package_id", "core_id"))
-        return *(int(file.read_text()) for file in files if file.exists()), cpu
-
-    cores: dict[tuple[int, ...], list[int]] = {}
-    for *core, cpu in sorted(map(place, allowed)):
-        cores.setdefault((*core,) or (cpu,), []).append(cpu)
-    units = (
-        [*cores.values()] if replicas <= len(cores) else [[c] for u in cores.values() for c in u]
-    )
-    ends = [len(units) * index // replicas for index in range(replicas + 1)]
-    return [{cpu for unit in units[a:b] for cpu in unit} for a, b in pairwise(ends)]
+    return divide(numa_nodes(allowed), replicas)

@@ -2,11 +2,13 @@
 
 import asyncio
 import secrets
+import statistics
 import sys
 import tempfile
 import time
 
-from tests.bench.limit import multiply_adds
+from tests.bench.folders import model_id
+from tests.bench.limit import WORK
 from tests.bench.load import Workload, tokens_per_second
 from tests.support.models import SMOLLM2
 from tests.support.processes import Http, peak_megabytes
@@ -16,12 +18,14 @@ PAIRS = {
     "prompt": (Workload(1, 1, 0, 400, 1), Workload(1, 1, 0, 4000, 1)),
     "clients": (Workload(12, 12, 0, 64, 32), Workload(120, 120, 0, 64, 32)),
 }
-MOST_START_S, MOST_SLACK = 10, 1.15
+MOST_START_S, MOST_SLACK = 4, 1.15
 
 
 def arithmetic(workload):
     length = workload.own_tokens + workload.output_tokens - 1
-    return workload.num_requests * sum(multiply_adds(0, length, workload.output_tokens))
+    return workload.num_requests * sum(
+        WORK[SMOLLM2].multiply_adds(0, length, workload.output_tokens)
+    )
 
 
 def seconds(server, workload):
@@ -29,13 +33,20 @@ def seconds(server, workload):
     return workload.num_requests * workload.output_tokens / sorted(map(asyncio.run, rates))[1]
 
 
-def main():
+def warm_start_s(model):
+    """The median of three, after a cold one."""
+    times = []
     with tempfile.TemporaryDirectory() as cache:
-        for _ in ("cold", "warm"):
+        for _ in range(4):
             began, env = time.monotonic(), {"SHARDLINE_CACHE_DIR": cache}
-            with Http("serve", "--model-id", SMOLLM2, env=env, self_check=True) as server:
-                start_s = server.ready() and time.monotonic() - began
-    print(f"Warm start to ready, with the self-check: {start_s:.1f} s\n")
+            with Http("serve", "--model-id", model, env=env, self_check=True) as server:
+                times.append(server.ready() and time.monotonic() - began)
+    return statistics.median(times[1:])
+
+
+def main():
+    start_s, dense_s = map(warm_start_s, (SMOLLM2, model_id("dense")))
+    print(f"Warm start to ready, with the self-check: {start_s:.1f} s; dense: {dense_s:.1f} s\n")
     misses = ["The start is too slow."] * (start_s > MOST_START_S)
 
     print("| Ten times the | Time | Arithmetic | Peak memory less KV, before and after |")

@@ -1,13 +1,29 @@
-"""The work that SmolLM2-135M needs, and the most that this machine could do of it."""
+"""The work that a dense model needs, and the most that this machine could do of it."""
 
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-# Multiply-adds for a token in the layers, in the head, and for each token that it sees.
-LAYERS, HEAD, ATTENTION = 106e6, 28.3e6, 30 * 2 * 576
-WEIGHT_BYTES = (LAYERS + HEAD) * 12.25 / 8  # packed
+from tests.support.models import SMOLLM2
+
+PACKED_BYTES = 12.25 / 8
+
+
+class Work(NamedTuple):
+    """Multiply-adds for a token: in the layers, in the head, and for each token that it sees."""
+
+    layers: float
+    head: float
+    attention: float
+
+    def multiply_adds(self, start, end, num_outputs):
+        """In the matrices and in attention, for the tokens from position `start` up to `end`."""
+        matrices = (end - start) * self.layers + num_outputs * self.head
+        return matrices, (end**2 - start**2) / 2 * self.attention
+
+
+WORK = {SMOLLM2: Work(106e6, 28.3e6, 30 * 2 * 576), "dense": Work(973e6, 100.7e6, 16 * 2 * 2048)}
 
 
 class Rates(NamedTuple):
@@ -22,11 +38,6 @@ class Rates(NamedTuple):
         return f"{read:.0f} GB/s; {int16:.0f} G multiply-adds in int16, {float32:.0f} G in float32"
 
 
-def multiply_adds(start, end, num_outputs):
-    """In the matrices and in attention, for the tokens from position `start` up to `end`."""
-    return (end - start) * LAYERS + num_outputs * HEAD, (end**2 - start**2) / 2 * ATTENTION
-
-
 def measure():
     with tempfile.TemporaryDirectory() as folder:
         source, probe = Path(__file__).with_suffix(".c"), Path(folder, "limit")
@@ -34,11 +45,11 @@ def measure():
         return Rates(*map(float, subprocess.check_output(probe).split()))
 
 
-def most_tokens_per_second(workload, rates):
+def most_tokens_per_second(work, workload, rates):
     """With no overhead. Only a lone client's decoding is bound by memory."""
 
     def seconds(*span):
-        matrices, attention = multiply_adds(*span)
+        matrices, attention = work.multiply_adds(*span)
         return matrices / rates.int16 + attention / rates.float32
 
     shared, length = workload.shared_tokens, workload.shared_tokens + workload.own_tokens
@@ -46,5 +57,5 @@ def most_tokens_per_second(workload, rates):
     prompt_s = seconds(shared, length, 1) + seconds(0, shared, 0) / workload.num_requests
     decoding_s = seconds(length, length + steps, steps)
     if workload.num_clients == 1:
-        decoding_s = max(decoding_s, steps * WEIGHT_BYTES / rates.read)
+        decoding_s = max(decoding_s, steps * (work.layers + work.head) * PACKED_BYTES / rates.read)
     return workload.output_tokens / (prompt_s + decoding_s)

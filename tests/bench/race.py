@@ -11,12 +11,12 @@ from dataclasses import replace
 from functools import partial
 from urllib.parse import urlsplit
 
-from tests.bench import limit
+from tests.bench import folders, limit
 from tests.bench.load import WORKLOADS, alternate, summary, tokens_per_second
-from tests.support.models import SMOLLM2
 from tests.support.processes import Http, peak_megabytes
 
 REST_S = 2  # a server can go on spinning after its turn, and would slow the next
+FEWER = {"single": 2, "batch": 16, "prefill": 2}  # requests, for the large shapes
 
 
 def peer(text):
@@ -31,7 +31,7 @@ def peer(text):
 
 def race(urls, model, workload, rounds):
     """Each server's rates. Every round has new prompts, so no cache carries over."""
-    short = replace(workload, num_requests=workload.num_clients, output_tokens=4)
+    short = replace(workload, num_requests=workload.num_clients, own_tokens=16, output_tokens=4)
     alternate([partial(tokens_per_second, url, model, short) for url in urls], 1)
     return alternate(
         [partial(tokens_per_second, url, model, workload) for url in urls], rounds, REST_S
@@ -40,11 +40,11 @@ def race(urls, model, workload, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model-id", required=True)
+    parser.add_argument("--model-id", required=True, help=f"or one of {folders.NAMES}")
     parser.add_argument(
         "--peer", type=peer, action="append", default=[], help="NAME=http://127.0.0.1:PORT"
     )
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     parser.add_argument(
         "--requests-each",
@@ -56,18 +56,20 @@ def main():
     args = parser.parse_args()
 
     behind, probes = [], []
-    has_limit = args.model_id == SMOLLM2 and not args.serve_args
-    with Http("serve", "--model-id", args.model_id, *args.serve_args) as server:
+    has_limit = args.model_id in limit.WORK and not args.serve_args
+    model, fewer = folders.model_id(args.model_id), FEWER if args.model_id in folders.NAMES else {}
+    with Http("serve", "--model-id", model, *args.serve_args) as server:
         urls = {"Shardline": server.ready().url, **dict(args.peer)}
         heads = ["Workload", *urls, *["Over the best"] * bool(args.peer)]
         heads += ["Of the limit"] * has_limit
         print("Output tokens a second: the median, and the range\n")
         print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}")
-        for name in args.workloads:
+        for name in args.workloads or fewer or WORKLOADS:
             workload = WORKLOADS[name]
+            workload = replace(workload, num_requests=fewer.get(name, workload.num_requests))
             if args.requests_each:
                 workload = replace(workload, num_requests=args.requests_each * workload.num_clients)
-            rates = race(urls.values(), args.model_id, workload, args.rounds)
+            rates = race(urls.values(), model, workload, args.rounds)
             cells, (ours, *theirs) = [*map(summary, rates)], map(statistics.median, rates)
             if theirs:
                 cells.append(f"{ours / max(theirs):.2f}x")
@@ -75,7 +77,7 @@ def main():
             if has_limit:
                 time.sleep(REST_S)
                 probes.append(limit.measure())
-                most = limit.most_tokens_per_second(WORKLOADS[name], probes[-1])
+                most = limit.most_tokens_per_second(limit.WORK[args.model_id], workload, probes[-1])
                 cells.append(f"{ours / most:.0%}")
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

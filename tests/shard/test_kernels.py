@@ -2,7 +2,7 @@
 
 import random
 import subprocess
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 
 import pytest
@@ -24,7 +24,7 @@ from shardline_shard.ops.plain import PlainOps
 from tests.support.packed import PACKINGS, as_int8, compare_packed, random_codes
 from tests.support.tools import ROOT, simde_include_folder
 
-pytestmark = pytest.mark.skipif(not supported_sets(), reason="the kernels need AVX2")
+pytestmark = pytest.mark.skipif(not supported_sets(), reason="the kernels need AVX2 or NEON")
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 storage_types = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
@@ -32,7 +32,9 @@ storage_types = pytest.mark.parametrize(
 PLAIN = PlainOps(torch.float32)
 
 
-@pytest.fixture(scope="module", params=["avx2", "avx512"])
+@pytest.fixture(
+    scope="module", params=["neon"] if "neon" in supported_sets() else ["avx2", "avx512"]
+)
 def make_ops(request, tmp_path_factory):
     path = library_path(request.param)
     assert path, "the package's build did not compile the kernels"
@@ -43,7 +45,7 @@ def make_ops(request, tmp_path_factory):
         source = ROOT / "shard/shardline_shard/ops/cpu/kernels/avx512.c"
         subprocess.run(["cc", *flags.split(), *includes, source, "-o", path, "-lm"], check=True)
     library = load_library(str(path))
-    assert library.panel_width() == {"avx2": 16, "avx512": 32}[request.param]
+    assert library.panel_width() == {"neon": 8, "avx2": 16, "avx512": 32}[request.param]
     return lambda dtype=torch.float32, threads=2, **options: CpuOps(
         library, request.param, dtype, threads, **options
     )
@@ -488,7 +490,8 @@ def attend(ops, shape, norms, rotations, sequences, steps):
 
     The layer has the second table, whose entries before the window are -1 or a dirty block.
     """
-    num_blocks = 3 * 8
+    each = max(map(len, sequences)) // ops.block_size + 1
+    num_blocks = 3 * each
     cache = ops.paged(Paged(shape.kv_heads, shape.head_dim, None, shape.latent > 0), num_blocks + 1)
     sinks = torch.linspace(-3, 6, shape.heads) if shape.window else None
     for memory in (cache.keys, cache.values)[: 1 if shape.latent else 2]:
@@ -497,7 +500,7 @@ def attend(ops, shape, norms, rotations, sequences, steps):
 
     def tables(i, start):
         gone = max(0, start + 1 - (shape.window or start + 1)) // ops.block_size
-        return [num_blocks] * 9, ([-1, num_blocks] * 4)[:gone] + order[8 * i + gone : 8 * i + 8]
+        return [num_blocks] * each, ([-1, num_blocks] * each)[:gone] + order[i::3][gone:]
 
     outputs = [[] for _ in sequences]
     for step in steps:
@@ -542,6 +545,27 @@ def test_attention(make_ops, dtype, shape, rotated_pairs, has_norms):
     assert torch.equal(
         got, attend(make_ops(dtype, threads=3), shape, norms, rotations, sequences, pieces)
     )
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Attention(8, 1, 20, 1.0),
+        Attention(2, 2, 8, 0.3, window=300),
+        Attention(2, 1, 8, 0.3, window=3, soft_cap=2.0),
+        Heads(3, 1, 26, 0.2, latent=20),
+    ],
+)
+def test_a_long_context_gives_the_same_whether_or_not_threads_share_its_parts(make_ops, shape):
+    sequences = [torch.randn(n, sum(shape.counts) * shape.head_dim) for n in (780, 259)]
+    ends = [0, 254, 259, 511, 512, 513, 555, 556, 767, 770, 779, 780]
+    pieces = [[(0, a, b)] for a, b in pairwise(ends)] + [[(1, 0, 258)]]
+    pieces[-2:] = pieces[-1], [*pieces[-2], (1, 258, 259)]
+    whole = [[(0, 0, 780), (1, 0, 259)]]
+
+    got = attend(make_ops(threads=1), shape, None, None, sequences, whole)
+    assert_close(got, attend(PLAIN, shape, None, None, sequences, whole))
+    assert torch.equal(got, attend(make_ops(threads=9), shape, None, None, sequences, pieces))
 
 
 DELTA = DeltaHeads(2, 4, 10, 40)

@@ -70,11 +70,17 @@ def assert_matches(model, engine, prompts=None, **options):
             reference.assert_greedy(request.prompt_ids, ids, logprobs, **options)
 
 
-def perplexity(engine, num_tokens=2048):
-    """Of the language reference that comes with Python, in stretches of 512 tokens."""
+def prose(tokenizer, num_tokens):
+    """From the language reference that comes with Python."""
     text = "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "types"))
-    ids = engine.vocabulary.tokenizer.encode(" ".join(text.split())).ids[:num_tokens]
+    ids = tokenizer.encode(" ".join(text.split())).ids[:num_tokens]
     assert len(ids) == num_tokens
+    return ids
+
+
+def perplexity(engine, num_tokens=2048):
+    """Of that prose, in stretches of 512 tokens."""
+    ids = prose(engine.vocabulary.tokenizer, num_tokens)
     for start in range(0, num_tokens, 512):
         engine.submit(Request(tuple(ids[start : start + 512]), 1, prompt_logprobs=True))
     outputs = (output for own in finish_all(engine).values() for output in own)

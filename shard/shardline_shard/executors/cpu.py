@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import torch
+
 from shardline_shard.executors.backend import Device, Loading
 from shardline_shard.executors.eager import DecoderExecutor
 from shardline_shard.model.decoder import Decoder
 from shardline_shard.ops.cpu.ops import CpuOps
-from shardline_shard.ops.cpu.select import select_ops, set_threads
+from shardline_shard.ops.cpu.select import keep_to_own_node, select_ops, set_threads
 
 
 def load(loading: Loading) -> Device:
     config, spec, group = loading.config, loading.spec, loading.group
-    threads = set_threads(config)
+    set_threads(config)
+    keep_to_own_node(config, group.share.rank)
     loading.require_host_memory()
     ops = select_ops(config, loading.reader.dtype)
     group.require_agreement(ops.block_size, "set of CPU kernels (see ATEN_CPU_CAPABILITY)")
@@ -26,6 +29,6 @@ def load(loading: Loading) -> Device:
     counts = memory.limits.num_blocks, memory.limits.num_slots
     decoder = Decoder(spec, ops, held.weights, held.lora, group, *counts)
     ranks = f"{config.num_ranks} ranks of " * (config.num_ranks > 1)
-    name = f"cpu ({ops.name}, {ranks}{threads} threads)"
+    name = f"cpu ({ops.name}, {ranks}{torch.get_num_threads()} threads)"
     executor = DecoderExecutor(decoder, held, loading.chooser)
     return Device(name, executor, can, memory, executor.follow, held)

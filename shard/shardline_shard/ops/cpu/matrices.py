@@ -10,7 +10,16 @@ from torch.nn import functional as F
 
 from shardline_shard.ops import rounding
 from shardline_shard.ops.codes import Codes, floats, from_nibbles, placed, to_nibbles
-from shardline_shard.ops.cpu.library import CODED, DTYPE_CODES, INT4, PACKED, CallStruct, Kernel, MatrixStruct, address
+from shardline_shard.ops.cpu.library import (
+    CODED,
+    DTYPE_CODES,
+    INT4,
+    PACKED,
+    CallStruct,
+    Kernel,
+    MatrixStruct,
+    address,
+)
 from shardline_shard.ops.cpu.memory import Arena
 from shardline_shard.ops.interface import Parts
 from shardline_shard.ops.packing import INT8, TABLES, Packing

@@ -6,6 +6,7 @@ import os
 import torch
 
 from shardline_shard.base.config import ShardConfig
+from shardline_shard.base.cores import divide, numa_nodes
 from shardline_shard.base.host import usable_cores
 from shardline_shard.ops.cpu.library import library_path, load_library, supported_sets
 from shardline_shard.ops.cpu.ops import CpuOps
@@ -22,6 +23,14 @@ def set_threads(config: ShardConfig) -> int:
     cores = usable_cores(own_cores * config.replicas) // config.replicas
     torch.set_num_threads(max(1, min(torch.get_num_threads(), cores) // ranks))
     return torch.get_num_threads()
+
+
+def keep_to_own_node(config: ShardConfig, rank: int) -> None:
+    """For this thread and those that it starts, if the replica has several NUMA nodes and ranks."""
+    ranks, allowed = config.ranks_of(config.node_rank), os.sched_getaffinity(0)
+    if len(nodes := numa_nodes(allowed)) > 1 and len(ranks) <= len(allowed):
+        os.sched_setaffinity(0, own := divide(nodes, len(ranks))[ranks.index(rank)])
+        torch.set_num_threads(min(torch.get_num_threads(), len(own)))
 
 
 def select_ops(config: ShardConfig, dtype: torch.dtype) -> Ops:

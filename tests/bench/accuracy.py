@@ -8,6 +8,7 @@ import torch
 from shardline_shard.base.config import ShardConfig
 from shardline_shard.checkpoint.inspection import inspect
 from shardline_shard.checkpoint.record import Record
+from shardline_shard.ops.cpu.matrices import Matrix
 from tests.bench.folders import model_id
 from tests.bench.steps import Bare
 from tests.support.engines import prose
@@ -33,7 +34,8 @@ def by_llama_cpp(path):
 
 def by_shardline(model, quantize):
     bare = Bare(model, quantize=quantize)
-    size = inspect(ShardConfig(model, quantize=quantize), Record(), download=False).weight_bytes
+    matrices = {id(m): m for m in bare.weights.values() if isinstance(m, Matrix)}.values()
+    size = sum(tensor.nbytes for m in matrices for tensor in m.memory if tensor is not None)
     return size, lambda ids: bare.logits([(ids, 0)], range(len(ids)))
 
 

@@ -39,7 +39,8 @@ class Bare:
     """A model's decoder, without its engine."""
 
     def __init__(self, model, **settings):
-        self.decoder = load(model, **settings).engine._executor.decoder
+        executor = load(model, **settings).engine._executor
+        self.decoder, self.weights = executor.decoder, executor.holdings.weights
 
     @torch.inference_mode()
     def logits(self, sequences, rows):

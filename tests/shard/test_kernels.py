@@ -321,11 +321,12 @@ def test_outliers_hide_no_fault(make_ops, quantise, fault):
     assert is_finite.tolist() == [[False] * 70 + [True]] * 70
 
 
-@pytest.mark.parametrize(("spread", "count", "most_bits"), [(0, 1, 12.7), (8, 32, 30.4)])
+@pytest.mark.parametrize(("spread", "count", "most_bits"), [(0, 1, 12.7), (8, 32, 28.4)])
 def test_outliers_take_a_bounded_amount_of_memory(make_ops, spread, count, most_bits):
     weight = with_outliers("both", 1e4, count, outputs=256, inputs=1024)[1]
     weight = weight * (torch.randn(weight.shape) * spread).exp()
-    memory = packed(make_ops(torch.bfloat16), weight).memory
+    memory = packed(ops := make_ops(torch.bfloat16), weight).memory
+    most_bits += 32 / ops.block_size if spread else 0  # every input is then listed, for each panel
     assert 8 * sum(t.nbytes for t in memory if t is not None) < most_bits * weight.numel()
 
 

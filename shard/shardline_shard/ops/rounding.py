@@ -30,13 +30,17 @@ def rounded(rows: Tensor, packing: Packing = INT8) -> Codes:
 
 
 def _best_scales(groups: Tensor) -> Tensor:
-    """By least squares. The grid is longer below 0, so the sign puts the largest weight there."""
+    """By least squares, in which a weight counts by its size: models lean on their large ones.
+    The grid is longer below 0, so the sign puts the largest weight there."""
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     largest = torch.where(high > -low, high, low)
     best, scales = torch.zeros_like(largest), largest / -8
+    counts = groups.abs().div_(largest.abs().clamp(min=TINY))
+    counted = counts * groups
     for peak in PEAKS:
         codes = _on_grid(groups, largest / -peak)
-        overlap, length = (codes * groups).sum(2, True), codes.square_().sum(2, True).clamp(min=1)
+        overlap = (codes * counted).sum(2, True)
+        length = codes.square_().mul_(counts).sum(2, True).clamp(min=1)
         explained = overlap.abs() / length.sqrt()
         scales = torch.where(explained > best, overlap / length, scales)
         best = best.maximum(explained)

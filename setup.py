@@ -33,8 +33,7 @@ libraries = [
 
 class Build(build_ext):
     def build_extensions(self) -> None:
-        command = [*self.compiler.compiler_so[:1], "--version"]
-        said = subprocess.getoutput(shlex.join(command))
+        said = subprocess.getoutput(shlex.join([*self.compiler.compiler_so, "--version"]))
         if (
             "Free Software Foundation" in said
         ):  # or GCC copies every sum twice in the innermost loop

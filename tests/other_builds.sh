@@ -22,6 +22,7 @@ check() {
   rm -rf "$copy" && mkdir -p "$copy"
   tar --exclude '*.so' -c setup.py pyproject.toml README.md shard router deploy proto tests |
     tar -x -C "$copy"
+  ln -s "$root/.tools" "$copy"
   cd "$copy"
   export PYTHONPATH=$copy/shard:${PYTHONPATH:-} OMP_WAIT_POLICY=passive
   CC=$compiler LDSHARED="$compiler -shared" "$@" setup.py --quiet build_ext --inplace

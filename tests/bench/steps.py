@@ -49,7 +49,7 @@ class Bare:
         for i, (ids, start) in enumerate(sequences):
             blocks = (end := start + len(ids)) // size + 1
             table = [*range(i * blocks, (i + 1) * blocks)]
-            spans.append(Span(ids, start, [table], end, end, slots=(i, i)))
+            spans.append(Span(ids, start, [table], end, end, slots=(i % 16,) * 2))
         return self.decoder.logits(self.decoder.forward(spans, [*rows])[0], None)
 
     def step(self, count, tokens, before):
@@ -58,7 +58,7 @@ class Bare:
 
     def touch_kv(self):
         """Pages that were never written are all one page, which would stay in the cache."""
-        self.logits([([3], start) for start in [15] * 512], [0])
+        self.logits([([3], 0)] * 512, [0])
 
 
 def seconds_by_part(bare, step):

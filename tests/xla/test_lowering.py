@@ -203,7 +203,7 @@ def test_a_prompt_has_no_loop_over_tokens_and_routing_none_over_experts(build):
 
 
 def test_a_product_reads_int8_weights_with_nothing_between_but_a_conversion(build):
-    graph, buckets = build(quantize="int8", dtype="bfloat16")
+    graph, buckets = build(shape={"hidden_size": 192}, quantize="int8", dtype="bfloat16")
     for bucket in buckets[:3]:
         hlo = hlo_of(lower(graph, bucket)[0])
         found = INSTRUCTION.findall(hlo[hlo.index("ENTRY") :])

@@ -91,7 +91,7 @@ class Link:
                     raise
                 finally:
                     self._release()
-                await asyncio.sleep(RETRY_S)
+                await asyncio.sleep(RETRY_S / 8 if self._state == "checking" else RETRY_S)
             self._updates.members.discard(self._member)
 
     async def _serve(self, stub: "ShardAsyncStub") -> None:

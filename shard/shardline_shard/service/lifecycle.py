@@ -113,6 +113,7 @@ class Lifecycle:
             from shardline_shard.base.group import Group
             from shardline_shard.ranks.group import lead
 
+            gc.freeze()  # so that the collection below has only what loading left to go through
             group = lead(self.config, self._leader) if self._leader else Group()
             model = self._load(self.config, enter, group)
             gc.collect()

@@ -16,9 +16,9 @@ INT4 = 7  # nibbles that are multiplied as whole numbers
 
 class Kernel(IntEnum):
     LINEAR, GROUPED_LINEAR, LINEAR_BY_HEAD, ADD_GROUPED = range(4)
-    ATTENTION, CONVOLVE, DELTA_RULE, PACK = range(4, 8)
-    EMBED, ADD, ADD_NORM, ACTIVATE, GATE, ROUTE, WEIGHTED_SUM = range(8, 15)
-    AFFINE, COLUMNS, JOIN, MEAN_SQUARES, WIDE_NORM = range(15, 20)
+    ATTENTION, CONVOLVE, DELTA_RULE, PACK, ROUTE, MEAN_SQUARES = range(4, 10)
+    EMBED, ADD, ADD_NORM, ACTIVATE, GATE, WEIGHTED_SUM = range(10, 16)
+    AFFINE, COLUMNS, JOIN, WIDE_NORM = range(16, 20)
 
 
 def address(tensor: torch.Tensor | None) -> int:

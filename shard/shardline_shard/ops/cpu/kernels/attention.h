@@ -251,7 +251,7 @@ int64_t attention_scratch(const Cache *c) { return STORED_PARTS * TILE_ROWS * mi
 static void attention(Worker *t, const Cache *c, const Step *step, float *qkv, float *stored, float *out) {
     int64_t pieces = step->num_pieces, pairs = pieces * c->kv_heads, group = c->heads / c->kv_heads;
     // Every write comes first: a sequence may read a prefix that another computes in this step.
-    EACH_OF(t, pair, pairs, 4 * step->tokens * qkv_width(c))
+    EACH_OF(t, pair, pairs, 8 * step->tokens * qkv_width(c))
         write_piece(c, step, step->pieces[pair % pieces], pair / pieces, qkv);
 
     int64_t tiles = CEIL_DIV(MIN(step->tokens - pieces + 1, TILE_ROWS) * group, TILE_ROWS);  // at most

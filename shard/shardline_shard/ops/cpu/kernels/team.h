@@ -17,7 +17,7 @@
 #include "vector.h"
 
 #define MOST_PHASES 3       // of one call
-#define TASK_VALUES 8192    // fewer are not worth a task
+#define TASK_VALUES 8192    // fewer are not worth a task, unless many threads would wait for it
 #define SPIN_NS 20000       // a thread waits this long on its core
 #define YIELD_NS 300000     // and then so long while letting others have it, and then sleeps
 
@@ -72,8 +72,8 @@ static __attribute__((noinline)) int64_t next_task(Worker *w) {
     for (int64_t task = (w->tasks = (count), w->finished = 0); (task = next_task(w)) >= 0;)
 
 // A phase that goes through `count` things, which hold so many values in all, in equal stretches.
-#define EACH_OF(w, i, count, values)                                                        \
-    EACH_TASK(w, cut, MAX(1, MIN(MIN(count, (values) / TASK_VALUES), 2 * w->threads)))      \
+#define EACH_OF(w, i, count, values)                                                                     \
+    EACH_TASK(w, cut, MAX(1, MIN(MIN(count, (values) * (1 + w->threads / 8) / TASK_VALUES), 2 * w->threads))) \
     for (int64_t i = (count) * cut / w->tasks, end = (count) * (cut + 1) / w->tasks; i < end; i++)
 
 // Tasks for a line of `count` things come in rounds, each of which takes three quarters of what is

@@ -84,7 +84,7 @@ def busy_share(bare, step, threads):
     """One thread times each task. In each phase, tasks then go in turn to the first thread free."""
     cursor, runs = ctypes.c_void_p.in_dll(bare.decoder.ops._library, "task_times"), []
     for _ in range(REPEATS):
-        times = np.zeros(MOST_TIMES, np.int64)
+        times = np.ones(MOST_TIMES, np.int64)  # written, so that no task meets a page fault
         cursor.value = times.ctypes.data
         bare.step(*step)
         runs.append(times[: (cursor.value - times.ctypes.data) // 8])

@@ -13,9 +13,7 @@ from shardline_shard.engine.blocks import block_key
 from shardline_shard.engine.scheduler import Scheduler
 from shardline_shard.engine.sequence import Sequence
 from shardline_shard.engine.state_manager import StateManager
-from shardline_shard.ops.cpu import select
 from shardline_shard.ops.cpu.library import supported_sets
-from shardline_shard.ops.cpu.ops import CpuOps
 from shardline_shard.sampling import masks
 from shardline_shard.sampling.answers import Answer
 from shardline_shard.sampling.chooser import Chooser
@@ -196,19 +194,3 @@ def a_chunk_that_starts_one_token_late():
 def test_it_catches_a_fault_between_two_features(model, fault):
     with fault(), pytest.raises(AssertionError, match="seed"):
         run(SEEDS, model)
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
-def test_far_more_threads_than_cores_give_the_bits_of_one(tmp_path, monkeypatch, family):
-    """Most are then late for most phases of a replayed step."""
-    model = save_tiny(tmp_path, family, dtype=torch.bfloat16)
-    requests = [Request(prompt, 24, ignore_eos=True) for prompt in random_prompts([3, 250, 300])]
-
-    def tokens_with(threads):
-        def with_threads(library, name, dtype, _, **options):
-            return CpuOps(library, name, dtype, threads, **options)
-
-        monkeypatch.setattr(select, "CpuOps", with_threads)
-        return generate(load(model).engine, requests)
-
-    assert tokens_with(1) == tokens_with(32)

@@ -15,7 +15,7 @@ from tests.bench import folders, limit
 from tests.bench.load import WORKLOADS, alternate, summary, tokens_per_second
 from tests.support.processes import Http, peak_megabytes
 
-REST_S = 2  # a server can go on spinning after its turn, and would slow the next
+REST_S = 1  # a server can go on spinning after its turn, and would slow the next
 FEWER = {"single": 2, "batch": 16, "prefill": 2}  # requests, for the large shapes
 
 

@@ -248,7 +248,9 @@ def test_int4_errs_less_than_scaling_by_the_largest_weight(spread):
     groups = rows.view(-1, 32)
     scales = (groups.gather(1, groups.abs().argmax(1, True)) / -8).bfloat16().float()
     simple = ((groups / scales).nan_to_num().round().clamp(-8, 7) * scales).view_as(rows)
-    assert (ours - rows).norm() < 0.98 * (simple - rows).norm()
+    assert (ours - rows).norm() < (simple - rows).norm()
+    counts = rows.abs().sqrt()  # what the scales are fitted to
+    assert ((ours - rows) * counts).norm() < 0.98 * ((simple - rows) * counts).norm()
     assert not ours[0].any()
 
 

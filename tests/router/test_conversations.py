@@ -75,7 +75,7 @@ def test_a_thought_goes_back_under_the_name_that_the_template_reads():
 )
 def test_the_templates_end_of_turn_ends_a_reply(end, kind, ids, texts):
     own = chat(EACH.replace("SOME", f"{SAID}{end} "), kind=kind)
-    assert [*map(own.words.tokenizer.id_to_token, own.layout.end_ids)] == [end] * ids
+    assert [own.words.pieces[each] for each in own.layout.end_ids] == [end] * ids
     assert own.layout.end_texts == texts
 
 

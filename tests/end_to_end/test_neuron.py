@@ -143,7 +143,7 @@ def test_a_cache_serves_from_an_archive_and_read_only_and_a_miss_compiles_elsewh
         assert_serves(server.ready(), moved)
         assert warning in server.log
     if device == "neuron":
-        assert compiles(tmp_path)[9:] == [f"-O3 {OURS} --enable-fast-loading-neuron-binaries"] * 9
+        assert compiles(tmp_path)[12:] == [f"-O3 {OURS} --enable-fast-loading-neuron-binaries"] * 12
 
 
 @pytest.mark.slow
@@ -152,7 +152,7 @@ def test_replicas_of_a_split_model_compile_each_graph_once_and_all_at_once(tmp_p
     host = inferentia_host(tmp_path, "inf2.24xlarge") | {"NEURON_RT_NUM_CORES": "4"}
     env = host | env | {"PYTHONPATH": os.pathsep.join([env["PYTHONPATH"], host["PYTHONPATH"]])}
     with Http("serve", "--model-id", tiny_model, "--replicas", 2, *LIMITS, env=env) as server:
-        server.wait_for_log(r"waiting for another shard, with 9 graph\(s\), 3 at once")
+        server.wait_for_log(r"waiting for another shard, with 12 graph\(s\), 3 at once")
         wait_until(lambda: len(compiles(tmp_path)) == 3)
         compiler = server.children()["--auto-cast=none"]
         assert set(compiler.cpu_affinity()) == os.sched_getaffinity(0)
@@ -160,7 +160,7 @@ def test_replicas_of_a_split_model_compile_each_graph_once_and_all_at_once(tmp_p
         wait_until(lambda: server.log.count("Ready: serving") == 2, 180)
         assert_serves(server, tiny_model)
         assert "Compiling: 12 of 12 compiled" in server.log
-    assert len(compiles(tmp_path)) == 9
+    assert len(compiles(tmp_path)) == 12
 
 
 @pytest.mark.slow
@@ -174,7 +174,7 @@ def test_a_compile_that_is_cut_short_leaves_no_file_and_no_process(
     env = stand_in(tmp_path, device) | {"STAND_IN_GATE": str(tmp_path / "gate")}
     flags = ("--model-id", tiny_model, "--device", device, *LIMITS)
     with Process("compile", *flags, env=env, cwd=tmp_path / "tmp") as process:
-        process.wait_for_log(r"Compiling: (9 graph\(s\), 1 at once|1 graph\(s\) compiled)")
+        process.wait_for_log(r"Compiling: (12 graph\(s\), 1 at once|1 graph\(s\) compiled)")
         wait_until(lambda: device != "neuron" or compiles(tmp_path))
         started = dict(enumerate(psutil.Process(process.popen.pid).children(recursive=True)))
         assert len(started) >= 2

@@ -92,8 +92,9 @@ class AttentionKernels:
         num_groups, rows = heads.heads // group, padded(group)
         tile_bytes = LARGE_TILE_BYTES if self._has_large_tiles else SMALL_TILE_BYTES
         keys = min(64, max(SMALLEST_DOT, tile_bytes // (dims * self._dtype.itemsize)))
+        mantissa = MANTISSAS.get(kv.cache.keys.dtype, 0)  # widening 8 bits takes registers too
         if self._has_large_tiles and among:
-            rows = max(rows, 2 * keys)
+            rows = max(rows, keys if mantissa else 2 * keys)
         tokens = rows // group if among else 1
         cuts = blocks_for(self._processors * (1 if among else DECODING_WAVES), num_groups)
         on_host, items = step.sent(steps.work, among, tokens, heads.window, cuts)
@@ -111,13 +112,13 @@ class AttentionKernels:
             SCALE=heads.scale,
             WINDOW=heads.window or 0,
             SOFT_CAP=heads.soft_cap or 0,
-            MANTISSA=MANTISSAS.get(kv.cache.keys.dtype, 0),
+            MANTISSA=mantissa,
             BLOCK_SIZE=BLOCK_SIZE,
             ROWS=rows,
             KEYS=keys,
             DIMS=dims,
             num_stages=2,
-            num_warps=8 if rows * dims > 64 * 128 else 4,
+            num_warps=8 if rows * dims > 64 * 128 or mantissa else 4,
         )
         # With nothing to merge, one program is still launched, so that start-up compiles it.
         is_idle = not step.is_graphs and on_host[0, 7] == 1

@@ -90,6 +90,7 @@ def test_llama_31_70b_in_int8_on_four_a100s_gives_real_logprobs_and_token_spans(
         f"HUGGINGFACE_TOKEN={TOKEN} RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost MASTER_PORT=29500 "
         "CUDA_VISIBLE_DEVICES=0,1,2,3"
     )
+    env["CUDA_GRAPHS"] = "1,2,4,8"  # Triton's interpreter takes minutes over the large ones
     with container(tmp_path, {"acme/gated-70b": model}, flags, env, 80) as server:
         assert_started(server, "1 shard split 4 ways, with --device cuda")
         assert f"4 x {A100.name}, Triton" in server.log

@@ -51,7 +51,7 @@ def test_it_passes_with_nothing_installed_and_says_that_it_had_no_gpu(python, tm
     assert "taken from tests/trial/spares: msgspec, psutil" in report
     for words in ("int8 product", "norm of", "rope and attention", "gives transformers' tokens"):
         assert any(words in name for name in outcomes)
-    for words in ("grouped product", "convolution", "delta rule", "Qwen3.5-0.8B", "32 experts"):
+    for words in ("grouped product", "convolution", "delta rule", "of hybrid", "of experts"):
         assert any(words in name for name in outcomes)
     assert re.search(r"graphs for batches of .*, verified: against transformers", report)
     assert re.search(r"Decode, .*% of the bandwidth\n.*Prefill, .*% of the arithmetic", report)

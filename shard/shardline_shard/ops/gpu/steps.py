@@ -129,7 +129,8 @@ def work(
     items[4] += items[6] * size
     items[5] = np.minimum(items[5], items[4] + size)
     if not step.is_graphs:
-        return items.T
+        listed: Integers = items.T
+        return listed
     whole = np.zeros((len(spans) + most_cuts, 8), np.int64)
     whole[: items.shape[1]] = items.T
     return whole
